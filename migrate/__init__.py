@@ -1,0 +1,59 @@
+"""Frozen TensorFlow graphs to TensorRT engines that are proven against TensorFlow.
+
+The names in `__all__` are the public API. Each is imported on first use, so that `--help` stays quick.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from migrate.api import convert
+    from migrate.compare import Comparison
+    from migrate.errors import ConversionError, InputError, MigrateError, MismatchError
+    from migrate.inspection import inspect
+    from migrate.result import Result
+    from migrate.target.commands import build, validate
+    from migrate.target.doctor import doctor
+    from migrate.target.engine import Engine
+
+__version__ = "0.1.0"
+__all__ = [
+    "Comparison",
+    "ConversionError",
+    "Engine",
+    "InputError",
+    "MigrateError",
+    "MismatchError",
+    "Result",
+    "build",
+    "convert",
+    "doctor",
+    "inspect",
+    "validate",
+]
+_HOMES = {
+    "Comparison": "compare",
+    "ConversionError": "errors",
+    "Engine": "target.engine",
+    "InputError": "errors",
+    "MigrateError": "errors",
+    "MismatchError": "errors",
+    "Result": "result",
+    "build": "target.commands",
+    "convert": "api",
+    "doctor": "target.doctor",
+    "inspect": "inspection",
+    "validate": "target.commands",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'migrate' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"migrate.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

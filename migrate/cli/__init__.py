@@ -1,0 +1,28 @@
+"""The command line. A command parses, calls one API function and prints. Nothing heavy is imported until it runs.
+
+Every click command in a module of this package is a subcommand.
+"""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+
+import click
+
+import migrate
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(migrate.__version__, prog_name="trt-migrate")
+def main() -> None:
+    """Convert TensorFlow models to TensorRT engines, and prove the engines against TensorFlow.
+
+    Exit status: 0 done; 1 the values differ; 2 bad input or usage; 3 cannot convert or build.
+    """
+
+
+for found in pkgutil.iter_modules(__path__):
+    for value in vars(importlib.import_module(f"{__name__}.{found.name}")).values():
+        if isinstance(value, click.Command):
+            main.add_command(value)

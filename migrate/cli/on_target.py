@@ -1,0 +1,40 @@
+"""The commands that need no TensorFlow."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+import migrate
+from migrate.cli.shared import build_flags, output_flags, proof_flags, running
+
+
+@click.command()
+@click.argument("bundle")
+@build_flags
+@proof_flags
+@output_flags
+def build(bundle: str, as_json: bool, verbose: bool, **options: Any) -> None:
+    """Build BUNDLE's engine on this machine, then validate it."""
+    with running(as_json, verbose) as terminal:
+        terminal.result(migrate.build(bundle, progress=terminal.progress, **options), as_json)
+
+
+@click.command()
+@click.argument("bundle")
+@click.option("--engine", metavar="FILE", help="An engine that was built elsewhere from the bundle's model.onnx.")
+@proof_flags
+@output_flags
+def validate(bundle: str, as_json: bool, verbose: bool, **options: Any) -> None:
+    """Run BUNDLE's engine against the stored outputs."""
+    with running(as_json, verbose) as terminal:
+        terminal.result(migrate.validate(bundle, progress=terminal.progress, **options), as_json)
+
+
+@click.command()
+@output_flags
+def doctor(as_json: bool, verbose: bool) -> None:
+    """Show the versions, the GPU, what works here and what to install."""
+    with running(as_json, verbose) as terminal:
+        terminal.checkup(migrate.doctor(), as_json)

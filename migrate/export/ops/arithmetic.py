@@ -1,0 +1,121 @@
+"""Elementwise ops that tf2onnx lacks or gets wrong."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from migrate.export.registry import Op, lowers
+from rewrites.core.values import Value
+
+
+@lowers("Select SelectV2")
+def select(op: Op, condition: Value, chosen: Value, otherwise: Value) -> Value:
+    if op.type == "Select" and condition.rank == 1:  # A vector chooses whole rows.
+        condition = condition.along(0, chosen.rank)
+    return condition.where(chosen, otherwise)
+
+
+@lowers("BiasAdd BiasAddV1")
+def bias_add(op: Op, x: Value, bias: Value) -> Value:
+    return x + (bias.along(1, x.rank) if op.get("data_format", "").startswith("NC") and x.rank > 2 else bias)
+
+
+@lowers("AddN AccumulateNV2")
+def add_all(op: Op, first: Value, *others: Value) -> Value:
+    return sum(others, first)
+
+
+@lowers("FloorDiv")
+def floor_divide(op: Op, a: Value, b: Value) -> Value:
+    return a // b
+
+
+@lowers("Div TruncateDiv")
+def divide(op: Op, a: Value, b: Value) -> Value:
+    quotient = a / b
+    return (
+        quotient.apply("Sign") * abs(quotient).apply("Floor") if a.is_float and op.type == "TruncateDiv" else quotient
+    )
+
+
+@lowers("FloorMod Mod TruncateMod")
+def remainder(op: Op, a: Value, b: Value) -> Value:
+    if not a.is_float:
+        return a % b if op.type == "FloorMod" else a - a / b * b
+    rest = a.apply("Mod", b, fmod=1)
+    return (rest * b.apply("Sign") < 0).where(rest + b, rest) if op.type == "FloorMod" else rest
+
+
+@lowers("DivNoNan MulNoNan")
+def zero_if_second_is_zero(op: Op, a: Value, b: Value) -> Value:
+    return b.eq(0).where(0, a / b if op.type == "DivNoNan" else a * b)
+
+
+@lowers("Xdivy Xlogy Xlog1py")
+def zero_if_first_is_zero(op: Op, a: Value, b: Value) -> Value:
+    return a.eq(0).where(
+        0, a / b if op.type == "Xdivy" else a * (b.apply("Log") if op.type == "Xlogy" else log1p(op, b))
+    )
+
+
+@lowers("Log1p")
+def log1p(op: Op, x: Value) -> Value:
+    """1 + x loses a small x, so a series takes over there."""
+    return (abs(x) < 0.01).where(x * (1 - x * (0.5 - x * (1 / 3))), (x + 1).apply("Log"))
+
+
+@lowers("Expm1")
+def expm1(op: Op, x: Value) -> Value:
+    return (abs(x) < 0.01).where(x * (1 + x * (0.5 + x * (1 / 6))), x.apply("Exp") - 1)
+
+
+@lowers("Erfc", "Computed as 1 - erf, so results below 1e-7 become 0.")
+def erfc(op: Op, x: Value) -> Value:
+    return 1 - x.apply("Erf")
+
+
+@lowers("Softplus")
+def softplus(op: Op, x: Value) -> Value:
+    """TensorRT's Softplus takes the exponential of large inputs as it is."""
+    return (
+        x.minimum(10).apply("Softplus").maximum(x)
+        if x.dtype == np.float16
+        else x.minimum(20).apply("Softplus").maximum(x)
+    )
+
+
+@lowers("Inv")
+def reciprocal(op: Op, x: Value) -> Value:
+    return 1 / x
+
+
+@lowers("IsFinite")
+def is_finite(op: Op, x: Value) -> Value:
+    return abs(x) < np.inf
+
+
+@lowers("ApproximateEqual")
+def nearly_equal(op: Op, a: Value, b: Value) -> Value:
+    return abs(a - b) < op["tolerance"]
+
+
+@lowers("ClipByValue")
+def clip(op: Op, x: Value, low: Value, high: Value) -> Value:
+    return x.minimum(high).maximum(low)
+
+
+@lowers("Atan2", "The sign of a zero is ignored.")
+def atan2(op: Op, y: Value, x: Value) -> Value:
+    angle = x.eq(0).where(y.apply("Sign") * (np.pi / 2), (y / x).apply("Atan"))
+    return (x < 0).where((y < 0).where(angle - np.pi, angle + np.pi), angle)
+
+
+@lowers("LeftShift RightShift", "The shift must be constant.")
+def shift(op: Op, x: Value, places: Value) -> Value:
+    powers = np.left_shift(1, places.array("the shift").astype(np.int64))
+    return (x.cast(np.int64) * powers if op.type == "LeftShift" else x.cast(np.int64) // powers).cast(x.dtype)
+
+
+@lowers("LinSpace")
+def linspace(op: Op, start: Value, stop: Value, number: Value) -> Value:
+    return start + op.b.arange(number).cast(start.dtype) * ((stop - start) / (number - 1).maximum(1).cast(start.dtype))

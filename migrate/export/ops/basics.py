@@ -1,0 +1,107 @@
+"""Constants, ops that hand on their input, shapes and casts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from migrate.export.registry import Op, lowers
+from migrate.export.traced import Complex, from_array
+from migrate.sources.tensorflow import tf
+from rewrites.core.errors import ShapeError
+from rewrites.core.values import Value, count
+
+
+@lowers("Const")
+def constant(op: Op) -> Any:
+    return from_array(op.b, tf.make_ndarray(op["value"]))
+
+
+@lowers(
+    "Identity StopGradient PreventGradient Snapshot CheckNumerics CheckNumericsV2 EnsureShape Print PlaceholderWithDefault "
+    "GuaranteeConst DeepCopy DebugGradientIdentity",
+    "Checks and printing are dropped.",
+    any_input=True,
+    cheap=True,
+)
+def identity(op: Op, x: Any, *_: Any) -> Any:
+    return x
+
+
+@lowers("IdentityN", any_input=True, cheap=True)
+def identities(op: Op, *inputs: Any) -> Sequence[Any]:
+    return inputs
+
+
+@lowers("NoOp Assert PrintV2 ControlTrigger", "Dropped.", any_input=True, cheap=True)
+def nothing(op: Op, *_: Any) -> Sequence[Any]:
+    return []
+
+
+@lowers("Shape ShapeN", cheap=True)
+def shapes(op: Op, *inputs: Value) -> list[Value]:
+    return [x.apply("Shape").cast(op.dtype()) for x in inputs]
+
+
+@lowers("Size", cheap=True)
+def size(op: Op, x: Value) -> Value:
+    return op.b.scalar(count(x.sizes)).cast(op.dtype())
+
+
+@lowers("Rank", cheap=True)
+def rank(op: Op, x: Value) -> Value:
+    return op.b.constant(x.rank, np.int32)
+
+
+@lowers("Cast", "bfloat16 is carried as float32.")
+def cast(op: Op, x: Value) -> Value | Complex:
+    if op["DstT"].is_complex:
+        real = x.cast(op["DstT"].real_dtype.as_numpy_dtype)
+        return Complex(real, op.b.full(x.sizes, 0, real.dtype))
+    return ~x.eq(0) if op.dtype() == bool and x.dtype != bool else x.cast(op.dtype())
+
+
+@lowers("Fill", cheap=True)
+def fill(op: Op, shape: Value, value: Value) -> Value:
+    return value.expand(shape.items())
+
+
+@lowers("ZerosLike OnesLike", cheap=True)
+def filled_like(op: Op, x: Value) -> Value:
+    return op.b.full(x.sizes, op.type == "OnesLike", x.dtype)
+
+
+@lowers("BroadcastTo", cheap=True)
+def broadcast_to(op: Op, x: Value, shape: Value) -> Value:
+    return x.expand(shape.items())
+
+
+@lowers("BroadcastArgs")
+def broadcast_shapes(op: Op, a: Value, b: Value) -> Value:
+    length = max(a.fixed(0), b.fixed(0))
+    return a.pad_axis(0, length - a.fixed(0), 0, 1).maximum(b.pad_axis(0, length - b.fixed(0), 0, 1))
+
+
+@lowers("Reshape", cheap=True)
+def reshape(op: Op, x: Value, shape: Value) -> Value:
+    return x.reshape(shape.items())
+
+
+@lowers("ExpandDims", cheap=True)
+def expand_dims(op: Op, x: Value, axis: Value) -> Value:
+    return x.unsqueeze(*checked_axes(axis.ints("the axis"), x.rank + 1))
+
+
+@lowers("Squeeze", "Without axes, only dimensions that are fixed at 1 go.", cheap=True)
+def squeeze(op: Op, x: Value) -> Value:
+    return x.squeeze(
+        *(checked_axes(op["squeeze_dims"], x.rank) or [axis for axis, size in enumerate(x.shape) if size == 1])
+    )
+
+
+def checked_axes(axes: Sequence[int], rank: int) -> list[int]:
+    if any(not -rank <= axis < rank for axis in axes):
+        raise ShapeError(f"the axes {list(axes)} do not fit a tensor of rank {rank}")
+    return sorted({axis % rank for axis in axes})

@@ -1,0 +1,172 @@
+"""The options of a conversion with their defaults, and the forms in which they may be typed."""
+
+from __future__ import annotations
+
+import ast
+import json
+import math
+import operator
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from migrate.errors import InputError, suggest
+
+PRECISIONS = ("fp32", "tf32")
+IO_LAYOUTS = ("keep", "nchw", "uff")
+
+ShapeLike: TypeAlias = str | Sequence[int] | Sequence[Sequence[int]] | None
+"""`(1, 224, 224, 3)`, `(min, max)`, `(min, opt, max)`, the same as text, or None for the declared shape."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """`migrate.convert` describes each field."""
+
+    inputs: Mapping[str, ShapeLike] | Sequence[str] | None = None
+    outputs: Sequence[str] | None = None
+    pins: Mapping[str, Any] | None = None
+    data: Any = None
+    pixel_range: tuple[float, float] | None = None
+    precision: str = "fp32"
+    io_layout: str = "keep"
+    signature: str | None = None
+    build: bool = True
+    require_gpu: bool = False
+    workspace: int | str | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    runs: int = 100
+    allow_code: bool = False
+    edit: Callable[[Any], Any] | None = None
+    lowerings: Mapping[str, Callable[..., Any]] | None = None
+
+    def __post_init__(self) -> None:
+        for name, value, choices in (
+            ("precision", self.precision, PRECISIONS),
+            ("io_layout", self.io_layout, IO_LAYOUTS),
+        ):
+            if value not in choices:
+                raise InputError(
+                    f"{value!r} is no {name}.", suggest(str(value), choices), f"Use one of {', '.join(choices)}."
+                )
+        if self.require_gpu and not self.build:
+            raise InputError("--require-gpu and --no-build contradict each other.", "Leave one out.")
+        check_numbers(self.runs, self.rtol, self.atol)
+        self.input_ranges()
+        if self.workspace is not None:
+            parse_bytes(self.workspace)
+
+    def input_ranges(self) -> dict[str, ShapeRange | None]:
+        given = [self.inputs] if isinstance(self.inputs, str) else self.inputs or {}
+        shapes = given if isinstance(given, Mapping) else split_assignments(given, "--input")
+        return {name: None if shape is None else ShapeRange.parse(name, shape) for name, shape in shapes.items()}
+
+    def output_names(self) -> list[str]:
+        return [self.outputs] if isinstance(self.outputs, str) else list(self.outputs or ())
+
+
+@dataclass(frozen=True)
+class ShapeRange:
+    min: tuple[int, ...]
+    opt: tuple[int, ...]
+    max: tuple[int, ...]
+
+    @classmethod
+    def parse(cls, name: str, given: Any) -> ShapeRange:
+        example = (
+            f"Write one size or a range, as in  --input {name}=1x224x224x3  or  --input {name}=1x32x32x3..8x64x64x3"
+        )
+        try:
+            if isinstance(given, str):
+                shapes = [_parse_shape(part) for part in given.split("..")]
+            else:
+                nested = len(given) > 0 and isinstance(given[0], Iterable)
+                shapes = [tuple(map(operator.index, shape)) for shape in (given if nested else [given])]
+        except (ValueError, TypeError):
+            raise InputError(
+                f"{given!r} is no shape for input {name!r}: each size must be a number.", example
+            ) from None
+        if len(shapes) > 3 or len({len(shape) for shape in shapes}) > 1:
+            raise InputError(
+                f"{given!r} is no range for input {name!r}: it needs two or three shapes of one rank.", example
+            )
+        low, usual, high = shapes[0], shapes[1 if len(shapes) == 3 else -1], shapes[-1]
+        if min(low, default=1) < 1:
+            raise InputError(
+                f"input {name!r} has a size below 1 in {given!r}; an open dimension needs a range.", example
+            )
+        if not all(a <= b <= c for a, b, c in zip(low, usual, high, strict=True)):
+            raise InputError(f"the range {given!r} of input {name!r} does not grow from left to right.", example)
+        if math.prod(high) >= 2**31:
+            raise InputError(
+                f"input {name!r} would have {math.prod(high):,} elements; TensorRT allows fewer than 2**31."
+            )
+        return cls(low, usual, high)
+
+    @property
+    def open_shape(self) -> list[int]:
+        return [a if a == b else -1 for a, b in zip(self.min, self.max, strict=True)]
+
+    def holds(self, shape: Sequence[int]) -> bool:
+        return len(shape) == len(self.min) and all(
+            a <= s <= b for a, s, b in zip(self.min, shape, self.max, strict=True)
+        )
+
+    def __str__(self) -> str:
+        shapes = dict.fromkeys((self.min, self.opt, self.max))
+        return "..".join("x".join(map(str, shape)) or "[]" for shape in shapes)
+
+
+def _parse_shape(text: str) -> tuple[int, ...]:
+    return tuple(
+        int(size) for size in re.split(r"\s*[xX×,]\s*|\s+", text.strip(" \t[]()").rstrip(",")) if text.strip(" []()")
+    )  # noqa: RUF001
+
+
+def split_assignments(texts: Iterable[str], flag: str) -> dict[str, str | None]:
+    """NAME or NAME=TEXT, each name once."""
+    result: dict[str, str | None] = {}
+    for text in texts:
+        name, equals, rest = (part.strip() for part in text.partition("="))
+        if not name or name in result:
+            raise InputError(
+                f"{flag} {text!r} " + ("repeats a name." if name else "has no name."), f"Write  {flag} NAME=..."
+            )
+        result[name] = rest if equals else None
+    return result
+
+
+def parse_pins(texts: Iterable[str]) -> dict[str, Any]:
+    """--set NAME=VALUE, where the value is JSON, or Python's spelling of the same."""
+    pins = {}
+    for name, text in split_assignments(texts, "--set").items():
+        try:
+            try:
+                pins[name] = json.loads(text or "")
+            except ValueError:
+                pins[name] = ast.literal_eval((text or "").capitalize())
+        except (ValueError, SyntaxError):
+            raise InputError(
+                f"--set {name} needs a JSON value, not {text or ''!r}.", "For example: false, 1.0 or [0.6, 0.7]"
+            ) from None
+    return pins
+
+
+def parse_bytes(size: int | str) -> int:
+    """Bytes, or a number with K, M or G, which count in 1024s."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmg]?)(?:i?b)?", str(size).strip().lower())
+    if match is None:
+        raise InputError(f"{size!r} is no amount of memory.", "Write it as in 512M or 2G.")
+    return int(float(match[1]) * 1024 ** " kmg".index(match[2] or " "))
+
+
+def check_numbers(runs: int, rtol: float | None, atol: float | None) -> None:
+    if runs < 1:
+        raise InputError(f"--runs is {runs}.", "The engine must run at least once.")
+    for flag, value in (("--rtol", rtol), ("--atol", atol)):
+        if value is not None and not 0 <= value < 1:
+            raise InputError(
+                f"{flag} is {value}, and must be at least 0 and below 1.", "With 1 or more, no check could fail."
+            )

@@ -1,0 +1,184 @@
+"""The stages of a conversion, in order."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from migrate import editing, io_layout
+from migrate.bundle import WEIGHTS, Bundle, Sample
+from migrate.checking import Checker
+from migrate.compare import TOLERANCES, Criteria, Tensors, Tolerance
+from migrate.data import read_data
+from migrate.errors import ConversionError
+from migrate.options import Options, parse_bytes
+from migrate.report.journal import Journal
+from migrate.report.record import TensorSpec
+from migrate.sampling import Sampler, gather_evidence
+from migrate.shapes import settle_shapes
+from migrate.sources.model import Exported, Model
+from migrate.sources.read import read
+from migrate.target import finish
+from migrate.versions import installed_versions
+from rewrites import driver
+from rewrites.core.errors import UnsupportedError
+from rewrites.core.graph import Graph
+from rewrites.core.serialise import LARGEST_INLINE, WeightFile, to_model, weight_bytes
+from rewrites.legalise import legalise
+from rewrites.order import DEFAULT
+
+
+def run(source: Any, bundle: Bundle, destination: Path, options: Options, journal: Journal) -> None:
+    """Fill the bundle, or raise. What a failed run has written stays in it."""
+    report = bundle.report
+    report.versions, report.precision, report.io_layout = installed_versions(), options.precision, options.io_layout
+    report.workspace = None if options.workspace is None else parse_bytes(options.workspace)
+    graph = checked_graph(source, bundle, options, journal)
+    with journal.stage("write"):
+        write_model(bundle, graph)
+    del graph
+    report.status, report.verdict = "checked", f"ONNX matches {report.reference}; engine not built"
+    if options.build:
+        finish.build_and_prove(bundle, journal, destination, runs=options.runs, require_gpu=options.require_gpu)
+
+
+def checked_graph(source: Any, bundle: Bundle, options: Options, journal: Journal) -> Graph:
+    report = bundle.report
+    with journal.stage("read"):
+        model = read(source, options, journal)
+        data = read_data(options, model.inputs, list(model.pins), journal)
+        settle_shapes(model.inputs, data, journal)
+        report.pinned = {
+            name: value.tolist() if value.dtype.kind != "O" else str(value) for name, value in model.pins.items()
+        }
+        report.ops = {"original": model.op_counts()}
+    with journal.stage("export"):
+        exported = _export(model, data, keep_names=options.edit is not None)
+    with journal.stage("reference"):
+        reference = model.reference()
+        report.reference = reference.name
+        tolerance = _tolerance(options, exported, "fp32", journal)
+        evidence = gather_evidence(model, exported, reference, data, tolerance, journal)
+        del reference
+        samples, report.probes = evidence.samples, evidence.probes
+        criteria = Criteria(tolerance, evidence.noise, exported.detections)
+        probes = {name: value for name in evidence.probes if (value := exported.find(name)) is not None}
+        graph = Graph(exported.builder, {**exported.outputs, **probes})
+        report.criteria = dataclasses.replace(
+            criteria, tolerance=_tolerance(options, exported, options.precision, journal)
+        )
+    if options.edit is not None:
+        with journal.stage("edit"):
+            _rewritten(graph, [], samples, criteria, bundle, model)
+            graph, samples = editing.apply_edit(options.edit, graph, samples, report)
+    with journal.stage("rewrite"):
+        graph, samples, moved = io_layout.apply(
+            options.io_layout, graph, samples, report.probes, criteria.detections, journal
+        )
+        graph = _rewritten(graph, DEFAULT, samples, criteria, bundle, model, moved, journal)
+    return graph
+
+
+def _export(model: Model, data: list[tuple[str, Tensors]], keep_names: bool) -> Exported:
+    try:
+        return model.export(keep_names)
+    except ConversionError as error:
+        if getattr(
+            error, "bad_shapes", False
+        ):  # If the model itself rejects the shapes, that is what the user must hear.
+            Sampler(model.inputs, model.reference(), [], data).first_samples()
+        raise
+
+
+def _tolerance(options: Options, exported: Exported, precision: str, journal: Journal) -> Tolerance:
+    nodes = Graph(exported.builder, exported.outputs).walk()
+    if precision in ("fp32", "tf32") and any(
+        value.dtype == np.float16 and value.const is None for n in nodes for value in n.inputs
+    ):
+        journal.note("The model itself computes in float16, so the fp16 tolerance applies.")
+        precision = "fp16"
+    changes = {key: value for key, value in (("rtol", options.rtol), ("atol", options.atol)) if value is not None}
+    return dataclasses.replace(TOLERANCES[precision], **changes)
+
+
+def _rewritten(
+    graph: Graph,
+    steps: list[driver.Rewrite],
+    samples: list[Sample],
+    criteria: Criteria,
+    bundle: Bundle,
+    model: Model,
+    moved: frozenset[str] = frozenset(),
+    journal: Journal | None = None,
+) -> Graph:
+    """The graph in a form that TensorRT takes, rewritten and proven."""
+    report = bundle.report
+    try:
+        legal = legalise(graph)
+    except UnsupportedError as error:
+        raise ConversionError(
+            f"the model has no form that TensorRT builds: {error}.", "Cut before that point with --output."
+        ) from error
+    checker = Checker(samples, criteria, bundle.path)
+    result = driver.run(legal, steps, checker)
+    if checker.graph is not result.graph:
+        checker(result.graph)
+    report.rewrites = [dataclasses.asdict(record) for record in result.records]
+    report.comparisons = checker.comparisons
+    report.ops.update(exported=legal.op_counts(), final=result.graph.op_counts())
+    _describe(bundle, model, graph, result.graph, moved, journal or Journal(report))
+    bundle.write_samples(samples)
+    if result.fault is not None:
+        write_model(bundle, result.graph)
+        if checker.cannot_run:
+            raise ConversionError(
+                checker.cannot_run, "Without that check nothing is proven. Cut before that node with --output."
+            )
+        finish.require_match(
+            checker.comparisons,
+            f"the converted model's values differ from {report.reference}'s.",
+            "No engine was built.",
+        )
+    for record in result.records:
+        if record.rolled_back and journal is not None:
+            journal.warn(f"The rewrite {record.name} was rolled back: {record.rolled_back}")
+    return result.graph
+
+
+def _describe(
+    bundle: Bundle, model: Model, before: Graph, graph: Graph, moved: frozenset[str], journal: Journal
+) -> None:
+    report, given = bundle.report, {spec.name: spec for spec in model.inputs}
+    report.inputs, report.outputs = [], []
+    for value in (*graph.inputs, *graph.outputs):
+        shape = [size if isinstance(size, int) else -1 for size in value.shape]
+        spec = TensorSpec(value.name, value.dtype.name, shape, channels_first=value.name in moved)
+        if value in graph.inputs:
+            found = given[value.name]
+            ends = [
+                io_layout.moved_shape(s) if value.name in moved else list(s) for s in dataclasses.astuple(found.range)
+            ]
+            report.inputs.append(
+                dataclasses.replace(spec, min_shape=ends[0], opt_shape=ends[1], max_shape=ends[2], source=found.tensor)
+            )
+        elif value.name in before.results and value.name not in report.probes:
+            report.outputs.append(dataclasses.replace(spec, source=model.outputs.get(value.name, value.name)))
+        elif value.name not in before.results and value.name.removesuffix("_shape") not in report.probes:
+            report.outputs.append(spec)
+            journal.note(
+                f"The size of {value.name.removesuffix('_shape')!r} depends on the data: it is padded, and {value.name!r} gives its true shape."
+            )
+    types = {value.name: value.dtype for value in (*before.inputs, *before.outputs)}
+    for spec in (*report.inputs, *report.outputs):
+        if types.get(spec.name, spec.dtype) != spec.dtype:
+            journal.warn(f"TensorRT has no {types[spec.name]}: {spec.name!r} is {spec.dtype} in the engine.")
+
+
+def write_model(bundle: Bundle, graph: Graph) -> None:
+    weights = WeightFile(bundle.path / WEIGHTS) if weight_bytes(graph) > LARGEST_INLINE else None
+    hidden = {value.name for value in graph.outputs} - {spec.name for spec in bundle.report.outputs}
+    bundle.onnx_path.write_bytes(to_model(graph, weights, hidden).SerializeToString())
+    bundle.report.onnx_sha256 = bundle.model_hash()

@@ -1,0 +1,194 @@
+"""ONNX files as a `Model`. Their reference is ONNX Runtime on the original."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+from google.protobuf.message import DecodeError
+
+from migrate.compare import Tensors
+from migrate.errors import ConversionError, InputError, first_line
+from migrate.options import Options
+from migrate.report.journal import Journal
+from migrate.sources.detect import SUPPORTED
+from migrate.sources.model import (
+    Exported,
+    Input,
+    Reference,
+    RejectedError,
+    check_distinct,
+    engine_name,
+    jittered,
+    no_such_tensor,
+    pinned_value,
+)
+from migrate.target.cpu import CpuSession
+from rewrites.core.errors import UnsupportedError
+from rewrites.core.retrace import Retracer, import_model
+
+SQUASHING = ("Softmax", "LogSoftmax", "Sigmoid", "Tanh", "ArgMax", "ArgMin", "Relu", "Clip", "Greater", "Less", "Cast")
+REARRANGING = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Flatten", "Resize")
+
+
+class OnnxReference:
+    def __init__(self, model: onnx.ModelProto, name: str, renamed: dict[str, str] | None = None) -> None:
+        """`renamed` gives the model's own name for each of the engine's names that differs."""
+        self.model, self.name, self._renamed = model, name, renamed or {}
+        self._sessions: dict[tuple[str, ...], CpuSession] = {}
+
+    def run(self, feed: Tensors, inner: Sequence[str] = (), jitter: int | None = None) -> Tensors:
+        if tuple(inner) not in self._sessions:
+            declared = len(self.model.graph.output)
+            self.model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, inner))
+            self._sessions[tuple(inner)] = CpuSession(self.model.SerializeToString())
+            del self.model.graph.output[declared:]
+        rng = np.random.default_rng(jitter)
+        fed = {
+            self._renamed.get(name, name): value if jitter is None else jittered(value, rng)
+            for name, value in feed.items()
+        }
+        try:
+            results = self._sessions[tuple(inner)].run(fed)
+        except ConversionError as error:
+            raise RejectedError(str(error)) from error
+        names = {own: name for name, own in self._renamed.items()}
+        return {names.get(name, name): value for name, value in results.items()}
+
+
+class OnnxModel:
+    def __init__(self, path: Path, options: Options, journal: Journal) -> None:
+        model = _load(path)
+        graph = gs.import_onnx(model)
+        self._tensors = tensors = graph.tensors()
+
+        def resolve(name: str) -> Any:
+            for candidate in (name, engine_name(name), f"{name}:0"):
+                if candidate in tensors:
+                    return tensors[candidate]
+            raise no_such_tensor(name, list(tensors))
+
+        ranges = {resolve(name).name: given for name, given in options.input_ranges().items()}
+        self.pins: dict[str, np.ndarray] = {}
+        for name, value in (options.pins or {}).items():
+            tensor = resolve(name)
+            self.pins[tensor.name] = pinned_value(name, value, _dtype(tensor), _declared(tensor))
+        graph.outputs = [resolve(name) for name in options.output_names()] or graph.outputs
+        cuts = [tensors[name].to_variable(_dtype(tensors[name]), tensors[name].shape) for name in (*ranges, *self.pins)]
+        for tensor in cuts:
+            if tensor.inputs:
+                producer = tensor.inputs[0]
+                producer.outputs[[t.name for t in producer.outputs].index(tensor.name)] = gs.Variable(
+                    f"{tensor.name}/unused"
+                )
+            if tensor.name in self.pins:
+                tensor.to_constant(self.pins[tensor.name])
+        graph.inputs = [t for t in {t.name: t for t in (*graph.inputs, *cuts)}.values() if t.name not in self.pins]
+        graph.cleanup(remove_unused_graph_inputs=True).toposort()
+        self.inputs = [
+            Input(engine_name(t.name), t.name, _dtype(t), _declared(t), ranges.get(t.name)) for t in graph.inputs
+        ]
+        self.outputs = {engine_name(tensor.name): tensor.name for tensor in graph.outputs}
+        check_distinct(self.inputs, self.outputs, list(self.pins))
+        self._model = gs.export_onnx(graph, do_type_check=False, ir_version=max(model.ir_version, 4))
+        del self._model.graph.value_info[:]
+        for output in self._model.graph.output:
+            output.type.tensor_type.ClearField("shape")
+
+    def op_counts(self) -> dict[str, int]:
+        return dict(
+            Counter(node.op_type for node in self._model.graph.node if node.op_type != "Constant").most_common()
+        )
+
+    def export(self, keep_names: bool = False) -> Exported:
+        specs = {spec.tensor: spec for spec in self.inputs}
+
+        class Importer(Retracer):
+            def input(self, tensor: Any) -> Any:
+                return specs[tensor.name].declare(self.b)
+
+            def node(self, node: Any, args: list[Any]) -> Sequence[Any]:
+                try:
+                    results = super().node(node, args)
+                except UnsupportedError as error:
+                    raise ConversionError(
+                        f"cannot convert node {node.name or node.outputs[0].name!r} ({node.op}): {error}.",
+                        f"Cut after it:  --input {node.outputs[0].name}=SHAPE",
+                    ) from error
+                named = zip(results, node.outputs, strict=False)
+                return [
+                    self.b.named(v, t.name) if keep_names and v.const is None and t.name not in ends else v
+                    for v, t in named
+                ]
+
+        ends = {*self.outputs, *self.outputs.values()}
+        try:
+            source = import_model(self._model)
+        except UnsupportedError as error:
+            raise ConversionError(
+                f"cannot convert the model: {error}", "Export it again with opset 13 or later."
+            ) from error
+        importer = Importer(source)
+        results = importer.run().results
+        tensors = source.tensors()
+        suppressed = set()
+        for node in source.nodes:
+            if node.op == "NonMaxSuppression" or any(tensor.name in suppressed for tensor in node.inputs):
+                suppressed.update(tensor.name for tensor in node.outputs)
+        return Exported(
+            importer.b,
+            {name: results[tensor] for name, tensor in self.outputs.items()},
+            lambda name: importer.values.get(id(tensors.get(name))),
+            [name for name, tensor in self.outputs.items() if tensor in suppressed],
+        )
+
+    def reference(self) -> Reference:
+        return OnnxReference(
+            self._model, "the original ONNX model", {**{s.name: s.tensor for s in self.inputs}, **self.outputs}
+        )
+
+    def earlier(self, output: str) -> list[str]:
+        tensor, found = self._tensors[self.outputs[output]], []
+        while tensor.inputs and (node := tensor.inputs[0]).op in SQUASHING + REARRANGING:
+            tensor = node.inputs[0]
+            if node.op in SQUASHING:
+                found = [tensor.name] if tensor.inputs and tensor.name not in self.outputs.values() else []
+        return found
+
+
+def _load(path: Path) -> onnx.ModelProto:
+    try:
+        model = onnx.load(path, format="protobuf")
+        if not model.graph.node or not model.opset_import:
+            raise DecodeError
+    except DecodeError as error:
+        raise InputError(
+            f"{path} is not a whole model: it is cut short, damaged or something else.", SUPPORTED
+        ) from error
+    except (OSError, onnx.checker.ValidationError) as error:
+        raise InputError(
+            f"cannot read the weights of {path}: {first_line(error)}", "Put its data file beside it."
+        ) from error
+    try:
+        return onnx.shape_inference.infer_shapes(model)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        return model
+
+
+def _dtype(tensor: Any) -> np.dtype[Any]:
+    if tensor.dtype is None:
+        raise InputError(f"the type of {tensor.name!r} is not known.", "Cut at another tensor.")
+    return (
+        onnx.helper.tensor_dtype_to_np_dtype(tensor.dtype) if isinstance(tensor.dtype, int) else np.dtype(tensor.dtype)
+    )
+
+
+def _declared(tensor: Any) -> list[int] | None:
+    return (
+        None if tensor.shape is None else [size if isinstance(size, int) and size > 0 else -1 for size in tensor.shape]
+    )

@@ -1,0 +1,67 @@
+"""From whatever the user names to a `Model`: one reader per format."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from migrate.bundle import sha256
+from migrate.options import Options
+from migrate.report.journal import Journal
+from migrate.sources.detect import detect
+
+if TYPE_CHECKING:
+    from migrate.sources.model import Model
+    from migrate.sources.source import Source
+
+
+def read(model: Any, options: Options, journal: Journal) -> Model:
+    kind, path = detect(Path(model)) if isinstance(model, str | os.PathLike) else ("live", None)
+    if path is not None:
+        journal.report.model = {
+            "name": Path(model).resolve().name,
+            "format": kind,
+            "sha256": sha256(model_files(kind, path)),
+        }
+    if kind == "onnx":
+        from migrate.sources.onnx_file import OnnxModel
+
+        assert path is not None
+        return OnnxModel(path, options, journal)
+
+    from migrate.sources.prepare import prepare
+
+    source = _read_tensorflow(kind, model if path is None else path, options, journal)
+    if path is None:
+        digest = hashlib.sha256(source.graph.SerializeToString(deterministic=True)).hexdigest()
+        journal.report.model = {"name": type(model).__name__, "format": source.kind, "sha256": digest}
+    journal.report.model["format"] = source.kind
+    return prepare(source, options, journal)
+
+
+def model_files(kind: str, path: Path) -> list[Path]:
+    """The files that make up a model, in a fixed order."""
+    if kind == "saved_model":
+        return sorted([*path.glob("saved_model.pb*"), *path.glob("variables/variables.*")])
+    stem = path.name.removesuffix(".meta")
+    parts = (f"{stem}.index", f"{stem}.data-")
+    return [
+        path,
+        *sorted(other for other in path.parent.iterdir() if path.suffix == ".meta" and other.name.startswith(parts)),
+    ]
+
+
+def _read_tensorflow(kind: str, model: Any, options: Options, journal: Journal) -> Source:
+    from migrate.sources import checkpoint, graphdef, keras_model, live, saved_model
+
+    if kind == "saved_model":
+        return saved_model.read(model, options, journal)
+    if kind == "checkpoint":
+        return checkpoint.read(model)
+    if kind == "keras":
+        return keras_model.read(model, options)
+    if kind == "live":
+        return live.read(model, options)
+    return graphdef.read(model, text=kind == "graphdef_text")

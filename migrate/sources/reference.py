@@ -1,0 +1,121 @@
+"""What TensorFlow computes from the user's graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from migrate.compare import TOLERANCES, Tensors, compare_arrays
+from migrate.errors import ConversionError, first_line
+from migrate.sources import runnable, safety
+from migrate.sources.cut import TABLE_FILLERS
+from migrate.sources.model import RejectedError, jittered
+from migrate.sources.tensorflow import session, tf, v1
+
+if TYPE_CHECKING:
+    from migrate.sources.tf_model import TfModel
+
+LARGEST_JITTERED = 1 << 16
+"""Moving the biases, norms and small kernels is enough to disturb every layer."""
+
+
+class TfReference:
+    name = "TensorFlow"
+
+    def __init__(self, model: TfModel) -> None:
+        self.model = model
+        if not model.options.allow_code:
+            safety.refuse_side_effects(model.graph_def)
+        self._unfrozen = model.unfrozen
+        self._may_rewrite = True
+        self._open(*runnable.mend(model.graph_def, runnable.ALWAYS))
+
+    def _open(self, graph_def: v1.GraphDef, changes: list[str]) -> None:
+        graph = tf.Graph()
+        try:
+            with graph.as_default():
+                tf.import_graph_def(graph_def, name="")
+            self._session = session(graph)
+            self._session.run([op for op in graph.get_operations() if op.type in TABLE_FILLERS])
+        except (ValueError, tf.errors.OpError) as error:
+            raise ConversionError(
+                f"TensorFlow cannot load the graph, so there is nothing to prove an engine against: {first_line(error)}",
+                "Cut around that node with --input and --output.",
+            ) from error
+        self._changes = changes
+
+    def run(self, feed: Tensors, inner: Sequence[str] = (), jitter: int | None = None) -> Tensors:
+        fed = {f"{self.model.placeholders[name]}:0": value for name, value in feed.items()}
+        if jitter is not None:
+            rng = np.random.default_rng(jitter)
+            fed = {name: jittered(value, rng) for name, value in (*fed.items(), *self._weights().items())}
+        fetches = {**self.model.outputs, **{name: name for name in inner}}
+        try:
+            results = self._run(fetches, fed)
+        except (tf.errors.OpError, ValueError) as error:
+            raise RejectedError(_complaint(error)) from error
+        for change in self._changes:
+            self.model.journal.warn(f"TensorFlow cannot run the graph as it is on a CPU. In the reference, {change}.")
+        if self._unfrozen is not None and jitter is None:
+            self._check_freezing(feed, results)
+        return results
+
+    def _run(self, fetches: dict[str, str], fed: Tensors) -> Tensors:
+        try:
+            results = self._session.run(fetches, fed)
+        except tf.errors.OpError:
+            if not self._may_rewrite:
+                raise
+            self._may_rewrite = False
+            mended, changes = runnable.mend(self.model.graph_def, (*runnable.ALWAYS, *runnable.ON_FAILURE))
+            if changes == self._changes:
+                raise
+            self._open(mended, changes)
+            results = self._session.run(fetches, fed)
+        return {name: _plain(value) for name, value in results.items()}
+
+    def _weights(self) -> Tensors:
+        weights = {}
+        for node in self.model.graph.nodes.values():
+            if node.op == "Const" and not node.controls and node.attrs["dtype"].is_floating:
+                size = int(np.prod([dim.size for dim in node.attrs["value"].tensor_shape.dim]))
+                if 8 <= size <= LARGEST_JITTERED and node.attrs["value"].tensor_content:
+                    weights[f"{node.name}:0"] = tf.make_ndarray(node.attrs["value"])
+        return weights
+
+    def _check_freezing(self, feed: Tensors, frozen: Tensors) -> None:
+        """Once: the model with its variables must give what its frozen graph gives."""
+        run, self._unfrozen, names = self._unfrozen, None, self.model.signature_names
+        assert run is not None
+        try:
+            original, again = (run({names[name]: value for name, value in feed.items()}) for _ in range(2))
+        except tf.errors.OpError as error:
+            self.model.journal.warn(f"Only the frozen graph serves as the reference: {_complaint(error)}")
+            return
+        for name in self.model.outputs.keys() & names.keys():
+            want, tolerance = _plain(original[names[name]]), TOLERANCES["tf32"]
+            if not compare_arrays("", name, _plain(again[names[name]]), want, tolerance).passed:
+                self.model.journal.warn(
+                    f"The model's {name!r} changes from call to call. The engine gives its first value, without dropout."
+                )
+            elif not (found := compare_arrays("", name, frozen[name], want, tolerance)).passed:
+                raise ConversionError(
+                    f"freezing changed the model's values: {found.describe()}", "Export it as a frozen graph yourself."
+                )
+
+
+def _plain(value: Any) -> np.ndarray:
+    array = np.asarray(value)
+    if array.dtype.names:  # TensorFlow's quantised types
+        return array[array.dtype.names[0]]
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+
+
+def _complaint(error: Exception) -> str:
+    """TensorFlow's own sentence, without the stack that it puts before it."""
+    lines = [line.strip() for line in str(getattr(error, "message", error)).splitlines() if line.strip()]
+    marker = next((index for index, line in enumerate(lines) if line.startswith("[[")), None)
+    node = getattr(getattr(error, "node_def", None), "name", "")
+    return (f"at node {node!r}: " if node else "") + (lines[marker - 1] if marker else first_line(error))[:300]

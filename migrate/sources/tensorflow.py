@@ -1,0 +1,26 @@
+"""Import TensorFlow, and the two of its inner modules that have no public equal."""
+
+from __future__ import annotations
+
+import logging
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+import tensorflow as tf
+from tensorflow.python.eager.context import eager_mode
+from tensorflow.python.framework import op_def_registry
+
+__all__ = ["eager_mode", "op_def_registry", "session", "tf", "v1"]
+
+v1 = tf.compat.v1
+if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "3":
+    tf.get_logger().setLevel(logging.ERROR)
+
+
+def session(graph: tf.Graph) -> v1.Session:
+    """A CPU session that runs the graph as written."""
+    config = v1.ConfigProto(device_count={"GPU": 0}, allow_soft_placement=True)
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0
+    return v1.Session(graph=graph, config=config)

@@ -1,0 +1,68 @@
+"""A cut TensorFlow graph as a `Model`."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import numpy as np
+
+from migrate.options import Options
+from migrate.report.journal import Journal
+from migrate.sources.graph import Ref, TfGraph
+from migrate.sources.model import Exported, Input, Reference
+from migrate.sources.reference import TfReference
+from migrate.sources.source import Source
+from migrate.sources.tensorflow import v1
+
+SQUASHING = frozenset(
+    "Softmax LogSoftmax Sigmoid Tanh ArgMax ArgMin Relu Relu6 Greater GreaterEqual Less LessEqual Round Floor Sign "
+    "ClipByValue Minimum Maximum TopKV2 Cast".split()
+)
+REARRANGING = frozenset(
+    "Identity Reshape Squeeze ExpandDims Transpose StridedSlice Slice ResizeNearestNeighbor ResizeBilinear StopGradient".split()
+)
+
+
+class TfModel:
+    def __init__(
+        self,
+        graph_def: v1.GraphDef,
+        inputs: list[Input],
+        results: dict[str, Ref],
+        placeholders: dict[str, str],
+        pins: dict[str, np.ndarray],
+        source: Source,
+        options: Options,
+        journal: Journal,
+    ) -> None:
+        """`results` and `placeholders` say where in `graph_def` the engine's outputs and inputs are."""
+        self.graph_def, self.graph = graph_def, TfGraph.of(graph_def)
+        self.inputs, self.results, self.placeholders, self.pins = inputs, results, placeholders, pins
+        self.outputs = {name: str(ref) for name, ref in results.items()}
+        self.options, self.journal = options, journal
+        by_tensor = {str(Ref.parse(tensor)): key for key, tensor in (*source.inputs.items(), *source.outputs.items())}
+        tensors = {**{spec.name: spec.tensor for spec in inputs}, **self.outputs}
+        self.signature_names = {name: by_tensor[tensor] for name, tensor in tensors.items() if tensor in by_tensor}
+        takes_signature = {spec.tensor for spec in inputs} == {str(Ref.parse(t)) for t in source.inputs.values()}
+        self.unfrozen = source.original if takes_signature and not pins else None
+
+    def op_counts(self) -> dict[str, int]:
+        return dict(
+            Counter(node.op for node in self.graph.nodes.values() if node.op not in ("Const", "Identity")).most_common()
+        )
+
+    def export(self, keep_names: bool = False) -> Exported:
+        from migrate.export.export import export
+
+        return export(self, keep_names)
+
+    def reference(self) -> Reference:
+        return TfReference(self)
+
+    def earlier(self, output: str) -> list[str]:
+        ref, found = self.results[output], []
+        while (node := self.graph.nodes[ref.node]).op in SQUASHING | REARRANGING:
+            ref = next((r for r in node.inputs if self.graph.source_of(r).op != "Const"), node.inputs[0])
+            if node.op in SQUASHING and self.graph.dtype(ref).is_floating:
+                found = [str(ref)]
+        return [name for name in found if self.graph.source_of(Ref.parse(name)).op not in ("Placeholder", "Const")]

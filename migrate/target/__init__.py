@@ -1,0 +1,1 @@
+"""Everything that runs on the target machine. It imports neither TensorFlow nor onnx."""

@@ -1,0 +1,84 @@
+"""The last stages, shared by `convert`, `build` and `validate`: build the engine, run it, and give the verdict."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+
+from migrate.bundle import Bundle, sha256
+from migrate.compare import Comparison
+from migrate.errors import ConversionError, MismatchError
+from migrate.report.journal import Journal
+from migrate.target import jobs
+from migrate.target.child import isolated
+
+
+def build_and_prove(bundle: Bundle, journal: Journal, shown_as: Path, *, runs: int, require_gpu: bool) -> None:
+    report = bundle.report
+    tf32 = report.precision == "tf32"
+    with journal.stage("build"):
+        machine = isolated("building the engine", jobs.build, bundle, bundle.onnx_path, bundle.engine_path, tf32)
+    report.engine = {"library": machine.library, "tf32": tf32, "sha256": sha256([bundle.engine_path])}
+    report.comparisons = [c for c in report.comparisons if c.subject != "engine"]
+    if machine.library.startswith("tensorrt-rtx") and not tf32:
+        journal.note(
+            "Your own code must set NVIDIA_TF32_OVERRIDE=0 to load this engine. migrate.Engine does it for you."
+        )
+    if tf32:
+        journal.warn(
+            "TF32 engines have given different results for the same input. fp16 is usually faster, and steady."
+        )
+    if machine.gpu is not None:
+        prove(bundle, journal, bundle.engine_path, machine, runs, with_probes=True)
+    elif require_gpu:
+        raise no_gpu(shown_as)
+    else:
+        report.status = "built"
+        report.verdict = f"ONNX matches {report.reference}; engine built, not run"
+
+
+def prove(
+    bundle: Bundle, journal: Journal, engine: Path, machine: jobs.Machine, runs: int, *, with_probes: bool
+) -> None:
+    report = bundle.report
+    with journal.stage("run"):
+        proof = isolated("running the engine", jobs.prove, bundle, engine, report.criteria, runs)
+        if report.probes and with_probes:
+            arguments = (bundle, bundle.onnx_path, report.criteria, report.engine.get("tf32", False))
+            proof.comparisons += isolated("checking inner tensors", jobs.prove_probes, *arguments)
+        elif report.probes:
+            journal.warn(f"This engine does not expose {', '.join(report.probes)}, so only its outputs were compared.")
+        report.comparisons = [c for c in report.comparisons if c.subject != "engine"] + proof.comparisons
+        report.engine.update(gpu=machine.gpu, runs=runs, odd_runs=proof.odd_runs)
+        unsteady = (
+            f"{proof.odd_runs} of {runs * len(report.samples)} runs differed from the first run on the same input."
+        )
+        require_match(
+            proof.comparisons,
+            f"the engine's values differ from {report.reference}'s on the {machine.gpu}.",
+            unsteady if proof.odd_runs else "",
+            "Try --precision fp32." if report.precision != "fp32" else "Do not use this engine.",
+        )
+    if proof.odd_runs:
+        journal.warn(f"{unsteady} All of them were within the tolerance.")
+    report.status = "validated"
+    report.verdict = (
+        f"Engine matches {report.reference} on the {machine.gpu} ({len(report.samples)} samples, {runs} runs each)"
+    )
+
+
+def require_match(comparisons: list[Comparison], problem: str, *advice: str) -> None:
+    if failed := [comparison.describe() for comparison in comparisons if not comparison.passed]:
+        raise MismatchError(problem, *failed[:10], *advice)
+
+
+def no_gpu(bundle: Path) -> ConversionError:
+    return ConversionError(
+        "there is no GPU here, so the engine cannot be validated.",
+        f"On the target, run:  {next_command(bundle)}",
+        "If this machine has a GPU, `trt-migrate doctor` says what is missing.",
+    )
+
+
+def next_command(bundle: Path) -> str:
+    return f"trt-migrate build {shlex.quote(str(bundle))}"

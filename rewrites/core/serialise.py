@@ -1,0 +1,99 @@
+"""Write a graph as ONNX, with its weights inside the model or in a file beside it."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+from onnx import helper
+
+from rewrites.core.graph import Graph
+from rewrites.core.infer import make_node
+from rewrites.core.values import Value
+
+LARGEST_INLINE = 1_900_000_000
+"""Bytes of weights that fit in one protobuf message, with room for the graph."""
+
+
+class WeightFile:
+    """ONNX external data. Models that are written with the same file share their equal weights."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._offsets: dict[bytes, int] = {}
+
+    def store(self, tensor: onnx.TensorProto, array: np.ndarray) -> None:
+        data = np.ascontiguousarray(array).view(np.uint8).reshape(-1).data
+        digest = hashlib.sha256(data).digest()
+        if digest not in self._offsets:
+            with self.path.open("ab") as file:
+                file.write(bytes(-file.tell() % 64))
+                self._offsets[digest] = file.tell()
+                file.write(data)
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+        for key, value in (("location", self.path.name), ("offset", self._offsets[digest]), ("length", array.nbytes)):
+            tensor.external_data.add(key=key, value=str(value))
+
+
+def constants(graph: Graph) -> list[Value]:
+    return list({value: None for node in graph.walk() for value in node.inputs if value.const is not None})
+
+
+def weight_bytes(graph: Graph) -> int:
+    return sum(value.array().nbytes for value in constants(graph))
+
+
+def to_model(graph: Graph, weights: WeightFile | None = None, hidden: Collection[str] = ()) -> onnx.ModelProto:
+    """`hidden` outputs are computed under their names, but are not outputs of the model."""
+    opset = helper.make_opsetid("", graph.opset)
+    model = onnx.ModelProto(producer_name="trt-migrate", opset_import=[opset])
+    model.ir_version = helper.find_min_ir_version_for([opset])
+    _write(graph, model.graph, _output_names(graph), hidden)
+    model.graph.name = "model"
+    for value in constants(graph):
+        array = value.array()
+        tensor = model.graph.initializer.add(name=value.name, dims=array.shape)
+        tensor.data_type = helper.np_dtype_to_tensor_dtype(array.dtype)
+        if weights is not None and array.nbytes >= 1024:
+            weights.store(tensor, array)
+        else:
+            tensor.raw_data = array.tobytes()
+    return model
+
+
+def _output_names(graph: Graph) -> dict[Value, str]:
+    """Let a producer write an output itself, where that makes the output's Identity needless."""
+    names: dict[Value, str] = {}
+    for name, value in graph.results.items():
+        if value.node is not None and value.node.op != "Identity":
+            names.setdefault(value, name)
+    return names
+
+
+def _write(graph: gs.Graph, proto: onnx.GraphProto, names: dict[Value, str], hidden: Collection[str]) -> None:
+    def name(value: Value) -> str:
+        return names.get(value, value.name)
+
+    for node in graph.nodes:
+        if node.op == "Identity" and name(node.x) == node.y.name:
+            continue
+        attrs = dict(node.attrs)
+        if node.op == "Loop":
+            attrs["body"] = onnx.GraphProto(name=node.attrs["body"].name)
+            _write(node.attrs["body"], attrs["body"], names, ())
+        written = make_node(node.op, list(map(name, node.inputs)), list(map(name, node.outputs)), attrs)
+        written.name, written.domain = node.name, node.domain or ""
+        proto.node.append(written)
+    for values, listed in ((graph.inputs, proto.input), (graph.outputs, proto.output)):
+        for value in values:
+            if value.name not in hidden:
+                # Only an input's own unknowns are named: TensorRT takes equal names as a promise.
+                plain = [size if isinstance(size, int) or listed is proto.input else None for size in value.shape]
+                shape = [s if isinstance(s, int) or isinstance(graph, Graph) else None for s in plain]
+                listed.append(
+                    helper.make_tensor_value_info(value.name, helper.np_dtype_to_tensor_dtype(value.dtype), shape)
+                )

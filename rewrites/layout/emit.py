@@ -1,0 +1,84 @@
+"""Rebuild a graph with ops in their chosen layouts. Any choice gives the same values: transposes are added on demand."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from rewrites.core import kinds
+from rewrites.core.graph import Graph
+from rewrites.core.retrace import Retracer
+from rewrites.core.values import Node, Value
+from rewrites.layout.table import ONE_AXIS, Order, follows, induced
+
+
+@dataclass(frozen=True)
+class Stored:
+    value: Value
+    order: Order
+
+
+def _in_order(tensor: Value | Stored, order: Sequence[int] | None = None) -> Value:
+    stored = tensor if isinstance(tensor, Stored) else Stored(tensor, tuple(range(tensor.rank)))
+    return stored.value.transpose(
+        stored.order.index(axis) for axis in (sorted(stored.order) if order is None else order)
+    )
+
+
+class Relayout(Retracer):
+    def __init__(self, source: Graph, orders: Mapping[Node, Order]) -> None:
+        super().__init__(source)
+        self.orders = orders
+
+    def output(self, tensor: Any) -> Mapping[str, Value]:
+        return {tensor.name: _in_order(self.get(tensor))}
+
+    def body(self, body: gs.Graph, inputs: Sequence[Any]) -> list[Any]:
+        return [_in_order(result) for result in super().body(body, inputs)]
+
+    def node(self, node: Any, args: list[Any]) -> Sequence[Any]:
+        if node.op in ("Transpose", "Shape"):
+            x = args[0] if isinstance(args[0], Stored) else Stored(args[0], tuple(range(args[0].rank)))
+            if node.op == "Transpose":
+                return [Stored(x.value, tuple(node.attrs["perm"].index(axis) for axis in x.order))]
+            sizes = [x.value.size(x.order.index(axis)) for axis in range(x.value.rank)]
+            return [self.b.vector(sizes[node.attrs.get("start", 0) : node.attrs.get("end")])]
+        rule, order = follows(node), self.orders.get(node)
+        if rule is None or order is None:
+            return super().node(node, [None if x is None else _in_order(x) for x in args])
+        inputs: list[Any] = []
+        for index, x in enumerate(args):
+            axes = rule.inputs.get(index)
+            inputs.append(None if x is None else _in_order(x, None if axes is None else induced(order, axes)))
+            if axes is not None and node.op in kinds.ELEMENTWISE:  # Broadcasting would line it up with the wrong axes.
+                inputs[-1] = inputs[-1].unsqueeze(*(place for place, axis in enumerate(order) if axis not in axes))
+        return [Stored(y, induced(order, rule.output)) for y in self._reordered(node, inputs, order)]
+
+    def _reordered(self, node: Node, inputs: list[Any], order: Order) -> Sequence[Value]:
+        op, attrs, x, rank = node.op, dict(node.attrs), inputs[0], len(order)
+
+        def moved(axes: Any) -> list[int]:
+            return [order.index(axis % rank) for axis in axes]
+
+        if op in kinds.REDUCTIONS:
+            return [x.reduce(op.removeprefix("Reduce"), moved(node.axes), bool(attrs.get("keepdims", 1)))]
+        if op in ("Squeeze", "Unsqueeze"):
+            return [(x.squeeze if op == "Squeeze" else x.unsqueeze)(*moved(node.axes))]
+        if op in ONE_AXIS:
+            (attrs["axis"],) = moved([attrs.get("axis", ONE_AXIS[op])])
+        elif op == "Slice":
+            inputs += [None] * (5 - len(inputs))
+            inputs[3] = self.b.constant(
+                moved(range(inputs[1].fixed(0)) if inputs[3] is None else inputs[3].ints()), inputs[1].dtype
+            )
+        elif op == "CumSum":
+            inputs[1] = self.b.constant(moved(inputs[1].ints())[0])
+        elif op == "Pad":
+            inputs[1] = inputs[1].gather([*order, *np.add(order, rank)])
+        elif op in ("Tile", "Expand"):
+            inputs[1] = inputs[1].gather(order)
+        return self.b.ops(op, inputs, attrs, len(node.outputs))

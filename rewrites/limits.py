@@ -1,0 +1,67 @@
+"""Ops outside the limits of a TensorRT layer or an ONNX Runtime kernel, spelled with ops that are inside them."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from rewrites.core.values import Node, Value
+from rewrites.driver import Outcome, rewrite
+
+LARGEST_K = 3840
+
+
+@rewrite("TopK")
+def split_large_top_k(node: Node) -> Outcome:
+    """Before: TopK[6000].  After: TopK[3840], those struck out, TopK[2160], joined."""
+    if node.inputs[1].const is None or (k := node.inputs[1].ints()[0]) <= LARGEST_K:
+        return None
+    axis, x = node.attrs.get("axis", -1), node.x
+    lowest = -np.inf if x.is_float else np.iinfo(x.dtype).min
+    keys = x if node.attrs.get("largest", 1) else -x
+    keys = keys.maximum(np.finfo(x.dtype).min if x.is_float else lowest + 1)  # What is struck out must lose every tie.
+    rounds: list[Value] = []
+    for start in range(0, k, LARGEST_K):
+        if rounds:
+            keys = keys.apply(
+                "ScatterElements", rounds[-1], x.builder.full(rounds[-1].sizes, lowest, x.dtype), axis=axis
+            )
+        rounds.append(keys.top_k(min(LARGEST_K, k - start), axis)[1])
+    indices = x.builder.concat(rounds, axis)
+    return {node.outputs[0]: x.apply("GatherElements", indices, axis=axis), node.outputs[1]: indices}
+
+
+@rewrite("MatMul", "Relu", "Round", "Floor", "Ceil", "ReduceMean", "ArgMax", "ArgMin")
+def spell_out_integer_ops(node: Node) -> Outcome:
+    """These layers take only floats."""
+    x = node.x
+    if x.is_float:
+        return None
+    if node.op == "MatMul":
+        return (
+            (x.unsqueeze(-1) * node.inputs[1].unsqueeze(-3)).reduce("Sum", -2)
+            if min(x.rank, node.inputs[1].rank) > 1
+            else None
+        )
+    if node.op.startswith("Arg"):
+        return x.cast(np.int32).apply(node.op, **node.attrs) if x.dtype == bool else None
+    if node.op == "ReduceMean":
+        axes, keep = node.axes or [], bool(node.attrs.get("keepdims", 1))
+        return x.reduce("Sum", axes, keep) / x.builder.vector(x.size(axis) for axis in axes).reduce("Prod").cast(
+            x.dtype
+        )
+    return x.maximum(0) if node.op == "Relu" else x
+
+
+@rewrite("Where", "Pad", "ScatterND", "ScatterElements", "Trilu", "ReverseSequence")
+def carry_booleans_as_integers(node: Node) -> Outcome:
+    """These ops have no boolean kernels."""
+    if node.y.dtype != bool:
+        return None
+    args = [
+        x.cast(np.int32) if x is not None and x.dtype == bool and (i or node.op != "Where") else x
+        for i, x in enumerate(node.args)
+    ]
+    return node.y.builder.op(node.op, *args, **node.attrs) > 0
+
+
+LIMITS = [split_large_top_k, spell_out_integer_ops, carry_booleans_as_integers]

@@ -1,0 +1,45 @@
+"""A check for `rewrites` used alone: the original model's outputs in ONNX Runtime, with optimisations off."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+
+from rewrites.core.graph import Graph
+from rewrites.core.serialise import to_model
+from rewrites.driver import Check
+
+Feed = Mapping[str, np.ndarray]
+
+
+def run_model(model: onnx.ModelProto, feeds: Sequence[Feed]) -> list[list[np.ndarray]]:
+    options = ort.SessionOptions()
+    options.graph_optimization_level, options.log_severity_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL, 4
+    session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    return [session.run(None, dict(feed)) for feed in feeds]
+
+
+def same_outputs(original: onnx.ModelProto, feeds: Sequence[Feed], rtol: float, atol: float) -> Check:
+    """`atol` is a share of each output's largest value."""
+    expected = run_model(original, feeds)
+
+    def check(graph: Graph) -> str | None:
+        try:
+            found = run_model(to_model(graph), feeds)
+        except Exception as error:  # ONNX Runtime's errors share no base class.
+            return f"ONNX Runtime cannot run it: {error}"
+        for got, want in zip(found, expected, strict=True):
+            for output, a, b in zip(graph.outputs, got, want, strict=True):
+                if a.shape != b.shape:
+                    return f"{output.name} has shape {list(a.shape)}, not {list(b.shape)}"
+                margin = atol * np.abs(b[np.isfinite(b)]).max(initial=0) if b.dtype.kind == "f" else 0
+                if not (
+                    np.allclose(a, b, rtol, margin, equal_nan=True) if b.dtype.kind == "f" else np.array_equal(a, b)
+                ):
+                    return f"{output.name} differs by up to {np.abs(a.astype(float) - b).max():.3g}"
+        return None
+
+    return check
