@@ -10,6 +10,8 @@ from migrate.export.lists import TensorList, select
 from migrate.export.traced import Failed, merge_failures
 from rewrites.core.builder import Builder
 from rewrites.core.errors import UnsupportedError
+from rewrites.core.graph import sorted_nodes
+from rewrites.core.kinds import PRIVATE
 from rewrites.core.values import Scope, Size, Value, fixed_size, larger, smaller
 
 State: TypeAlias = list[Any]
@@ -36,6 +38,7 @@ def trace_loop(
         return state
     plan = loop.plan(state)
     is_short = isinstance(plan.trips, int) and plan.trips * plan.step_nodes <= MOST_UNROLLED_NODES
+    is_short = plan.trips == 1 or (is_short and not loop.maps_detections(state, plan))
     if is_short or plan.trips is None:
         state, finished = loop.unroll(state, plan)
         if finished:
@@ -162,7 +165,8 @@ class _Loop:
             return [x if fixed else failed for x, fixed in zip(state, self.fixed, strict=True)]
         changing = [i for i, x in enumerate(state) if not self.fixed[i] and plan.following[i] is not plan.trial[i]]
         stacked = [i for i in changing if plan.limit is not None and self._is_filled_in_order(state, plan, i)]
-        carried = [i for i in changing if i not in stacked]
+        counted = list(plan.steps) if plan.limit is not None and not plan.may_stop_early else []
+        carried = [i for i in changing if i not in (*stacked, *counted)]
         first = [self._first_value(state[i], plan.following[i]) for i in carried]
 
         def restored(values: Sequence[Value]) -> State:
@@ -173,7 +177,7 @@ class _Loop:
 
         def step(counter: Value, values: list[Value]) -> tuple[Value | None, list[Value], list[Value]]:
             before = restored(values)
-            for i in plan.steps.keys() & set(carried):
+            for i in plan.steps:
                 before[i] = state[i] + counter.cast(state[i].dtype) * plan.steps[i]
             after = self.body(before)
             if (failed := merge_failures(after)) is not None:
@@ -193,13 +197,28 @@ class _Loop:
             plan.limit, [*first, *flag], step, self.condition(state).reshape([]) if plan.limit is None else None
         )
         final = restored(outputs)
-        for i in plan.steps.keys() & set(carried):
-            if plan.limit is not None and not flag:
-                final[i] = state[i] + b.scalar(plan.limit).cast(state[i].dtype) * plan.steps[i]
+        for i in counted:
+            final[i] = state[i] + b.scalar(0 if plan.limit is None else plan.limit).cast(state[i].dtype) * plan.steps[i]
         for i, value in zip(stacked, outputs[len(first) + len(flag) :], strict=True):
             size = larger(state[i].size, value.size(0)) if state[i].grows else state[i].size
             final[i] = state[i].holding(value.pad_axis(0, 0, size - value.size(0)))
         return final
+
+    def maps_detections(self, state: State, plan: _Plan) -> bool:
+        """Suppression for each image of a batch stays a Loop, which is then vectorised rather than run in turn."""
+        changing = [
+            i
+            for i, x in enumerate(plan.following)
+            if not self.fixed[i] and i not in plan.steps and x is not plan.trial[i]
+        ]
+        if (
+            plan.may_stop_early
+            or merge_failures(plan.following)
+            or not all(self._is_filled_in_order(state, plan, i) for i in changing)
+        ):
+            return False
+        nodes = sorted_nodes([plan.following[i].writes[0][1] for i in changing])
+        return any(node.op in PRIVATE and node.y.scope.depth > self.b.scope.depth for node in nodes)
 
     def _is_filled_in_order(self, state: State, plan: _Plan, index: int) -> bool:
         """A list that starts empty and gets element n in step n is one of the Loop's own stacked results."""

@@ -22,7 +22,7 @@ SMALL = 64
 """Tensors up to this many elements are treated as possible shapes."""
 LARGEST_GROWTH = 1 << 20
 """Folding may make a constant this many elements larger than the constants that it comes from."""
-NEVER_FOLDED = kinds.RANDOM | {"QuantizeLinear", "DequantizeLinear"}
+NEVER_FOLDED = kinds.RANDOM | kinds.PRIVATE | {"QuantizeLinear", "DequantizeLinear"}
 
 
 class Builder:

@@ -1,4 +1,4 @@
-"""The two ways in which building a graph can fail without a bug."""
+"""The ways in which building a graph can fail without a bug."""
 
 
 class UnsupportedError(Exception):
@@ -7,3 +7,11 @@ class UnsupportedError(Exception):
 
 class ShapeError(UnsupportedError):
     """The shapes or types of an op's inputs do not fit together."""
+
+
+class NodeError(UnsupportedError):
+    """An UnsupportedError that knows the node of the original model at which it arose."""
+
+    def __init__(self, node: str, reason: str) -> None:
+        super().__init__(f"at {node!r}, {reason}")
+        self.node, self.reason = node, reason

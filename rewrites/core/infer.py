@@ -32,6 +32,9 @@ def infer(b: Builder, op: str, inputs: Inputs, attrs: Attrs, count: int) -> list
     if op == "TopK":
         shape = _replaced(inputs[0].shape, attrs.get("axis", -1) % inputs[0].rank, b.dims(inputs[1])[0])
         return [(inputs[0].dtype, shape), (np.dtype(np.int64), shape)]
+    if op in kinds.PRIVATE:
+        shape = (b.unknown(),) if op == "SelectBoxes" else (inputs[1].shape[0], attrs["limit"])
+        return [(np.dtype(np.int64), shape), (np.dtype(np.float32), shape)]
     ruled = RULES[op](b, inputs, attrs) if op in RULES and count == 1 else None
     if ruled is None:
         return _ask_onnx(b, op, inputs, attrs, count)

@@ -13,7 +13,9 @@ RESHAPES = frozenset("Flatten Reshape Squeeze Unsqueeze".split())
 MOVES = RESHAPES | frozenset("Concat Expand Gather Identity Slice Split Tile Transpose".split())
 """Ops that only rearrange the elements of their first input (of all inputs, for Concat)."""
 RANDOM = frozenset("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split())
-SIZED_BY_DATA = frozenset("Compress NonMaxSuppression NonZero Unique".split())
+SIZED_BY_DATA = frozenset("Compress NonMaxSuppression NonZero SelectBoxes Unique".split())
+PRIVATE = frozenset(["SelectBoxes", "Suppress"])
+"""Ops of this package alone, which `legalise` spells out: TensorFlow's suppression, and its form at a fixed size."""
 SIZE_INPUTS = {
     "ConstantOfShape": (0,),
     "Expand": (1,),

@@ -1,0 +1,75 @@
+"""Ops whose results have a size that depends on the data. `rewrites.bounded` later pads those to a bound."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from migrate.export.registry import Op, lowers
+from rewrites.core.values import Value, count, fixed_size
+from rewrites.segments import combine_rows
+
+LIMITS = "The result is padded to its upper bound."
+
+
+@lowers("Where", LIMITS)
+def where(op: Op, condition: Value) -> Value:
+    return condition.apply("NonZero").transpose([1, 0])
+
+
+def _true_places(mask: Value) -> Value:
+    return mask.reshape([-1]).apply("NonZero").squeeze(0)
+
+
+@lowers("DynamicPartition", LIMITS)
+def partition(op: Op, x: Value, owners: Value) -> list[Value]:
+    rows = x.reshape([count(x.sizes[: owners.rank]), *x.sizes[owners.rank :]])
+    return [rows.gather(_true_places(owners.eq(part))) for part in range(op["num_partitions"])]
+
+
+@lowers("DynamicStitch ParallelDynamicStitch", "The indices must cover the result without gaps, as a partition's do.")
+def stitch(op: Op, *operands: Value) -> Value:
+    places, parts = operands[: op["N"]], operands[op["N"] :]
+    rest = parts[0].sizes[places[0].rank :]
+    index = op.b.concat([place.reshape([-1]) for place in places]).cast(np.int64)
+    rows = op.b.concat([part.reshape([-1, *rest]) for part in parts])
+    size = fixed_size(index.reduce("Max") + 1) if index.const is not None else index.size(0)
+    return op.b.full([size, *rest], 0, rows.dtype).apply("ScatterND", index.unsqueeze(1), rows)
+
+
+@lowers("Unique UniqueWithCounts", f"{LIMITS} Its memory grows with the square of the length.")
+def unique(op: Op, x: Value) -> list[Value]:
+    place, same = op.b.arange(x.size(0)), x.unsqueeze(1).eq(x)
+    first = same.where(place, place.unsqueeze(1)).reduce("Min", 1)
+    kept = _true_places(first.eq(place))
+    number = (first.eq(place).cast(np.int32).cumsum() - 1).gather(first)
+    results = [x.gather(kept), number.cast(op.dtype(1)), same.cast(op.dtype(1)).reduce("Sum", 1).gather(kept)]
+    return results[: len(op.node.output_types)]
+
+
+@lowers(
+    "SegmentSum SegmentMean SegmentMax SegmentMin SegmentProd",
+    "The ids must be constant or have a bound, as tf.minimum gives.",
+)
+def sorted_segments(op: Op, x: Value, ids: Value) -> Value:
+    kind, size = op.type.removeprefix("Segment"), fixed_size(op.b.scalar(ids.reduce("Max")) + 1)
+    rows = x.reshape([x.size(0), count(x.sizes[1:])])
+    members = combine_rows(op.b.full([x.size(0), 1], 1, x.dtype), ids, size, "Add", 0)
+    limits = np.finfo(x.dtype) if x.is_float else np.iinfo(x.dtype)
+    join, neutral = {"Prod": ("Mul", 1), "Max": ("Max", limits.min), "Min": ("Min", limits.max)}.get(kind, ("Add", 0))
+    y = (members > 0).where(combine_rows(rows, ids, size, join, neutral), int(kind == "Prod"))
+    return (y / members.maximum(1) if kind == "Mean" else y).reshape([size, *x.sizes[1:]])
+
+
+@lowers("CTCGreedyDecoder", LIMITS)
+def greedy_decode(op: Op, logits: Value, lengths: Value) -> list[Value]:
+    blank = op["blank_index"] % logits.fixed(2, "the number of classes")
+    best = logits.apply("ArgMax", axis=2, keepdims=0).transpose([1, 0])
+    running = op.b.arange(best.size(1)) < lengths.cast(np.int64).unsqueeze(1)
+    kept = running & ~best.eq(blank)
+    if op["merge_repeated"]:
+        kept &= ~best.eq(best.pad_axis(1, 1, 0, -1).slice(1, 0, best.size(1)))
+    ones, places = kept.cast(np.int32), _true_places(kept)
+    column = (ones.cumsum(1) - 1).cast(np.int64).reshape([-1]).gather(places)
+    shape = op.b.vector([best.size(0), ones.reduce("Sum", 1).reduce("Max")])
+    cost = running.where(-logits.reduce("Max", 2).transpose([1, 0]), 0).reduce("Sum", 1, True)
+    return [op.b.stack([places / best.size(1), column], 1), best.reshape([-1]).gather(places), shape, cost]
