@@ -283,9 +283,10 @@ def _unchanged_input(op: str, args: Sequence[Any], attrs: Attrs, typed: Typed) -
     if op in ("Add", "Mul", "And", "Or", "Sub", "Div"):
         neutral = int(op in ("Mul", "And", "Div"))
         for x, c in [args, args[::-1]][: 1 if op in ("Sub", "Div") else 2]:
-            if c.const is not None and x.shape == typed[1] and (not c.const.size or c.const.flat[0] == neutral):
-                if (c.const == neutral).all():
-                    return x
+            if c.const is None or x.shape != typed[1]:
+                continue
+            if (c.const.flat[:1] == neutral).all() and (c.const == neutral).all():  # The first test spares a scan.
+                return x
         return None
     if op == "Where" and args[0].const is not None and (args[0].const.all() or not args[0].const.any()):
         chosen = args[1] if args[0].const.all() else args[2]

@@ -60,7 +60,8 @@ def move(op: str, data: Sequence[Any], attrs: Attrs, shapes: Sequence[Any]) -> l
         axis = attrs.get("axis", 0)
         return np.split(x, np.cumsum([shape[axis] for shape in shapes[:-1]], dtype=int), axis)
     if op == "Slice":
-        starts, stops, axes, steps = [*data[1:], None, None][:4]
+        starts, stops = data[1:3]
+        axes, steps = [*data[3:], None, None][:2]
         index = [slice(None)] * x.ndim
         for i in range(len(starts)):
             step = 1 if steps is None else int(steps[i])
@@ -71,7 +72,7 @@ def move(op: str, data: Sequence[Any], attrs: Attrs, shapes: Sequence[Any]) -> l
 
 def on_constants(op: str, data: Sequence[Any], attrs: Attrs, typed: list[Typed], opset: int) -> list[np.ndarray] | None:
     """The outputs of an op whose inputs are all constant; None if nothing here can compute them."""
-    dtype, shape = typed[0]
+    dtype = typed[0][0]
     with np.errstate(all="ignore"):
         if op in kinds.MOVES:
             return move(op, data, attrs, [shape for _, shape in typed])

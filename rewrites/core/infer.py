@@ -155,7 +155,8 @@ def slice_length(size: Dim, start: Dim, stop: Dim, step: Dim) -> Dim:
 
 
 def _slice(b: Builder, inputs: Inputs, attrs: Attrs) -> list[Dim]:
-    x, starts, stops, axes, steps = [*inputs, None, None][:5]
+    x, starts, stops = inputs[:3]
+    axes, steps = [*inputs[3:], None, None][:2]
     shape, count = list(x.shape), starts.fixed(0)
     listed = range(count) if axes is None else axes.ints("the axes of a Slice")
     strides = [1] * count if steps is None else b.dims(steps)
