@@ -50,6 +50,8 @@ def follows(node: Node) -> Follows | None:
     every = tuple(range(rank))
     if rank < 2 or (op == "Identity" and not node.y.outputs) or not node.y.from_data:
         return None
+    if any(value.dtype.name in ("int8", "uint8") for value in (node.x, node.y)):
+        return None  # TensorRT has bytes only at the boundary, so it cannot transpose them.
     if op in kinds.ELEMENTWISE or op == "Concat":
         return Follows(rank, {i: every[rank - x.rank :] for i, x in enumerate(node.inputs) if x.rank}, every)
     if op in kinds.REDUCTIONS or op in ("Squeeze", "Unsqueeze"):
