@@ -137,8 +137,9 @@ def _noise(
             journal.warn(f"{reference.name} does not repeat itself on {name!r}: rounding errors change it altogether.")
         else:
             journal.warn(
-                f"A rounding error in the inputs moves {name!r} in {reference.name} itself: {noise.share:.2%} of its values, "
-                f"by up to {noise.largest:.1e} of the largest. Its tolerance is widened to four times that noise."
+                f"A rounding error in the inputs moves {name!r} in {reference.name} itself: "
+                f"{noise.share:.2%} of its values, by up to {noise.largest:.1e} of the largest. "
+                "Its tolerance is widened to four times that noise."
             )
     return noises
 
@@ -167,7 +168,7 @@ class Sampler:
                 given = ", ".join(f"{spec.name}={list(shape)}" for spec, shape in zip(self.inputs, shapes, strict=True))
                 raise InputError(
                     f"{self.reference.name} cannot run the model with {given}: {self.complaint}",
-                    "Give shapes that the model accepts with --input or, if it needs particular values, give those with --data.",
+                    "Give shapes that the model accepts with --input, or values that it accepts with --data.",
                 )
             samples.append(sample)
         # One above the smallest size has the other parity. A model may not accept it.

@@ -20,7 +20,8 @@ def settle_shapes(inputs: Sequence[Input], data: Sequence[tuple[str, Tensors]], 
             spec.given = _from_data(spec, data)
             _check_declared(spec, spec.given, "the data has shape")
             journal.note(
-                f"Input {spec.name!r} takes its shape from the data: {spec.given}. --input gives another size or a range."
+                f"Input {spec.name!r} takes its shape from the data: {spec.given}. "
+                "--input gives another size or a range."
             )
         else:
             spec.given = _from_declaration(spec, journal)

@@ -1,17 +1,20 @@
 """Nothing heavy is imported here, so the tests of the target's side also run where there is no TensorFlow."""
 
+import importlib.util
 import os
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
-common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-settings.register_profile("quick", max_examples=12, derandomize=True, **common)
-settings.register_profile("long", max_examples=250, derandomize=True, **common)
-settings.load_profile("quick")
+if importlib.util.find_spec("hypothesis"):
+    from hypothesis import HealthCheck, settings
+
+    common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+    settings.register_profile("quick", max_examples=12, derandomize=True, **common)
+    settings.register_profile("long", max_examples=250, derandomize=True, **common)
+    settings.load_profile("quick")
 
 
 def pytest_runtest_setup(item):

@@ -86,7 +86,7 @@ def _is_pivot(graph: TfGraph, name: str) -> bool:
 
 
 def _needing_more(graph: TfGraph, cuts: Mapping[Ref, str]) -> set[str]:
-    """Nodes that need a variable or an input that is not given, or that write files. Nothing waits for them any more."""
+    """Nodes that need a variable or an input that is not given, or that write files. Nothing need wait for them."""
 
     def is_root(node: TfNode) -> bool:
         is_given = all(Ref(node.name, port) in cuts for port in range(len(node.output_types))) and node.output_types

@@ -136,7 +136,7 @@ class OnnxModel:
         importer = Importer(source)
         results = importer.run().results
         tensors = source.tensors()
-        suppressed = set()
+        suppressed: set[str] = set()
         for node in source.nodes:
             if node.op == "NonMaxSuppression" or any(tensor.name in suppressed for tensor in node.inputs):
                 suppressed.update(tensor.name for tensor in node.outputs)
