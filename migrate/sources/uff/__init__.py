@@ -1,0 +1,1 @@
+"""UFF files. `lower` turns the graph into ONNX and `evaluate` runs it in NumPy; neither uses the other."""

@@ -1,0 +1,114 @@
+"""A UFF graph as plain Python values, with typed access to its fields."""
+
+from __future__ import annotations
+
+import graphlib
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from migrate.errors import InputError
+
+LARGEST_WINDOW = 4096
+
+
+class Edge(NamedTuple):
+    node: str
+    port: int | None = None
+    """NVIDIA's writer dropped it."""
+
+
+def damaged(problem: str) -> InputError:
+    return InputError(
+        f"the UFF graph is damaged: {problem}.", "Copy the file again, or convert the frozen graph that it came from."
+    )
+
+
+@dataclass(eq=False)
+class UffNode:
+    name: str
+    op: str
+    """A plugin, or a TensorFlow op that UFF has no name for, starts with an underscore."""
+    inputs: list[Edge]
+    fields: dict[str, Any] = field(default_factory=dict)
+    array: np.ndarray | None = None
+    """A Const's elements."""
+    absent: str | None = None
+    """Why a Const has none: "skipped" by a text dump, or "lost" by the writer."""
+
+    def _field(self, key: str, default: Any, fits: bool, wanted: str) -> Any:
+        if key not in self.fields and default is not None:
+            return default
+        if not fits:
+            found = repr(self.fields[key])[:60] if key in self.fields else "missing"
+            raise damaged(f"field {key!r} of node {self.name!r} ({self.op}) must be {wanted}, and is {found}")
+        return self.fields[key]
+
+    def integer(self, key: str, default: int | None = None) -> int:
+        return int(self._field(key, default, isinstance(self.fields.get(key), int), "an integer"))
+
+    def number(self, key: str, default: float | None = None) -> float:
+        return float(self._field(key, default, isinstance(self.fields.get(key), int | float), "a number"))
+
+    def numbers(self, key: str, default: list[Any] | None = None, kind: Any = int | float) -> list[Any]:
+        found = self.fields.get(key)
+        fits = isinstance(found, list) and all(isinstance(item, kind) for item in found)
+        return list(self._field(key, default, fits, "a list of numbers"))
+
+    def integers(self, key: str, default: list[int] | None = None) -> list[int]:
+        return self.numbers(key, default, int)
+
+    def choice(self, key: str, choices: Collection[str], default: str | None = None) -> str:
+        found = self.fields.get(key)
+        return str(self._field(key, default, isinstance(found, str) and found in choices, " or ".join(choices)))
+
+    def pair(self, key: str, usual: int) -> list[int]:
+        """A height and a width. `usual` is both the default and the smallest value."""
+        found = self.integers(key, []) or [usual, usual]
+        if len(found) != 2 or not all(usual <= size <= LARGEST_WINDOW for size in found):
+            raise damaged(f"field {key!r} of node {self.name!r} ({self.op}) is {found[:8]}, not a height and a width")
+        return found
+
+    def order(self, index: int, choices: Collection[str]) -> str:
+        """How an input's axes are arranged, as in "N+C". The first choice is the default."""
+        orders = self.fields.get("inputs_orders")
+        found = orders[index] if isinstance(orders, list) and index < len(orders) else next(iter(choices))
+        if not isinstance(found, str) or found not in choices:
+            raise damaged(f"input {index} of node {self.name!r} ({self.op}) has the order {found!r}")
+        return found
+
+    @property
+    def is_same_padded(self) -> bool:
+        return self.choice("implicit_padding", ("same", "valid"), "valid") == "same"
+
+
+@dataclass
+class UffGraph:
+    nodes: dict[str, UffNode]
+
+    @cached_property
+    def consumers(self) -> dict[str, list[UffNode]]:
+        found = defaultdict(list)
+        for node in self.nodes.values():
+            for name in dict.fromkeys(edge.node for edge in node.inputs):
+                found[name].append(node)
+        return found
+
+    def needed(self, ends: Iterable[str], cuts: Collection[str] = ()) -> list[UffNode]:
+        """The nodes that the ends depend on, producers first, not looking past the cuts."""
+        sources: dict[str, list[str]] = {}
+        pending = list(ends)
+        while pending:
+            if (name := pending.pop()) not in sources:
+                sources[name] = [] if name in cuts else [edge.node for edge in self.nodes[name].inputs]
+                if lacking := [source for source in sources[name] if source not in self.nodes]:
+                    raise damaged(f"node {name!r} reads {lacking[0]!r}, which is not in the graph")
+                pending += sources[name]
+        try:
+            return [self.nodes[name] for name in graphlib.TopologicalSorter(sources).static_order()]
+        except graphlib.CycleError as error:
+            raise damaged(f"it has a cycle through {' -> '.join(map(repr, error.args[1][:6]))}") from None
