@@ -27,6 +27,9 @@ def convert(
     pixel_range: tuple[float, float] | None = Options.pixel_range,
     precision: str = Options.precision,
     io_layout: str = Options.io_layout,
+    target: str | None = Options.target,
+    reference: str | os.PathLike[str] | None = Options.reference,
+    plugins: Sequence[str | os.PathLike[str]] = Options.plugins,
     signature: str | None = Options.signature,
     build: bool = Options.build,
     require_gpu: bool = Options.require_gpu,
@@ -42,15 +45,18 @@ def convert(
     """Convert a model to an engine, prove it against the model, and write the bundle.
 
     Args:
-        model: A path, or a live GraphDef, tf.function or Keras model.
+        model: A path, a live GraphDef, tf.function or Keras model, or the bytes of a UFF file.
         output_dir: The bundle's folder. By default NAME-trt, in the current folder.
-        inputs: Tensors to feed, each with a shape, a (min, max) or (min, opt, max) range, or None. The graph is cut there.
+        inputs: Tensors to feed, each with a shape, a (min, [opt,] max) range, or None. The graph is cut there.
         outputs: Tensors to compute.
         pins: Tensors to fix to a value, as `--set` does.
         data: Real inputs: a path as for `--data`, an array, a mapping of arrays, or a list of those.
         pixel_range: What black and white become when `data` holds images.
         precision: See docs/precision.md.
         io_layout: "keep", "nchw" (inputs and outputs become channels-first) or "uff" (only the inputs do).
+        target: The TensorRT version or JetPack release that the ONNX model must suit. See docs/targets.md.
+        reference: For a UFF file, the TensorFlow model that it was made from, to prove it against.
+        plugins: For a UFF file, libraries with plugins of your own, whose nodes are then kept.
         signature: Which signature of a SavedModel to convert.
         build: With False, stop after the ONNX model is proven.
         require_gpu: Fail unless the engine has run and matched.
@@ -60,7 +66,7 @@ def convert(
         runs: How often the engine runs on each sample.
         allow_code: Let the model run code that is stored in it, such as a Keras Lambda layer.
         edit: Changes the proven graph, an `onnx_graphsurgeon.Graph`. See `rewrites.edit`.
-        lowerings: Conversions of your own, by TensorFlow op. See docs/ops.md.
+        lowerings: Conversions of your own, by TensorFlow op or UFF plugin. See docs/ops.md.
         progress: Called with ("stage", name), ("note", text) or ("warning", text).
 
     Raises:
@@ -71,7 +77,7 @@ def convert(
     destination = default_folder(model) if output_dir is None else Path(output_dir)
     if isinstance(model, str | os.PathLike):
         detect(Path(model))
-    for kept in (model, data):
+    for kept in (model, data, reference):
         if isinstance(kept, str | os.PathLike) and Path(kept).resolve().is_relative_to(destination.resolve()):
             raise InputError(
                 f"the output folder {destination} holds {kept}, and would be replaced.", "Name another with -o."

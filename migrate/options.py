@@ -6,12 +6,14 @@ import ast
 import json
 import math
 import operator
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from migrate.errors import InputError, suggest
+from migrate.targets.releases import Target
 
 PRECISIONS = ("fp32", "tf32")
 IO_LAYOUTS = ("keep", "nchw", "uff")
@@ -31,6 +33,9 @@ class Options:
     pixel_range: tuple[float, float] | None = None
     precision: str = "fp32"
     io_layout: str = "keep"
+    target: str | None = None
+    reference: str | os.PathLike[str] | None = None
+    plugins: Sequence[str | os.PathLike[str]] = ()
     signature: str | None = None
     build: bool = True
     require_gpu: bool = False
@@ -55,6 +60,8 @@ class Options:
             raise InputError("--require-gpu and --no-build contradict each other.", "Leave one out.")
         check_numbers(self.runs, self.rtol, self.atol)
         self.input_ranges()
+        if self.target is not None:
+            Target.parse(self.target)
         if self.workspace is not None:
             parse_bytes(self.workspace)
 
@@ -120,9 +127,8 @@ class ShapeRange:
 
 
 def _parse_shape(text: str) -> tuple[int, ...]:
-    return tuple(
-        int(size) for size in re.split(r"\s*[xX×,]\s*|\s+", text.strip(" \t[]()").rstrip(",")) if text.strip(" []()")
-    )  # noqa: RUF001
+    sizes = text.strip(" \t[]()").rstrip(",")
+    return tuple(map(int, re.split(r"\s*[xX\u00d7,]\s*|\s+", sizes))) if sizes else ()
 
 
 def split_assignments(texts: Iterable[str], flag: str) -> dict[str, str | None]:

@@ -46,6 +46,13 @@ model_flags = flags(
     help="nchw: channels-last inputs and outputs become channels-first. uff: only the inputs do.",
 )
 @click.option(
+    "--target", metavar="NAME", help="The TensorRT (8.2) or JetPack (jetpack-4.6.1) that the model must suit."
+)
+@click.option("--reference", metavar="MODEL", help="For a .uff file: the frozen graph to prove it against.")
+@click.option(
+    "--plugin", "plugins", multiple=True, metavar="LIBRARY", help="For a .uff file: keep its own plugins. Repeatable."
+)
+@click.option(
     "--no-build", "build", is_flag=True, flag_value=False, default=True, help="Stop after the ONNX model is proven."
 )
 @build_flags

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from migrate.errors import InputError
 
-SUPPORTED = "trt-migrate reads frozen graphs, SavedModels, checkpoints, Keras files and ONNX files."
+SUPPORTED = "trt-migrate reads frozen graphs, SavedModels, checkpoints, Keras, UFF and ONNX files."
 FOREIGN = {
     b"\x1f\x8b": "a gzip archive; unpack it and name the model inside",
     b"\x89PNG": "an image",
@@ -81,6 +81,8 @@ def _file(path: Path) -> tuple[str, Path]:
     if not path.exists():
         raise InputError(f"{path} does not exist.", "Check the path.")
     head = _head(path)
+    if kind := _uff(path, head):
+        return kind, path
     if head.startswith(b"\x89HDF"):
         return "keras", path
     if head.startswith(b"PK"):
@@ -111,3 +113,25 @@ def _file(path: Path) -> tuple[str, Path]:
     if head[0] in (0x0A, 0x12, 0x22):
         return "graphdef", path
     raise InputError(f"{path} is not a model in a known format.", SUPPORTED)
+
+
+def _uff(path: Path, head: bytes) -> str | None:
+    """The form of a UFF file. Raises for the other things that people have in its place."""
+    suffix, text = path.suffix.lower(), re.sub(r"(?m)^\s*#.*", "", decode(head)).strip()
+    if re.match(rb"(?s)\x08.\x10", head):  # ONNX and SavedModels have no number in field 2.
+        return "uff"
+    if re.match(r"version\s*:\s*\d+\s*descriptor_core_version", text):
+        return "uff_text"
+    # An .etlt file starts with the length of its input's name, and that name.
+    has_tao_header = (
+        0 < head[0] < 128 and re.match(rb"(?s).\0\0\0[\w/:.-]{%d}" % head[0], head) and b"TFL3" not in head[:8]
+    )
+    if suffix in (".etlt", ".tlt") or has_tao_header:
+        raise InputError(
+            f"{path} is an encrypted TAO model, which only NVIDIA's tools can open.",
+            "Export it again as ONNX with TAO 5 or later, and convert that file.",
+        )
+    if suffix == ".uff" and (head.startswith(b"\x89HDF") or re.match(r"-1\s+\d+", text)):
+        other = "Ultrasound File Format" if head.startswith(b"\x89HDF") else "Universal File Format for vibration data"
+        raise InputError(f"{path} is in the {other}, which shares only its extension with NVIDIA's UFF.", SUPPORTED)
+    return None

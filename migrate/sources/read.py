@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from migrate.bundle import sha256
+from migrate.errors import InputError
 from migrate.options import Options
 from migrate.report.journal import Journal
 from migrate.sources.detect import detect
@@ -25,6 +26,14 @@ def read(model: Any, options: Options, journal: Journal) -> Model:
             "format": kind,
             "sha256": sha256(model_files(kind, path)),
         }
+    if kind.startswith("uff") or isinstance(model, bytes):
+        from migrate.sources.uff.model import open_uff
+
+        return open_uff(model if path is None else path, kind == "uff_text", options, journal)
+    if options.reference is not None or options.plugins:
+        raise InputError(
+            "--reference and --plugin are for UFF files only.", "Leave them out: any other model is its own reference."
+        )
     if kind == "onnx":
         from migrate.sources.onnx_file import OnnxModel
 

@@ -20,7 +20,14 @@ LOST_TYPE = "its attribute {!r} is a type that UFF could not store, such as bool
 
 
 def is_tensorflow_op(node: UffNode) -> bool:
-    return op_def_registry.get(node.op[1:]) is not None
+    """Some plugins, such as CropAndResize, have an op's name and fields of their own."""
+    signature = op_def_registry.get(node.op[1:])
+    return signature is not None and node.plugin_fields <= {attr.name for attr in signature.attr}
+
+
+def most_inputs(node: UffNode) -> int | None:
+    arguments = op_def_registry.get(node.op[1:]).input_arg
+    return None if any(argument.number_attr or argument.type_list_attr for argument in arguments) else len(arguments)
 
 
 def _restored(node: UffNode, types: Sequence[np.dtype[Any]]) -> TfNode:
@@ -30,7 +37,7 @@ def _restored(node: UffNode, types: Sequence[np.dtype[Any]]) -> TfNode:
         raise UnsupportedError("UFF cannot hold state or control flow; convert the frozen graph instead")
     attrs = {attr.name: node.fields[attr.name] for attr in signature.attr if attr.name in node.fields}
     spare, position = len(types) - len(signature.input_arg), 0
-    if spare and not any(arg.number_attr or arg.type_list_attr for arg in signature.input_arg):
+    if spare < 0:
         raise UnsupportedError(f"it has {len(types)} inputs, and TensorFlow's op takes {len(signature.input_arg)}")
     for argument in signature.input_arg:
         count = 1 + spare if argument.number_attr or argument.type_list_attr else 1

@@ -13,29 +13,36 @@ from google.protobuf.message import DecodeError
 
 from migrate.errors import InputError, first_line
 from migrate.sources.detect import decode
-from migrate.sources.uff.graph import Edge, UffGraph, UffNode, damaged
+from migrate.sources.uff.graph import ANCHORS, Edge, UffGraph, UffNode, damaged
 from migrate.sources.uff.schema import OWN_DESCRIPTOR, OWN_VERSION, TYPES, MetaGraph
 
 RISING = 2**31 - 1
 DATA_ORDERS = {(0, 2, RISING, 1): "N+C", (0, 1, 2, RISING): "NC+", (0, 1): "NC", (1, 0): "CN"}
-WEIGHT_ORDERS = {(2, RISING, 1, 0): "+CK", (2, RISING, 0, 1): "+KC", (0, 1, 2, RISING): "KC+", (1, 0): "CK", (0, 1): "KC"}
+WEIGHT_ORDERS = {
+    (2, RISING, 1, 0): "+CK",
+    (2, RISING, 0, 1): "+KC",
+    (0, 1, 2, RISING): "KC+",
+    (1, 0): "CK",
+    (0, 1): "KC",
+}
 NAMED_TYPES = ("bool", "uint8", "uint16", "uint32", "uint64", "float64")
-UNREAD_INPUTS = ("Input", "Const", "_GridAnchor_TRT", "_GridAnchorRect_TRT")
+UNREAD_INPUTS = ("Input", "Const", *ANCHORS)
 """Collapsing a namespace leaves edges into these nodes, which carry nothing."""
+PLUGIN_SUFFIX = re.compile(r"_u_(int|float|str|bool|ilist|flist)$")
 MOST_AXES, MOST_REFERENCES = 8, 16
 
 
-def read_file(path: Path, text: bool) -> UffGraph:
-    raw = path.read_bytes()
+def read_uff(source: Path | bytes, text: bool = False) -> UffGraph:
+    path, raw = ("the buffer", source) if isinstance(source, bytes) else (source, source.read_bytes())
     try:
         meta = text_format.Parse(decode(raw), MetaGraph()) if text else MetaGraph.FromString(raw)
     except (text_format.ParseError, DecodeError, ValueError) as error:
         cause = first_line(error, 200) if text else "it is cut short or damaged."
         raise InputError(f"{path} is not a whole UFF file: {cause}", "Copy or download it again.") from error
-    return read_message(meta)
+    return _read_message(meta)
 
 
-def read_message(meta: Any) -> UffGraph:
+def _read_message(meta: Any) -> UffGraph:
     versions = {descriptor.id: descriptor.version for descriptor in meta.descriptors}
     if meta.version != 1 or versions.get(OWN_DESCRIPTOR, 0) > OWN_VERSION:
         raise InputError("the file is of a UFF version that this trt-migrate does not know.", "Upgrade trt-migrate.")
@@ -47,19 +54,17 @@ def read_message(meta: Any) -> UffGraph:
         if proto.id in nodes or not proto.id or not proto.operation:
             raise damaged(f"the node {proto.id!r} is there twice, or lacks its name or its operation")
         texts = () if proto.operation in UNREAD_INPUTS else proto.inputs
-        node = UffNode(proto.id, proto.operation, [_edge(text, OWN_DESCRIPTOR in versions) for text in texts])
+        edges = [Edge.parse(text) if OWN_DESCRIPTOR in versions else Edge(text) for text in texts]
+        node = UffNode(proto.id, proto.operation, edges)
         for key in sorted(proto.fields):
             if (value := data.plain(proto.fields[key], node.name)) is not None:
-                node.fields[re.sub(r"_u_(int|float|str|bool|ilist|flist)$", "", key)] = value
+                name = PLUGIN_SUFFIX.sub("", key)
+                node.fields[name] = value
+                node.plugin_fields |= {name} - {key}
         if node.op == "Const":
             _attach_weights(node)
         nodes[node.name] = node
     return UffGraph(nodes)
-
-
-def _edge(text: str, has_ports: bool) -> Edge:
-    match = re.fullmatch(r"(.+):(\d{1,4})", text) if has_ports else None
-    return Edge(match[1], int(match[2])) if match else Edge(text, 0 if has_ports else None)
 
 
 class _Data:

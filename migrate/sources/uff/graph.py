@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import graphlib
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -14,12 +15,20 @@ import numpy as np
 from migrate.errors import InputError
 
 LARGEST_WINDOW = 4096
+ANCHORS = ("_GridAnchor_TRT", "_GridAnchorRect_TRT")
+ORIGINAL = "trt_migrate_original"
+"""A field that `migrate.legacy` gives a plugin: the tensor that the ops which it replaced computed."""
 
 
 class Edge(NamedTuple):
     node: str
     port: int | None = None
     """NVIDIA's writer dropped it."""
+
+    @classmethod
+    def parse(cls, text: str) -> Edge:
+        match = re.fullmatch(r"(.+):(\d{1,4})", text)
+        return cls(match[1], int(match[2])) if match else cls(text, 0)
 
 
 def damaged(problem: str) -> InputError:
@@ -39,6 +48,8 @@ class UffNode:
     """A Const's elements."""
     absent: str | None = None
     """Why a Const has none: "skipped" by a text dump, or "lost" by the writer."""
+    plugin_fields: frozenset[str] = frozenset()
+    """The fields that `create_plugin_node` made."""
 
     def _field(self, key: str, default: Any, fits: bool, wanted: str) -> Any:
         if key not in self.fields and default is not None:

@@ -63,9 +63,12 @@ def _channels(graph: UffGraph, node: UffNode) -> int | None:
 
 def is_planar(graph: UffGraph, node: UffNode, shape: Sequence[int]) -> bool:
     """Whether an input of this shape is NCHW in front of NHWC layers. The old parser transposed such an input."""
-    if len(shape) != 4 or not channels_last(graph, node):
+    if len(shape) != 4 or (is_last := channels_last(graph, node)) is False:
         return False
-    return shape[1] == _channels(graph, node) != shape[3]
+    if is_last and (channels := _channels(graph, node)) is not None:
+        return shape[1] == channels != shape[3]
+    stored = node.integers("shape", [])[1:] if node.op == "Input" else []
+    return [*shape[2:], shape[1]] == stored != list(shape[1:])
 
 
 def likely_shape(graph: UffGraph, node: UffNode) -> list[int] | None:
