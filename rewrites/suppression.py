@@ -1,17 +1,25 @@
 """Greedy non-maximum suppression from standard ops, exactly as TensorFlow does it.
 
-Each step takes the best box of every group and compares it with the rest, so memory grows with the number of boxes and
-not with its square.
+No form compares every box with every other, so memory grows with the number of boxes and not with its square.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from rewrites.core.sizes import Dim
 from rewrites.core.values import Node, Value
 from rewrites.driver import Outcome, rewrite
 
-MOST_UNROLLED_PICKS = 320
+MOST_UNROLLED_PICKS = 128
+MOST_UNROLLED_BOXES = 1 << 20
+"""Every unrolled step reads the boxes of all groups."""
+BLOCK_PAIRS = 1 << 21
+"""About how many pairs of boxes a block compares, over all groups."""
+SWEEPS = 8
+"""How long a chain of "A suppresses B, which spares C" one block resolves. A longer one goes on in the next block."""
 
 
 def suppress(
@@ -60,38 +68,112 @@ def suppress_by_class(
 
 @rewrite("Suppress")
 def expand_suppression(node: Node) -> Outcome:
-    """Before: Suppress[limit].  After: `limit` steps of (take the best box, strike out those that it overlaps)."""
-    boxes, scores, overlap, least = node.inputs
-    b, limit, sigma = scores.builder, node.attrs["limit"], node.attrs["sigma"]
-    y1, x1, y2, x2 = (boxes.gather(side, 2) for side in range(4))
-    sides = [y1.minimum(y2), x1.minimum(x2), y1.maximum(y2), x1.maximum(x2)]
-    top, left, bottom, right = sides
-    area = (bottom - top) * (right - left)
-    place = b.arange(scores.size(1)).cast(np.int32).unsqueeze(0)
-
-    def pick(alive: Value) -> tuple[Value, Value, Value]:
-        best = alive.reduce("Max", 1, True)
-        index = alive.eq(best).where(place, place.reduce("Max")).reduce("Min", 1, True)  # The first of equal scores.
-        t, lf, bt, rt = (
-            s.squeeze(0).gather(index) if s.shape[0] == 1 else s.apply("GatherElements", index, axis=1) for s in sides
-        )
-        shared = (bottom.minimum(bt) - top.maximum(t)).maximum(0) * (right.minimum(rt) - left.maximum(lf)).maximum(0)
-        iou = shared / (area + (bt - t) * (rt - lf) - shared).maximum(1e-37)
-        if sigma:
-            alive = alive * (iou * iou * (-0.5 / sigma)).apply("Exp")
-        gone = ~(alive > least) if sigma else iou > overlap
-        return (gone | place.eq(index)).where(-np.inf, alive), index, best
-
-    def step(_: Value, state: list[Value]) -> tuple[None, list[Value], list[Value]]:
-        alive, index, best = pick(state[0])
-        return None, [alive], [index.squeeze(1), best.squeeze(1)]
-
-    if limit > MOST_UNROLLED_PICKS:
-        with b.inside(node.y.scope):
-            indices, picked = (result.transpose([1, 0]) for result in b.loop(limit, [scores], step)[1:])
-    else:
-        picks = [pick(scores)]
-        while len(picks) < limit:
-            picks.append(pick(picks[-1][0]))
-        indices, picked = (b.concat([found[part] for found in picks], 1) for part in (1, 2))
+    """Before: Suppress[limit].  After: `limit` steps that each take one box, or a Loop over blocks of boxes."""
+    with node.y.builder.inside(node.y.scope):
+        form = _unrolled if is_unrolled(node) else _rolled if node.attrs["sigma"] else _in_blocks
+        indices, picked = form(node)
     return {node.outputs[0]: indices.cast(np.int64), node.outputs[1]: picked}
+
+
+def is_unrolled(node: Node) -> bool:
+    """Unrolled steps fit in a CUDA graph, which a Loop that stops when it is done does not. Many are slow to build."""
+    groups, n = map(_at_least, node.inputs[1].shape)
+    return bool(node.attrs["limit"] <= MOST_UNROLLED_PICKS and groups * n <= MOST_UNROLLED_BOXES)
+
+
+def _at_least(size: Dim) -> int:
+    return size if isinstance(size, int) else max(1, *size.terms.values())
+
+
+def _sides(boxes: Value) -> list[Value]:
+    """Top, left, bottom, right and area. TensorFlow takes any two opposite corners."""
+    y1, x1, y2, x2 = (boxes.gather(side, 2) for side in range(4))
+    top, left, bottom, right = y1.minimum(y2), x1.minimum(x2), y1.maximum(y2), x1.maximum(x2)
+    return [top, left, bottom, right, (bottom - top) * (right - left)]
+
+
+def _at(sides: Sequence[Value], index: Value) -> list[Value]:
+    return [s.squeeze(0).gather(index) if s.shape[0] == 1 else s.apply("GatherElements", index, axis=1) for s in sides]
+
+
+def _overlap(a: Sequence[Value], b: Sequence[Value]) -> Value:
+    """Intersection over union; 0 for two boxes without area."""
+    height, width = ((a[i + 2].minimum(b[i + 2]) - a[i].maximum(b[i])).maximum(0) for i in (0, 1))
+    shared = height * width
+    return shared / (a[4] + b[4] - shared).maximum(1e-37)
+
+
+def _pick(node: Node, sides: Sequence[Value], alive: Value) -> tuple[Value, Value, Value]:
+    """Take each group's best box: (the scores that are left, its index, its score)."""
+    (_, _, overlap, least), sigma, b = node.inputs, node.attrs["sigma"], alive.builder
+    place = b.arange(alive.size(1)).cast(np.int32).unsqueeze(0)
+    best = alive.reduce("Max", 1, True)
+    index = alive.eq(best).where(place, place.reduce("Max")).reduce("Min", 1, True)  # The first of equal scores.
+    iou = _overlap(sides, _at(sides, index))
+    if sigma:
+        alive = alive * (iou * (np.float32(-0.5) / np.float32(sigma)) * iou).apply("Exp")
+        return ((alive > least) & ~place.eq(index)).where(alive, -np.inf), index, best
+    return ((iou > overlap) | place.eq(index)).where(-np.inf, alive), index, best
+
+
+def _unrolled(node: Node) -> tuple[Value, Value]:
+    sides, alive, indices, scores = _sides(node.x), node.inputs[1], [], []
+    for _ in range(node.attrs["limit"]):
+        alive, index, best = _pick(node, sides, alive)
+        indices.append(index)
+        scores.append(best)
+    return alive.builder.concat(indices, 1), alive.builder.concat(scores, 1)
+
+
+def _rolled(node: Node) -> tuple[Value, Value]:
+    """One box a step, for soft suppression, in which every pick reorders the rest."""
+    sides, scores, limit, b = _sides(node.x), node.inputs[1], node.attrs["limit"], node.y.builder
+
+    def step(counter: Value, state: list[Value]) -> tuple[Value, list[Value], list[Value]]:
+        alive, index, best = _pick(node, sides, state[0])
+        here = b.arange(limit).eq(counter)
+        go_on = (alive.reduce("Max") > -np.inf) & (counter < limit - 1)
+        return go_on, [alive, here.where(index, state[1]), here.where(best, state[2])], []
+
+    sizes = [scores.size(0), limit]
+    _, indices, picked = b.loop(None, [scores, b.full(sizes, 0, np.int32), b.full(sizes, -np.inf, np.float32)], step)
+    return indices, picked
+
+
+def _in_blocks(node: Node) -> tuple[Value, Value]:
+    """Each step decides the best boxes that are left, by comparing them with one another and with those kept."""
+    sides, (_, scores, overlap, _), limit, b = _sides(node.x), node.inputs, node.attrs["limit"], node.y.builder
+    groups, n = scores.sizes
+    width = int(np.clip(np.sqrt(BLOCK_PAIRS / _at_least(scores.shape[0])) // 32 * 32, 64, 1024))
+    width = min(width, n) if isinstance(n, int) else width
+    rank, slot = (b.arange(length).cast(np.int32).unsqueeze(0) for length in (width, limit))
+
+    def covers(rows: Sequence[Value], columns: Sequence[Value]) -> Value:
+        return _overlap([s.unsqueeze(2) for s in rows], [s.unsqueeze(1) for s in columns]) > overlap.unsqueeze(2)
+
+    def step(_: Value, state: list[Value]) -> tuple[Value, list[Value], list[Value]]:
+        waiting, kept, found = state
+        best, order = waiting.top_k(width)
+        order = order.cast(np.int32)
+        block = _at(sides, order.minimum(b.scalar(n - 1).cast(np.int32)))
+        beaten = (covers(block, _at(sides, kept.slice(1, 0, limit))) & (slot < found).unsqueeze(1)).any(2)
+        free = (best > -np.inf) & ~beaten
+        rivals = covers(block, block) & (rank.unsqueeze(2) > rank.unsqueeze(1))
+        before = keep = free
+        for _sweep in range(SWEEPS):
+            before, keep = keep, free & ~(rivals & keep.unsqueeze(1)).any(2)
+        # A box's fate follows from those before it, so all are final up to the first that the last sweep changed.
+        decided = rank <= keep.eq(before).where(width, rank).reduce("Min", 1, True)
+        keep &= decided
+        ones = keep.cast(np.int32)
+        kept = kept.apply("ScatterElements", keep.where(found + ones.cumsum(1) - 1, limit).minimum(limit), order, axis=1)
+        found += ones.reduce("Sum", 1, True)
+        waiting = waiting.apply("ScatterElements", order, decided.where(-np.inf, best), axis=1)
+        return ((waiting.reduce("Max", 1, True) > -np.inf) & (found < limit)).any(), [waiting, kept, found], []
+
+    waiting = scores if isinstance(n, int) else scores.pad_axis(1, 0, width, -np.inf)
+    slots = max(limit + 1, width)  # One takes the losers, and TensorRT scatters only into as much room as it writes.
+    start = [waiting, b.full([groups, slots], 0, np.int32), b.full([groups, 1], 0, np.int32)]
+    _, kept, found = b.loop(None, start, step)
+    indices = kept.slice(1, 0, limit)
+    return indices, (slot < found).where(scores.apply("GatherElements", indices, axis=1), -np.inf)
