@@ -44,9 +44,8 @@ def apply(
     if moved:
         journal.note(f"Channels-first in the engine: {', '.join(sorted(moved))}.")
     else:
-        journal.warn(
-            f"--io-layout {layout} changed nothing: no input{' or output' * (layout == 'nchw')} is channels-last."
-        )
+        sides = "input or output" if layout == "nchw" else "input"
+        journal.note(f"--io-layout {layout} changes nothing here: no {sides} is channels-last.")
 
     class Mover(Retracer):
         def input(self, tensor: Value) -> Value:

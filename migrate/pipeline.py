@@ -22,6 +22,8 @@ from migrate.shapes import settle_shapes
 from migrate.sources.model import Exported, Model
 from migrate.sources.read import read
 from migrate.target import finish
+from migrate.targets.releases import Target
+from migrate.targets.stage import for_target
 from migrate.versions import installed_versions
 from rewrites import driver
 from rewrites.core.errors import UnsupportedError
@@ -36,7 +38,9 @@ def run(source: Any, bundle: Bundle, destination: Path, options: Options, journa
     report = bundle.report
     report.versions, report.precision, report.io_layout = installed_versions(), options.precision, options.io_layout
     report.workspace = None if options.workspace is None else parse_bytes(options.workspace)
+    report.target = None if options.target is None else Target.parse(options.target).name
     graph = checked_graph(source, bundle, options, journal)
+    graph = for_target(graph, bundle, journal)
     with journal.stage("write"):
         write_model(bundle, graph)
     del graph
@@ -168,9 +172,8 @@ def _describe(
             report.outputs.append(dataclasses.replace(spec, source=model.outputs.get(value.name, value.name)))
         elif value.name not in before.results and value.name.removesuffix("_shape") not in report.probes:
             report.outputs.append(spec)
-            journal.note(
-                f"The size of {value.name.removesuffix('_shape')!r} depends on the data: it is padded, and {value.name!r} gives its true shape."
-            )
+            padded = value.name.removesuffix("_shape")
+            journal.note(f"The size of {padded!r} depends on the data: it is padded, and {value.name!r} is its shape.")
     types = {value.name: value.dtype for value in (*before.inputs, *before.outputs)}
     for spec in (*report.inputs, *report.outputs):
         if types.get(spec.name, spec.dtype) != spec.dtype:

@@ -1,1 +1,1 @@
-"""--target: make the ONNX model fit another TensorRT than the installed one. `migrate.target` runs the installed one."""
+"""--target: fit the ONNX model to another TensorRT than the installed one, which `migrate.target` runs."""

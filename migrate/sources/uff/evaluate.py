@@ -15,6 +15,7 @@ import numpy as np
 from migrate.sources.uff.graph import UffNode
 
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+NUMPY_NAMES = "exp log abs sqrt square sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh ceil floor".split()
 
 
 def _elu(x: np.ndarray, alpha: float) -> np.ndarray:
@@ -38,10 +39,7 @@ FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "selu": lambda x: SELU_SCALE * _elu(x, SELU_ALPHA),
     "softsign": lambda x: x / (1 + np.abs(x)),
     "softplus": lambda x: np.logaddexp(x, 0),
-    **{
-        name: getattr(np, name)
-        for name in "exp log abs sqrt square sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh ceil floor".split()
-    },
+    **{name: getattr(np, name) for name in NUMPY_NAMES},
 }
 
 

@@ -106,7 +106,7 @@ def _refuse_unknown(model: UffModel) -> None:
     raise ConversionError(
         f"{len(nodes)} node(s) are plugins or operations that trt-migrate does not know.",
         *lines,
-        f"State the arithmetic in Python:  migrate.convert(..., lowerings={{{nodes[0].op.removeprefix('_')!r}: function}})",
+        f"State its arithmetic:  migrate.convert(..., lowerings={{{nodes[0].op.removeprefix('_')!r}: function}})",
         "or keep the plugin:  --plugin LIBRARY.so",
         "or convert the frozen graph, whose own ops need no plugin.",
     )

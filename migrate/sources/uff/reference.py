@@ -113,7 +113,7 @@ def open_frozen(model: UffModel, inputs: Sequence[str], outputs: Sequence[str]) 
     except InputError as error:
         raise InputError(
             f"--reference {options.reference} does not fit the UFF file: {error}",
-            "Its tensors must have the same names. A plugin's have none there: name the tensors before it with --output.",
+            "It must have tensors of the same names. For a plugin's, name those before it with --output.",
         ) from error
     if own.report.model["format"].startswith(("uff", "onnx")):
         raise InputError(f"--reference {options.reference} is not a TensorFlow model.", "Name the frozen graph.")
