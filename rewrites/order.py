@@ -4,14 +4,32 @@ from __future__ import annotations
 
 from rewrites import reshapes
 from rewrites.driver import Rewrite
+from rewrites.fuse import activations, affine, convolutions, dilation, norms, padding, products
 from rewrites.layout import choose_layout
 from rewrites.shapes import flatten_shape_tensors
 
 DEFAULT: list[Rewrite] = [
+    dilation.dilate_convolutions,
     reshapes.recognise_block_moves,
+    affine.spell_out_batch_norm,
+    convolutions.spell_out_channel_scale,
+    products.drop_flattening,
+    norms.fuse_norm,
+    activations.fuse_clip,
+    activations.fuse_leaky_relu,
+    activations.fuse_gates,
     reshapes.merge_transposes,
+    affine.fold_into_producer,
     choose_layout,
+    products.straighten_attention,
     reshapes.merge_transposes,
+    padding.fold_pad,
+    padding.fold_crop,
+    affine.fold_into_producer,
+    affine.fold_into_consumer,
+    convolutions.merge_chained,
+    products.fold_flatten_order,
+    products.hoist_input_projection,
     reshapes.reshape_instead_of_transpose,
     reshapes.merge_reshapes,
     flatten_shape_tensors,

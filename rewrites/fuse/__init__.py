@@ -1,0 +1,1 @@
+"""Rewrites that make an engine faster. `rewrites.order` says which of them run, and when."""

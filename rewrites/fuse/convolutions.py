@@ -1,0 +1,61 @@
+"""Convolutions merged with one another."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from rewrites.core.values import Node, Value
+from rewrites.driver import Outcome, rewrite
+from rewrites.fuse.matching import Window, has_own_weights, readers
+
+
+@rewrite("Conv")
+def spell_out_channel_scale(node: Node) -> Outcome:
+    """Before: a depthwise 1x1 Conv.  After: Mul[C] -> Add[C], which fold into a neighbour."""
+    conv = Window.of(node)
+    if conv is None or not conv.is_pixelwise or not conv.groups == len(conv.w) == conv.w.size:
+        return None
+    shape = conv.w.shape[:1] + conv.w.shape[2:]
+    return conv.x * conv.w.reshape(shape) + conv.bias.reshape(shape)
+
+
+@rewrite("Conv")
+def merge_chained(node: Node) -> Outcome:
+    """Before: Conv -> Conv[1x1], with nothing between.  After: one Conv, where that is no more arithmetic."""
+    second, first = Window.of(node), Window.of(node.x.node)
+    if first is None or second is None or not second.is_pixelwise or not node.x.used_once:
+        return None
+    if max(first.groups, second.groups) > 1 or not (has_own_weights(node) and has_own_weights(node.x.inputs[0])):
+        return None
+    if len(second.w) * first.w[0].size > first.w.size + second.w.size:
+        return None
+    mix = second.w.reshape(second.w.shape[:2]).astype(np.float64)
+    return replace(first, w=np.tensordot(mix, first.w, 1), bias=mix @ first.bias + second.bias).convolve()
+
+
+@rewrite("Conv", "MatMul")
+def merge_siblings(node: Node) -> Outcome:
+    """Before: x -> Conv[w1], x -> Conv[w2], of one geometry.  After: x -> Conv[w1 and w2] -> Split. Likewise MatMul."""
+    siblings = [other for other in readers(node.x) if other.x is node.x and _geometry(other) == _geometry(node)]
+    if _geometry(node) is None or len(siblings) < 2:
+        return None
+    weights = [other.inputs[1].array() for other in siblings]
+    parts: list[Value]
+    if node.op == "MatMul":
+        parts = (node.x @ np.concatenate(weights, 1)).split([w.shape[1] for w in weights], -1)
+    else:
+        convs = [conv for other in siblings if (conv := Window.of(other)) is not None]
+        merged = replace(convs[0], w=np.concatenate(weights), bias=np.concatenate([conv.bias for conv in convs]))
+        parts = merged.convolve().split([len(w) for w in weights], 1)
+    return {other.y: part for other, part in zip(siblings, parts, strict=True)}
+
+
+def _geometry(node: Node) -> object:
+    if node.op == "MatMul":
+        return "MatMul" if node.inputs[1].rank == 2 and has_own_weights(node) else None
+    conv = Window.of(node)
+    if conv is None or conv.groups > 1 or not has_own_weights(node):
+        return None
+    return conv.kernel, conv.strides, conv.rates, conv.pads

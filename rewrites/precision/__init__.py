@@ -1,0 +1,1 @@
+"""Lower precision, written into the graph as casts or as QuantizeLinear and DequantizeLinear."""

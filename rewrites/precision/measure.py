@@ -1,0 +1,38 @@
+"""A graph that reports on its own tensors, for choosing precisions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from rewrites.core.graph import Graph
+from rewrites.core.retrace import Retracer
+from rewrites.core.values import Value
+
+
+def measuring(graph: Graph, measure: Callable[[Value], Value], only: Collection[str] | None = None) -> Graph:
+    """Its outputs are `measure` of each computed float tensor outside loops, under that tensor's name."""
+    measured: dict[str, Value] = {}
+
+    class Measurer(Retracer):
+        def node(self, node: Any, args: list[Any]) -> Sequence[Any]:
+            results = super().node(node, args)
+            for old, new in (*zip(node.inputs, args, strict=True), *zip(node.outputs, results, strict=False)):
+                wanted = only is None or old.name in only
+                if wanted and new is not None and new.const is None and new.dtype == np.float32 and not new.scope.depth:
+                    measured[f"{PREFIX}{old.name}"] = measure(new)
+            return results
+
+    tracer = Measurer(graph)
+    tracer.run()
+    return Graph(tracer.b, measured)
+
+
+PREFIX = "measured:"
+
+
+def peak(x: Value) -> Value:
+    """The largest magnitude. A NaN does not count."""
+    return x.reduce("Max").maximum(-x.reduce("Min"))
