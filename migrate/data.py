@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import zipfile
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,13 +27,15 @@ def read_data(
 ) -> list[tuple[str, Tensors]]:
     """Each sample, with the words that name it in a message."""
     data = options.data
+    pictures: list[Path] = []
     if data is None:
+        _check_pixel_range(options.pixel_range, pictures)
         return []
     found: list[tuple[str, Any]]
     if isinstance(data, str | os.PathLike):
         files = _files(Path(data))
         pictures = [file for file in files if not _is_array(file)]
-        arrays = [file for file in files if file not in pictures]
+        arrays = list(filter(_is_array, files))
         found = [(str(file), _load(file)) for file in _spread(arrays, journal)]
         found += _image_samples(pictures, inputs, options, journal) if pictures else []
     else:
@@ -42,7 +45,15 @@ def read_data(
             else [("data", data)]
         )
         found = _spread(found, journal)
+    _check_pixel_range(options.pixel_range, pictures)
+    if not found:
+        raise InputError("data= holds no samples.", "Give at least one, or leave it out.")
     return [(where, _named(where, item, inputs, pinned)) for where, item in found]
+
+
+def _check_pixel_range(span: tuple[float, float] | None, pictures: Sequence[Path]) -> None:
+    if span is not None and not pictures:
+        raise InputError("--pixel-range applies to images, and --data names none.", "Name images, or leave it out.")
 
 
 def _spread(items: list[Any], journal: Journal) -> list[Any]:
@@ -57,9 +68,8 @@ def _files(path: Path) -> list[Path]:
         raise InputError(f"--data {path} does not exist.", "Check the path.")
     if not path.is_dir():
         return [path]
-    files = sorted(
-        p for p in path.rglob("*") if p.suffix.lower() in ARRAYS + IMAGES and not p.name.startswith(".") and p.is_file()
-    )
+    visible = (p for p in path.rglob("*") if not any(part.startswith(".") for part in p.relative_to(path).parts))
+    files = sorted(p for p in visible if p.suffix.lower() in ARRAYS + IMAGES and p.is_file())
     if not files:
         raise InputError(
             f"the folder {path} holds no .npz, .npy or image files.", "Put sample inputs there, or leave out --data."
@@ -71,14 +81,24 @@ def _is_array(path: Path) -> bool:
     return path.suffix.lower() not in IMAGES
 
 
+def _refuse_stand_in(path: Path) -> None:
+    with path.open("rb") as file:
+        head = file.read(32)
+    if not head:
+        raise InputError(f"{path} is empty.", "Copy or save it again.")
+    if head.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the data.", "Fetch the real file:  git lfs pull")
+
+
 def _load(path: Path) -> Any:
     try:
+        _refuse_stand_in(path)
         loaded = np.load(path, allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return loaded
         with loaded:
             return dict(loaded)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         cause = "it is not a plain NumPy file" if "pickle" in str(error) else first_line(error)
         raise InputError(
             f"cannot read {path}: {cause}.", "Save the inputs with numpy.savez(path, NAME=array)."
@@ -96,22 +116,35 @@ def _named(where: str, item: Any, inputs: Sequence[Input], pinned: Sequence[str]
                 "Use an .npz with those names.",
             )
         item = {names[0]: item["arr_0"] if isinstance(item, Mapping) else item}
-    arrays = {engine_name(key): np.asarray(value) for key, value in item.items() if engine_name(key) not in pinned}
-    for name in arrays.keys() - set(names):
+    try:
+        arrays = {engine_name(key): np.asarray(value) for key, value in item.items() if engine_name(key) not in pinned}
+    except ValueError as error:
+        raise InputError(f"{where} is not an array: {first_line(error)}", "Give each input as one array.") from error
+    for name in sorted(arrays.keys() - set(names)):
         raise InputError(f"{where} has an array {name!r}, which is no input.", suggest(name, names), takes)
-    for name in set(names) - arrays.keys():
+    for name in sorted(set(names) - arrays.keys()):
         raise InputError(f"{where} has no array for input {name!r}.", takes)
     return {spec.name: _typed(where, spec, arrays[spec.name]) for spec in inputs}
 
 
 def _typed(where: str, spec: Input, array: np.ndarray) -> np.ndarray:
-    kinds = {"f": "f", "b": "b"}.get(spec.dtype.kind, "iu")
-    if array.dtype.kind not in kinds or (kinds != "f" and not np.array_equal(array.astype(spec.dtype), array)):
+    if spec.dtype.kind not in "fiub":  # The export refuses such an input, and says where to cut.
+        return array
+    if array.dtype.kind not in {"f": "f", "b": "b"}.get(spec.dtype.kind, "iu"):
         raise InputError(
             f"{where} gives {spec.name!r} as {array.dtype}, and the model takes {spec.dtype}.",
             f"Prepare the data as the model expects it, and save it as {spec.dtype}.",
         )
-    return array.astype(spec.dtype)
+    if not array.size:
+        raise InputError(f"{where} gives {spec.name!r} no values: its shape is {list(array.shape)}.", "Save it again.")
+    with np.errstate(over="ignore"):
+        typed = array.astype(spec.dtype)
+    if (np.isinf(typed) != np.isinf(array) if spec.dtype.kind == "f" else typed != array).any():
+        raise InputError(
+            f"{where} gives {spec.name!r} values that do not fit in {spec.dtype}, the model's type.",
+            f"They run from {array.min():g} to {array.max():g}. Scale them as the model expects.",
+        )
+    return typed
 
 
 def _image_samples(
@@ -131,6 +164,13 @@ def _image_samples(
         )
     channels, height, width = shape[-3:] if channels_first else (shape[-1], *shape[-3:-1])
     low, high = options.pixel_range or ((0, 1) if spec.dtype.kind == "f" else (0, 255))
+    limits = (
+        np.finfo(spec.dtype) if spec.dtype.kind == "f" else np.iinfo("u1" if spec.dtype.kind == "b" else spec.dtype)
+    )
+    if low == high or not all(limits.min <= end <= limits.max for end in (low, high)):
+        raise InputError(
+            f"--pixel-range {low:g} {high:g} is no range of {spec.dtype} values.", "For example:  --pixel-range 0 255"
+        )
     journal.note(f"Images are scaled to {width}x{height}, as RGB from {low:g} to {high:g}. --pixel-range changes that.")
     batch = shape[0] if len(shape) == 4 else 1
     samples = []
@@ -150,6 +190,7 @@ def _picture(path: Path, width: int, height: int, channels: int) -> np.ndarray:
     from PIL import Image, ImageOps
 
     try:
+        _refuse_stand_in(path)
         with Image.open(path) as opened:
             image = ImageOps.exif_transpose(opened)
             if image.mode.startswith("I"):  # 16 bits, which Pillow would clip rather than scale.

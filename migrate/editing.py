@@ -9,8 +9,9 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from migrate.bundle import Sample
-from migrate.errors import ConversionError, InputError
+from migrate.errors import ConversionError, InputError, first_line
 from migrate.report.record import Report
+from migrate.strength import MILD, weakness
 from migrate.target.cpu import CpuSession
 from rewrites.core.errors import UnsupportedError
 from rewrites.core.graph import Graph
@@ -21,7 +22,33 @@ from rewrites.edit import EditError, to_editable
 def apply_edit(
     edit: Callable[[Any], Any], graph: Graph, samples: list[Sample], report: Report
 ) -> tuple[Graph, list[Sample]]:
-    editable = to_editable(graph, report.probes)
+    model, probes = _edited(edit, graph, report.probes)
+    try:
+        edited, session = load(model), CpuSession(model.SerializeToString())
+        results = [session.run(sample.inputs) for sample in samples]
+    except (UnsupportedError, ConversionError) as error:
+        raise InputError(
+            f"the edited graph does not run: {error}", "Check the shapes that the edit hands on."
+        ) from error
+    samples = [
+        Sample(sample.inputs, {k: v for k, v in result.items() if k not in probes}, {k: result[k] for k in probes})
+        for sample, result in zip(samples, results, strict=True)
+    ]
+    flaws = {value.name: weakness(samples, value.name) for value in edited.outputs if value.inputs[0].x.from_data}
+    if flaws and all(why not in (None, *MILD) for why in flaws.values()):
+        raise InputError(
+            "after the edit no check could fail, so nothing can be proven.",
+            *(f"Output {name!r} {why} in every sample." for name, why in flaws.items()),
+            "Check the edit, or give other inputs with data=.",
+        )
+    report.probes = probes
+    report.reference = f"ONNX Runtime on the edited graph, which matched {report.reference} before the edit"
+    return edited, samples
+
+
+def _edited(edit: Callable[[Any], Any], graph: Graph, probes: list[str]) -> tuple[onnx.ModelProto, list[str]]:
+    """The model after the edit, and those inner tensors that it still has. They become outputs again."""
+    editable = to_editable(graph, probes)
     try:
         returned = edit(editable)
     except EditError as error:
@@ -29,20 +56,19 @@ def apply_edit(
     editable = returned if isinstance(returned, gs.Graph) else editable
     if [tensor.name for tensor in editable.inputs] != [value.name for value in graph.inputs]:
         raise InputError("the edit changed the model's inputs.", "Choose inputs with inputs= and io_layout= instead.")
-    model = gs.export_onnx(editable.cleanup().toposort(), do_type_check=False, ir_version=_ir_version(graph))
+    if not editable.outputs:
+        raise InputError("the edit left the graph without outputs.", "Set graph.outputs to the tensors that you want.")
+    try:
+        tensors = editable.tensors(check_duplicates=True)
+        kept = [name for name in probes if name in tensors and all(name != end.name for end in editable.outputs)]
+        editable.outputs = [*editable.outputs, *(tensors[name] for name in kept)]
+        model = gs.export_onnx(editable.cleanup().toposort(), do_type_check=False, ir_version=_ir_version(graph))
+    except gs.OnnxGraphSurgeonException as error:
+        raise InputError(f"the edited graph is not valid: {first_line(error)}", "Check the edit.") from error
     del model.graph.value_info[:]
     for output in model.graph.output:
         output.ClearField("type")
-    try:
-        edited, session = load(model), CpuSession(model.SerializeToString())
-        samples = [Sample(sample.inputs, session.run(sample.inputs)) for sample in samples]
-    except (UnsupportedError, ConversionError) as error:
-        raise InputError(
-            f"the edited graph does not run: {error}", "Check the shapes that the edit hands on."
-        ) from error
-    report.probes = []
-    report.reference = f"ONNX Runtime on the edited graph, which matched {report.reference} before the edit"
-    return edited, samples
+    return model, kept
 
 
 def _ir_version(graph: Graph) -> int:

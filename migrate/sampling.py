@@ -1,25 +1,26 @@
-"""Choose the inputs that the proof rests on, and make sure that a check on them could fail."""
+"""Gather the samples that the proof rests on, and make sure that a check on them could fail."""
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from migrate import strength
 from migrate.bundle import Sample
-from migrate.compare import TOLERANCES, Noise, Tensors, Tolerance, allowance, errors, measure_noise
+from migrate.compare import TOLERANCES, Criteria, Noise, Tensors, Tolerance, measure_noise
 from migrate.detections import count_detections
+from migrate.drawing import Sampler
 from migrate.errors import InputError
 from migrate.report.journal import Journal
-from migrate.sources.model import Exported, Input, Model, Reference, RejectedError
+from migrate.sources.model import Exported, Model, Reference, RejectedError
+from migrate.strength import stored, weakness
 
-FEWEST_SAMPLES = 3
-FLOAT_RANGES = ((-1.0, 1.0), (0.0, 1.0), (0.0, 255.0), (0.5, 1.5))
-INTEGER_LIMITS = (1000, 100, 10, 2, 1)
-"""Random integers may be indices, so smaller ranges are tried until the reference accepts one."""
+__all__ = ["Evidence", "Sampler", "gather_evidence"]
+
+MOST_PROBES = 16
 
 
 @dataclass
@@ -27,6 +28,18 @@ class Evidence:
     samples: list[Sample]
     probes: list[str] = field(default_factory=list)
     noise: dict[str, Noise] = field(default_factory=dict)
+
+
+@dataclass
+class _Review:
+    probes: dict[str, str] = field(default_factory=dict)
+    """The inner tensors to compare too, each with the reason."""
+    weak: dict[str, str] = field(default_factory=dict)
+    """The outputs whose check says little, and that no inner tensor makes up for."""
+
+    @property
+    def unproven(self) -> dict[str, str]:
+        return {name: why for name, why in self.weak.items() if why not in strength.MILD}
 
 
 def gather_evidence(
@@ -37,75 +50,88 @@ def gather_evidence(
     tolerance: Tolerance,
     journal: Journal,
 ) -> Evidence:
-    earlier = {name: [t for t in model.earlier(name) if exported.find(t) is not None] for name in model.outputs}
-    sampler = Sampler(
-        model.inputs, reference, sorted({tensor for tensors in earlier.values() for tensor in tensors}), data
-    )
+    earlier = {name: _earlier(model, exported, name) for name, value in exported.outputs.items() if value.from_data}
+    inner = {tensor for tensors in earlier.values() for tensor in tensors} - set(model.outputs)
+    sampler = Sampler(model.inputs, reference, sorted(inner), data)
     samples = sampler.first_samples()
-    varying = [name for name, value in exported.outputs.items() if value.from_data]
-
-    def weaknesses() -> dict[str, str]:
-        found = {name: why for name in varying if (why := weakness([s.outputs[name] for s in samples]))}
-        if exported.detections and not sum(
-            count_detections({n: s.outputs[n] for n in exported.detections}) for s in samples
-        ):
-            found.update(dict.fromkeys(exported.detections, "holds no detection"))
-        return found
-
-    def is_telling(tensor: str) -> bool:
-        return weakness([sample.probes[tensor] for sample in samples]) is None
-
-    def unproven() -> dict[str, str]:
-        found = {n: why for n, why in weaknesses().items() if why not in MILD and not any(map(is_telling, earlier[n]))}
-        others_tell = any(name not in found for name in exported.detections)
-        return {name: why for name, why in found.items() if not (others_tell and name in exported.detections)}
-
-    for more in sampler.further_samples():
-        if not unproven():
+    review = _review(samples, earlier, exported.detections, tolerance)
+    for more in sampler.further_samples() if review.unproven else ():
+        wider = _review(samples + more, earlier, exported.detections, tolerance)
+        if len(wider.unproven) < len(review.unproven):
+            samples, review = samples + more, wider
+        if not review.unproven:
             break
-        samples += more()
-    if varying and len(left := unproven()) == len(varying):
+    if earlier and len(review.unproven) == len(earlier):
         raise InputError(
             "no check could fail on these inputs, so nothing can be proven.",
-            *(f"Output {name!r} {why} in every sample." for name, why in left.items()),
+            *(f"Output {name!r} {why} in every sample." for name, why in review.unproven.items()),
             "Give inputs that the model responds to with --data, or name an earlier tensor with --output.",
+            "A smaller --rtol or --atol may be enough." if _is_looser(tolerance) else "",
         )
-    probes: dict[str, None] = {}
-    for name, why in weaknesses().items():
-        if telling := list(filter(is_telling, earlier[name])):
-            probes[telling[0]] = None
-            journal.note(f"Output {name!r} {why}, so {telling[0]!r} is compared too.")
-        elif name in unproven():
-            journal.warn(
-                f"Output {name!r} {why} in every sample, so its check says little. Give real inputs with --data."
-            )
+    probes = list(review.probes)[:MOST_PROBES]
     for sample in samples:
         sample.probes = {name: sample.probes[name] for name in probes}
+    for name in probes:
+        journal.note(f"{review.probes[name]}, so {name!r} is compared too.")
+    for name, why in review.weak.items():
+        if why != strength.SATURATED:  # Sparse outputs look the same, and hide nothing.
+            journal.warn(f"Output {name!r} {why} on these samples, so its check says little. Give others with --data.")
+    for (where, _), sample in zip(data, samples, strict=False):
+        if spoilt := [
+            name for name, value in sample.outputs.items() if value.dtype.kind == "f" and np.isnan(value).any()
+        ]:
+            journal.warn(f"{reference.name} gives NaN in {spoilt[0]!r} for {where}, and those values prove little.")
     if not data:
         journal.note("The samples are random. Real inputs, given with --data, make a stronger proof.")
-    return Evidence(samples, list(probes), _noise(reference, samples, list(probes), tolerance, journal))
+    return Evidence(samples, probes, _noise(reference, samples, probes, tolerance, journal))
 
 
-SATURATED, FEW = "is saturated", "is only a few integers"
-MILD = (SATURATED, FEW)
+def _is_looser(tolerance: Tolerance) -> bool:
+    return tolerance.rtol > TOLERANCES["fp32"].rtol or tolerance.atol > TOLERANCES["fp32"].atol
 
 
-def weakness(values: Sequence[np.ndarray]) -> str | None:
-    """Why one output's values, over all samples, would let a wrong model pass."""
-    if not any(value.size for value in values):
-        return "is empty"
-    everything = np.concatenate([value.ravel() for value in values])
-    if not np.isfinite(everything).any():
-        return "is NaN or infinite"
-    pairs = [(a, b) for a, b in itertools.combinations(values, 2) if a.shape == b.shape]
-    same = all((errors(a, b) <= allowance(b, TOLERANCES["fp32"])).all() for a, b in pairs)
-    if same and (len({value.shape for value in values}) == 1 or np.ptp(everything.astype(np.float64)) == 0):
-        return "is the same"
-    if everything.dtype.kind != "f":
-        return FEW if everything.size < 64 or len(np.unique(everything)) < 2 else None
-    finite = everything[np.isfinite(everything)].astype(np.float64)
-    margin = 1e-3 * np.ptp(finite)
-    return SATURATED if np.mean((finite > finite.min() + margin) & (finite < finite.max() - margin)) < 0.05 else None
+def _earlier(model: Model, exported: Exported, output: str) -> list[str]:
+    """The tensors before an output that an engine can give too. Those that are outputs go by that name."""
+    if output in exported.detections:
+        return []
+    names = {tensor: name for name, tensor in model.outputs.items()}
+    values = ((tensor, exported.find(tensor)) for tensor in model.earlier(output))
+    return [
+        names.get(tensor, tensor)
+        for tensor, value in values
+        if value is not None and value.from_data and not value.sized_by_data and value.dtype.kind == "f"
+    ]
+
+
+def _review(
+    samples: Sequence[Sample], earlier: Mapping[str, Sequence[str]], detections: Sequence[str], tolerance: Tolerance
+) -> _Review:
+    review = _Review()
+    for name, tensors in earlier.items():
+        why = weakness(samples, name, tolerance)
+        wanted, passable = why and f"Output {name!r} {why}", None
+        for tensor in tensors:
+            flaw, is_part = weakness(samples, tensor, tolerance), strength.is_part(samples, tensor, name)
+            if is_part and flaw is not None:
+                wanted = wanted or f"A part of output {name!r} {flaw}"
+            elif is_part and strength.is_dwarfed(samples, tensor, name):
+                review.probes.setdefault(tensor, f"A part of output {name!r} is far smaller than the rest")
+            elif wanted and flaw is None:
+                review.probes.setdefault(tensor, wanted)
+                why = wanted = None
+            elif flaw in strength.MILD:
+                passable = passable or tensor
+        if why is not None and why not in (strength.SATURATED, strength.FAINT) and passable is not None:
+            review.probes.setdefault(passable, f"Output {name!r} {why}")
+        elif why is not None and name not in detections:
+            review.weak[name] = why
+    found = [name for name in detections if name in earlier]
+    if found and not any(count_detections({name: s.outputs[name] for name in detections}) for s in samples):
+        review.weak.update(dict.fromkeys(found, "holds no detection"))
+    elif found and all(weakness(samples, name, tolerance) not in (None, *strength.MILD) for name in found):
+        review.weak.update(dict.fromkeys(found, "is the same"))
+    review.probes = {tensor: reason for tensor, reason in review.probes.items() if tensor not in samples[0].outputs}
+    return review
 
 
 def _noise(
@@ -114,15 +140,12 @@ def _noise(
     def moved(count: int, first_seed: int) -> Iterator[tuple[Tensors, Tensors]]:
         for seed, sample in enumerate(itertools.islice(itertools.cycle(samples), count), first_seed):
             try:
-                yield reference.run(sample.inputs, probes, seed), {**sample.outputs, **sample.probes}
+                yield reference.run(sample.inputs, probes, seed), stored(sample)
             except RejectedError:
                 continue
 
     def measured(runs: list[tuple[Tensors, Tensors]], against: Tolerance) -> dict[str, Noise]:
-        found = {
-            name: measure_noise(((a[name], b[name]) for a, b in runs), against)
-            for name in (*samples[0].outputs, *probes)
-        }
+        found = {name: measure_noise(((a[name], b[name]) for a, b in runs), against) for name in stored(samples[0])}
         return {name: noise for name, noise in found.items() if noise is not None}
 
     runs = list(moved(min(len(samples), 4), 0))
@@ -130,10 +153,8 @@ def _noise(
         runs += moved(max(len(samples), 6), 100)
     noises = measured(runs, tolerance)
     for name, noise in list(noises.items()):
-        values = np.concatenate([{**s.outputs, **s.probes}[name].ravel() for s in samples]).astype(np.float64)
-        values = values[np.isfinite(values)]
-        if noise.share > 0.2 and noise.rms * np.abs(values).max(initial=0) > 0.25 * values.std():
-            del noises[name]  # So wide a tolerance would pass anything.
+        if _excuses_too_much(samples, name, noise, tolerance):
+            del noises[name]
             journal.warn(f"{reference.name} does not repeat itself on {name!r}: rounding errors change it altogether.")
         else:
             journal.warn(
@@ -144,110 +165,10 @@ def _noise(
     return noises
 
 
-class Sampler:
-    def __init__(
-        self, inputs: Sequence[Input], reference: Reference, inner: list[str], data: Sequence[tuple[str, Tensors]]
-    ) -> None:
-        self.inputs, self.reference, self.inner, self.data = inputs, reference, inner, data
-        self.rng = np.random.default_rng(20_240_229)
-        self.complaint = ""
-
-    def first_samples(self) -> list[Sample]:
-        samples = []
-        for where, feed in self.data:
-            if (sample := self._run(feed)) is None:
-                raise InputError(
-                    f"{self.reference.name} rejects {where}: {self.complaint}", "Check its shapes and values."
-                )
-            samples.append(sample)
-        for end in ("max", "min", "opt"):
-            shapes = [getattr(spec.range, end) for spec in self.inputs]
-            if any([sample.inputs[spec.name].shape for spec in self.inputs] == shapes for sample in samples):
-                continue
-            if (sample := self._draw(shapes, len(samples))) is None:
-                given = ", ".join(f"{spec.name}={list(shape)}" for spec, shape in zip(self.inputs, shapes, strict=True))
-                raise InputError(
-                    f"{self.reference.name} cannot run the model with {given}: {self.complaint}",
-                    "Give shapes that the model accepts with --input, or values that it accepts with --data.",
-                )
-            samples.append(sample)
-        # One above the smallest size has the other parity. A model may not accept it.
-        between = [
-            tuple(min(low + 1, high) for low, high in zip(s.range.min, s.range.max, strict=True)) for s in self.inputs
-        ]
-        extra = (
-            [between] if between not in ([s.range.max for s in self.inputs], [s.range.opt for s in self.inputs]) else []
-        )
-        for shapes in (*extra, *[[spec.range.opt for spec in self.inputs]] * FEWEST_SAMPLES):
-            if (shapes is between or len(samples) < FEWEST_SAMPLES) and (
-                sample := self._draw(shapes, len(samples))
-            ) is not None:
-                samples.append(sample)
-        return samples
-
-    def further_samples(self) -> Iterator[functools.partial[list[Sample]]]:
-        """Other ranges of values to try, if the first samples tell too little."""
-        for span in FLOAT_RANGES[2:] if not self.data else (None,):
-            yield functools.partial(self._patterns, span)
-
-    def _patterns(self, span: tuple[float, float] | None) -> list[Sample]:
-        shapes = [spec.range.opt for spec in self.inputs]
-        return [sample for turn in range(4) if (sample := self._draw(shapes, turn, span, coarse=turn > 0)) is not None]
-
-    def _draw(
-        self, shapes: Sequence[Sequence[int]], turn: int, span: tuple[float, float] | None = None, coarse: bool = False
-    ) -> Sample | None:
-        """The first accepted draw with finite outputs, or failing that the first accepted one."""
-        spans = [span] if span else [FLOAT_RANGES[turn % 2], *FLOAT_RANGES[1::2]]
-        has_integers = any(spec.dtype.kind in "iu" for spec in self.inputs)
-        fallback = None
-        for attempt, floats in enumerate(spans):
-            for limit in INTEGER_LIMITS if has_integers and not self.data else (0,):
-                feed = {
-                    s.name: self._values(s, tuple(shape), floats, limit, attempt > 0, coarse)
-                    for s, shape in zip(self.inputs, shapes, strict=True)
-                }
-                if (sample := self._run(feed)) is not None:
-                    if self.data or all(np.isfinite(value).all() for value in sample.outputs.values()):
-                        return sample
-                    fallback = fallback or sample
-                    break
-        return fallback
-
-    def _values(
-        self, spec: Input, shape: tuple[int, ...], span: tuple[float, float], limit: int, reuse: bool, coarse: bool
-    ) -> np.ndarray:
-        unit = self.rng.random(shape)
-        for axis, size in enumerate(shape if coarse else ()):  # Patches stir a vision model more than white noise does.
-            if size > 16:
-                unit = unit.take(np.arange(size) // int(self.rng.integers(size // 12 + 1, size // 3)), axis)
-        if self.data:
-            seen = np.concatenate([feed[spec.name].ravel() for _, feed in self.data])
-            if reuse:  # The values may have a structure, as lengths and sorted ids do.
-                return np.resize(seen, shape)
-            seen = seen[np.isfinite(seen)]
-            is_continuous = spec.dtype.kind == "f" and (seen != np.round(seen)).any()
-            low, high = (float(seen.min()), float(seen.max())) if seen.size else (0.0, 1.0)
-            if spec.dtype.kind == "b":
-                return np.asarray(unit < 0.5)
-            if is_continuous and seen.size == 1:
-                low, high = sorted((low / 2, high))
-            return np.asarray(
-                low + unit * (high - low) if is_continuous else np.floor(low + unit * (high - low + 1))
-            ).astype(spec.dtype)
-        if spec.dtype.kind == "f":
-            return np.asarray(span[0] + unit * (span[1] - span[0])).astype(spec.dtype)
-        top = 2 if spec.dtype.kind == "b" else min(limit, int(np.iinfo(spec.dtype).max) + 1)
-        return np.asarray(np.floor(unit * top)).astype(spec.dtype)
-
-    def _run(self, feed: Tensors) -> Sample | None:
-        try:
-            results = self.reference.run(feed, self.inner)
-        except RejectedError as error:
-            self.complaint = str(error)
-            return None
-        return Sample(
-            feed,
-            {k: v for k, v in results.items() if k not in self.inner},
-            {name: results[name] for name in self.inner},
-        )
+def _excuses_too_much(samples: Sequence[Sample], name: str, noise: Noise, tolerance: Tolerance) -> bool:
+    values = np.concatenate([stored(sample)[name].ravel() for sample in samples]).astype(np.float64)
+    values = values[np.isfinite(values)]
+    if noise.share > 0.2 and values.size and noise.rms * np.abs(values).max() > 0.25 * values.std():
+        return True
+    plain, widened = Criteria(tolerance), Criteria(tolerance, {name: noise})
+    return strength.can_fail(samples, plain, [name]) and not strength.can_fail(samples, widened, [name])

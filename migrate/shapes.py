@@ -15,10 +15,9 @@ from migrate.sources.model import Input
 def settle_shapes(inputs: Sequence[Input], data: Sequence[tuple[str, Tensors]], journal: Journal) -> None:
     for spec in inputs:
         if spec.given is not None:
-            _check_declared(spec, spec.given, "the given shape is")
+            _check_declared(spec, spec.given)
         elif data and (spec.declared is None or -1 in spec.declared):
             spec.given = _from_data(spec, data)
-            _check_declared(spec, spec.given, "the data has shape")
             journal.note(
                 f"Input {spec.name!r} takes its shape from the data: {spec.given}. "
                 "--input gives another size or a range."
@@ -26,16 +25,31 @@ def settle_shapes(inputs: Sequence[Input], data: Sequence[tuple[str, Tensors]], 
         else:
             spec.given = _from_declaration(spec, journal)
         for where, sample in data:
-            if not spec.range.holds(shape := sample[spec.name].shape):
-                batch = (
-                    "Add the batch axis."
-                    if len(shape) + 1 == len(spec.range.min)
-                    else "Reshape the data, or widen --input."
-                )
-                raise InputError(
-                    f"{where} gives {spec.name!r} the shape {list(shape)}, and the engine is to take {spec.range}.",
-                    batch,
-                )
+            if not spec.range.holds(sample[spec.name].shape):
+                raise _misfit(where, spec, sample, spec.range.open_shape, f"the engine is to take {spec.range}")
+
+
+def _fits(shape: Sequence[int], declared: Sequence[int]) -> bool:
+    return len(shape) == len(declared) and all(d in (-1, size) for d, size in zip(declared, shape, strict=True))
+
+
+def _is_channels_first(shape: Sequence[int], declared: Sequence[int]) -> bool:
+    """Whether the shape would fit with its channels moved to the end. It may lack the batch axis, as UFF's did."""
+    rest = list(shape[len(shape) == len(declared) :])
+    return len(declared) > 3 and not _fits(rest, declared[1:]) and _fits(rest[1:] + rest[:1], declared[1:])
+
+
+def _misfit(where: str, spec: Input, sample: Tensors, wanted: Sequence[int], expected: str) -> InputError:
+    shape = sample[spec.name].shape
+    if _is_channels_first(shape, wanted):
+        advice = "Move the channels to the last axis: --data is in the model's own layout, whatever --io-layout says."
+    elif len(shape) + 1 == len(wanted):
+        advice = "Add the batch axis, as in array[None]."
+    elif len(shape) > len(wanted) > 0 or (shape and _fits(shape[1:], wanted[1:]) and shape[0] > wanted[0] > 0):
+        advice = "A file holds one sample. Save one file for each, and name their folder."
+    else:
+        advice = "Reshape the data, or give its shape with --input."
+    return InputError(f"{where} gives {spec.name!r} the shape {list(shape)}, and {expected}.", advice)
 
 
 def _show(shape: Sequence[int]) -> str:
@@ -48,30 +62,33 @@ def example(spec: Input, batch: int = 1, size: int = 224) -> str:
     return "x".join(str(d if d >= 0 else size if axis else batch) for axis, d in enumerate(declared))
 
 
-def _check_declared(spec: Input, given: ShapeRange, subject: str) -> None:
+def _check_declared(spec: Input, given: ShapeRange) -> None:
     declared = spec.declared
     if declared is None:
         return
-    advice = f"For example:  --input {shlex.quote(f'{spec.name}={example(spec)}')}"
+    advice = [f"For example:  --input {shlex.quote(f'{spec.name}={example(spec)}')}"]
+    if _is_channels_first(given.min, declared):
+        advice.append("Give the model's own order. --io-layout nchw then makes the engine take channels first.")
     if len(declared) != len(given.min):
-        raise InputError(
-            f"input {spec.name!r} has rank {len(declared)}, {_show(declared)}, and {subject} {given}.", advice
-        )
+        problem = f"input {spec.name!r} has rank {len(declared)}, {_show(declared)}, and the given shape is {given}."
+        raise InputError(problem, "The shape includes the batch axis." * (len(declared) > len(given.min)), *advice)
     # A graph that was frozen with batch 1 often works for more. TensorFlow is asked about that later.
-    if any(
-        d >= 0 and (a, b) != (d, d)
-        for d, a, b in list(zip(declared, given.min, given.max, strict=True))[len(declared) > 1 :]
-    ):
-        raise InputError(f"input {spec.name!r} is declared as {_show(declared)}, and {subject} {given}.", advice)
+    loose = [-1, *declared[1:]] if len(declared) > 1 else declared
+    if not (_fits(given.min, loose) and _fits(given.max, loose)):
+        raise InputError(
+            f"input {spec.name!r} is declared as {_show(declared)}, and the given shape is {given}.", *advice
+        )
 
 
 def _from_data(spec: Input, data: Sequence[tuple[str, Tensors]]) -> ShapeRange:
     shapes = [sample[spec.name].shape for _, sample in data]
-    if len(set(map(len, shapes))) > 1:
-        raise InputError(f"the samples give {spec.name!r} different ranks.", "Save them all with the same axes.")
-    return ShapeRange.parse(
-        spec.name, [tuple(map(min, zip(*shapes, strict=True))), tuple(map(max, zip(*shapes, strict=True)))]
-    )
+    declared = [-1] * len(shapes[0]) if spec.declared is None else spec.declared
+    for where, sample in data:
+        if not _fits(sample[spec.name].shape, declared):
+            source = f"{data[0][0]} gives it" if spec.declared is None else "the model declares"
+            raise _misfit(where, spec, sample, declared, f"{source} {_show(declared)}")
+    ends = [tuple(map(pick, zip(*shapes, strict=True))) for pick in (min, max)]
+    return ShapeRange.parse(spec.name, ends)
 
 
 def _from_declaration(spec: Input, journal: Journal) -> ShapeRange:

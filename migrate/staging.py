@@ -5,15 +5,19 @@ from __future__ import annotations
 import ctypes
 import errno
 import fcntl
+import glob
 import json
 import os
 import re
 import shutil
+import signal
 import tempfile
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from migrate import supervisor
 from migrate.bundle import REPORT, Bundle
 from migrate.errors import InputError, MigrateError, MismatchError
 from migrate.report.record import Report
@@ -22,6 +26,7 @@ OWN_FILES = re.compile(
     r"model\.(onnx|engine|weights)|report\.(json|html)|samples|candidate-[\w-]+\.onnx|check\.py|trtexec\.sh|diagnosis"
 )
 """What a bundle may hold. A folder with anything else in it is never replaced."""
+WORK_FOLDERS = ".*.partial-*"
 
 
 def failed_folder(destination: Path) -> Path:
@@ -33,7 +38,7 @@ def check_destination(folder: Path) -> None:
         return
     if not folder.is_dir():
         raise InputError(f"the output {folder} is a file.", "Name a new folder with -o.")
-    names = sorted(entry.name for entry in folder.iterdir())
+    names = sorted(entry.name for entry in folder.iterdir() if not entry.match(WORK_FOLDERS))
     foreign = [name for name in names if not OWN_FILES.fullmatch(name)] if _is_bundle(folder) else names
     if not foreign and (folder / "samples").is_dir():
         foreign = [f"samples/{p.name}" for p in (folder / "samples").iterdir() if not re.fullmatch(r"\d+\.npz", p.name)]
@@ -57,14 +62,16 @@ def staged(destination: Path, report: Report, *, update: bool = False) -> Iterat
 
     With `update` it starts as the destination's files, hard-linked: replace them, never write into them.
     """
-    destination = destination.resolve()
-    if not update:
-        check_destination(destination)
+    typed = destination
     try:
+        if not update:
+            check_destination(destination)
+        destination = destination.resolve()
         with _work_folder(destination) as work:
             bundle = Bundle(work / "bundle", report)
             if update:
-                shutil.copytree(destination, bundle.path, symlinks=True, copy_function=_link_or_copy)
+                unfinished = shutil.ignore_patterns(WORK_FOLDERS)
+                shutil.copytree(destination, bundle.path, True, unfinished, _link_or_copy)
             else:
                 bundle.path.mkdir()
             try:
@@ -76,15 +83,17 @@ def staged(destination: Path, report: Report, *, update: bool = False) -> Iterat
             bundle.write_report()
             if not update:
                 check_destination(destination)
-            _move_into_place(bundle.path, destination, update)
+            with _uninterrupted():
+                _move_into_place(bundle.path, destination, update)
             bundle.path = destination
-            with suppress(InputError):
+            with suppress(InputError, OSError):
                 check_destination(failed_folder(destination))
                 shutil.rmtree(failed_folder(destination), ignore_errors=True)
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        cause = "a part of that path is a file" if error.errno in (errno.EEXIST, errno.ENOTDIR) else error.strerror
         raise InputError(
-            f"cannot write {destination}: {error.strerror or error}.",
+            f"cannot write {typed}: {cause or error}.",
             ("Free some space" if full else "Check the path and its permissions") + ", or use another folder.",
         ) from error
 
@@ -100,19 +109,36 @@ def _keep_failure(bundle: Bundle, destination: Path, error: MigrateError) -> Non
 
 
 @contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Hold back Ctrl-C and SIGTERM while the old bundle makes way for the new."""
+    caught: list[int] = []
+    with ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ():
+            stack.callback(signal.signal, number, signal.signal(number, lambda got, _: caught.append(got)))
+        yield
+    for held in caught[:1]:
+        signal.raise_signal(held)
+
+
+def _must_stay(folder: Path) -> bool:
+    """A mount point, the current folder and one whose parent is read-only cannot be swapped for another."""
+    return folder.is_dir() and (
+        os.path.ismount(folder) or Path.cwd().is_relative_to(folder) or not os.access(folder.parent, os.W_OK)
+    )
+
+
+@contextmanager
 def _work_folder(destination: Path) -> Iterator[Path]:
-    """A locked folder beside the destination. Those that a killed run left behind are no longer locked, and go."""
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    prefix = f".{destination.name}.partial-"
-    for entry in destination.parent.iterdir():
-        if entry.name.startswith(prefix):
-            with suppress(OSError), (entry / "locked").open() as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(entry)
-    with (
-        tempfile.TemporaryDirectory(prefix=prefix, dir=destination.parent) as name,
-        Path(name, "new").open("w") as lock,
-    ):
+    """A locked folder on the destination's disk. Those that a killed run left behind are no longer locked, and go."""
+    home = destination if _must_stay(destination) else destination.parent
+    home.mkdir(parents=True, exist_ok=True)
+    prefix = f".{destination.name[:200]}.partial-"
+    for entry in home.glob(glob.escape(prefix) + "*"):
+        with suppress(OSError), (entry / "locked").open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(entry)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=home) as name, Path(name, "new").open("w") as lock:
+        supervisor.remove_after_crash(Path(name))
         with suppress(OSError):  # Some network file systems have no locks.
             fcntl.flock(lock, fcntl.LOCK_EX)
             Path(name, "new").rename(Path(name, "locked"))
@@ -128,8 +154,8 @@ def _link_or_copy(source: str, target: str) -> None:
 
 def _move_into_place(new: Path, destination: Path, update: bool) -> None:
     if not destination.exists():
-        new.rename(destination)
-    elif os.path.ismount(destination) or Path.cwd().is_relative_to(destination):
+        shutil.move(new, destination)
+    elif _must_stay(destination) or new.stat().st_dev != destination.stat().st_dev:
         _replace_files(new, destination, update)
     elif not _exchange(new, destination):
         old = new.with_name("old")
@@ -142,7 +168,7 @@ def _move_into_place(new: Path, destination: Path, update: bool) -> None:
 
 
 def _replace_files(new: Path, destination: Path, update: bool) -> None:
-    """For a mount point or the current folder, which cannot be swapped. The report goes first and comes back last."""
+    """For a folder that cannot be swapped. The report goes first and comes back last."""
     (destination / REPORT).unlink(missing_ok=True)
     for entry in destination.iterdir():
         if OWN_FILES.fullmatch(entry.name):

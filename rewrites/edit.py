@@ -65,10 +65,10 @@ def reshape(graph: gs.Graph, name: str, shape: Sequence[int]) -> gs.Variable:
 
 def _find(graph: gs.Graph, name: str) -> gs.Tensor:
     tensors = graph.tensors()
-    for candidate in (name, name.removesuffix(":0")):
+    for candidate in (name.removesuffix(":0"), name):
         if candidate in tensors:
             return tensors[candidate]
-    near = difflib.get_close_matches(name, [known for known in tensors if "#" not in known])
+    near = difflib.get_close_matches(name, [known for known in tensors if "#" not in known and ":0" not in known])
     raise EditError(
         f"the graph has no tensor {name!r}" + (f"; did you mean {' or '.join(map(repr, near))}?" if near else "")
     )

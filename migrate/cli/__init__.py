@@ -7,13 +7,22 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
+from typing import Any
 
 import click
 
 import migrate
+from migrate import supervisor
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+class _Program(click.Group):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """As a program, but not through `main.main(...)`, a command runs under a supervisor."""
+        supervisor.split()
+        return super().__call__(*args, **kwargs)
+
+
+@click.group(cls=_Program, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(migrate.__version__, prog_name="trt-migrate")
 def main() -> None:
     """Convert TensorFlow models to TensorRT engines, and prove the engines against TensorFlow.

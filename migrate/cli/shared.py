@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from migrate import supervisor
 from migrate.errors import MigrateError
 from migrate.options import Options
 
@@ -53,10 +54,10 @@ build_flags = flags(
 
 @contextmanager
 def _library_logs_hidden() -> Iterator[None]:
-    """Native code writes straight to descriptor 2. Point that at nothing, and `sys.stderr` at where it led."""
+    """Native code writes straight to descriptor 2. Point that at the hidden log, and `sys.stderr` at where it led."""
     original, kept = sys.stderr, os.dup(2)
     with open(os.devnull, "w") as nothing, open(kept, "w", errors="backslashreplace") as shown:
-        os.dup2(nothing.fileno(), 2)
+        os.dup2((supervisor.hidden_log() or nothing).fileno(), 2)
         sys.stderr = shown if original is sys.__stderr__ else original
         try:
             yield
@@ -65,7 +66,9 @@ def _library_logs_hidden() -> Iterator[None]:
             os.dup2(kept, 2)
 
 
-def _interrupt(*_: object) -> None:
+def _interrupt(number: int, _: object) -> None:
+    """Once only: the supervisor passes on a signal that the terminal has sent here too, and cleaning up must go on."""
+    signal.signal(number, lambda *_: None)
     raise KeyboardInterrupt
 
 
@@ -88,7 +91,9 @@ def running(as_json: bool, verbose: bool) -> Iterator[Terminal]:
             logging.disable(logging.ERROR)
             stack.callback(logging.disable, logging.NOTSET)
         if threading.current_thread() is threading.main_thread():
-            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, _interrupt))
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) is not signal.SIG_IGN:
+                    stack.callback(signal.signal, number, signal.signal(number, _interrupt))
         try:
             with Terminal() as terminal:
                 yield terminal

@@ -107,6 +107,21 @@ def open_feeds(graph: TfGraph, outputs: list[Ref], cuts: list[Ref]) -> list[Ref]
     return sorted(found, key=lambda ref: (order[ref.node], ref.port))
 
 
+def rank_complaint(graph: v1.GraphDef, ranks: dict[str, int]) -> str | None:
+    """What TensorFlow's shape inference says against these ranks of placeholders. Its kernels may abort instead."""
+    ranked = v1.GraphDef()
+    ranked.CopyFrom(graph)
+    for node in (node for node in ranked.node if node.name in ranks):
+        node.attr["shape"].shape.CopyFrom(tf.TensorShape([None] * ranks[node.name]).as_proto())
+    try:
+        with tf.Graph().as_default():
+            tf.import_graph_def(ranked, name="")
+    except (ValueError, tf.errors.OpError) as error:
+        if found := re.match(r"(.*rank.*?) for .*?node (\S+?)\}\}", str(error)):
+            return f"at node {found[2]!r}: {found[1]}"
+    return None
+
+
 def declared_shape(graph: TfGraph, ref: Ref, whole: v1.GraphDef) -> list[int] | None:
     """-1 for an open dimension; None if the rank is open."""
     node = graph.nodes[ref.node]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
@@ -74,7 +75,7 @@ class Model(Protocol):
     def reference(self) -> Reference: ...
 
     def earlier(self, output: str) -> list[str]:
-        """The tensors just before the ops that squash an output's range, such as its logits."""
+        """Tensors that may show a fault which the output hides, such as its logits. See `earlier.walk_back`."""
 
 
 def engine_name(typed: str) -> str:
@@ -82,7 +83,12 @@ def engine_name(typed: str) -> str:
 
 
 def no_such_tensor(name: str, known: Sequence[str]) -> InputError:
-    hint = "Give each name a flag of its own." if "," in name else suggest(engine_name(name), known)
+    # As trtexec and tf2onnx take a shape: NAME:1x3x8, NAME,3,8,8 and NAME[1,3,8].
+    joined = re.fullmatch(r"(?:(.+?)[:,[( ]+)?[[(]?(-?\d+(?: *[x,] *-?\d+)+)[])]?", name.strip())
+    if joined:
+        hint = f"A shape follows the name and an equals sign:  --input {joined[1] or 'NAME'}={joined[2]}"
+    else:
+        hint = "Give each name a flag of its own." if "," in name else suggest(engine_name(name), known)
     return InputError(f"the model has no tensor {name!r}.", hint, "`trt-migrate inspect MODEL` lists the likely ones.")
 
 
@@ -107,7 +113,10 @@ def pinned_value(name: str, value: Any, dtype: np.dtype[Any], declared: Sequence
         return np.full(declared, array)
     if not declared and array.size == 1:
         return array.reshape(())
-    raise InputError(f"the value for {name!r} has shape {list(array.shape)}, and the model declares {list(declared)}.")
+    raise InputError(
+        f"the value for {name!r} has shape {list(array.shape)}, and the model declares {list(declared)}.",
+        "Give --set a nested list of that shape, or feed the tensor with --input.",
+    )
 
 
 def jittered(array: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -16,6 +16,7 @@ from migrate.compare import Tensors
 from migrate.errors import ConversionError, InputError, first_line
 from migrate.options import Options
 from migrate.report.journal import Journal
+from migrate.sources import earlier
 from migrate.sources.detect import SUPPORTED
 from migrate.sources.model import (
     Exported,
@@ -31,9 +32,6 @@ from migrate.sources.model import (
 from migrate.target.cpu import CpuSession
 from rewrites.core.errors import UnsupportedError
 from rewrites.core.retrace import Retracer, import_model
-
-SQUASHING = ("Softmax", "LogSoftmax", "Sigmoid", "Tanh", "ArgMax", "ArgMin", "Relu", "Clip", "Greater", "Less", "Cast")
-REARRANGING = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Flatten", "Resize")
 
 
 class OnnxReference:
@@ -153,12 +151,7 @@ class OnnxModel:
         )
 
     def earlier(self, output: str) -> list[str]:
-        tensor, found = self._tensors[self.outputs[output]], []
-        while tensor.inputs and (node := tensor.inputs[0]).op in SQUASHING + REARRANGING:
-            tensor = node.inputs[0]
-            if node.op in SQUASHING:
-                found = [tensor.name] if tensor.inputs and tensor.name not in self.outputs.values() else []
-        return found
+        return earlier.in_onnx(self._tensors, self.outputs[output])
 
 
 def _load(path: Path) -> onnx.ModelProto:
