@@ -17,35 +17,47 @@ if TYPE_CHECKING:
     from migrate.target.commands import build, validate
     from migrate.target.doctor import doctor
     from migrate.target.engine import Engine
+    from migrate.zoo.draft import write_manifest
+    from migrate.zoo.jobs import ModelResult
+    from migrate.zoo.run import batch
+    from migrate.zoo.summary import BatchResult
 
 __version__ = "0.1.0"
 __all__ = [
+    "BatchResult",
     "Comparison",
     "ConversionError",
     "Engine",
     "InputError",
     "MigrateError",
     "MismatchError",
+    "ModelResult",
     "Result",
+    "batch",
     "build",
     "convert",
     "doctor",
     "inspect",
     "validate",
+    "write_manifest",
 ]
 _HOMES = {
+    "BatchResult": "zoo.summary",
     "Comparison": "compare",
     "ConversionError": "errors",
     "Engine": "target.engine",
     "InputError": "errors",
     "MigrateError": "errors",
     "MismatchError": "errors",
+    "ModelResult": "zoo.jobs",
     "Result": "result",
+    "batch": "zoo.run",
     "build": "target.commands",
     "convert": "api",
     "doctor": "target.doctor",
     "inspect": "inspection",
     "validate": "target.commands",
+    "write_manifest": "zoo.draft",
 }
 
 if not TYPE_CHECKING:

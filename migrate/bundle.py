@@ -32,6 +32,8 @@ class Sample:
 class Bundle:
     path: Path
     report: Report
+    engine_results: tuple[int, Tensors] | None = None
+    """A sample's number and what the engine gave for it in this run, for the page to show."""
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Bundle:

@@ -9,8 +9,6 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from migrate.options import ShapeRange
-
 if TYPE_CHECKING:
     from migrate.inspection import Inspection
     from migrate.report.record import TensorSpec
@@ -125,7 +123,6 @@ class Terminal:
 
 
 def _tensor(side: str, spec: TensorSpec) -> tuple[str, ...]:
-    shape = "x".join("?" if size < 0 else str(size) for size in spec.shape) or ("scalar" if spec.dtype else "")
-    if spec.min_shape and spec.opt_shape and spec.max_shape:
-        shape = str(ShapeRange(tuple(spec.min_shape), tuple(spec.opt_shape), tuple(spec.max_shape)))
-    return side, spec.name, spec.dtype, shape
+    from migrate.report.html import shape_text
+
+    return side, spec.name, spec.dtype, shape_text(spec)

@@ -8,23 +8,30 @@ import pickle
 import signal
 import subprocess
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import ParamSpec, TypeVar
+from typing import NoReturn, ParamSpec, TypeVar
 
 from migrate.errors import ConversionError, MigrateError
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+FORK = False
+"""A process that knows itself to have one thread may set this, and so save each child the start of Python."""
+
 
 def isolated(doing: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """`doing` completes the sentence "TensorRT crashed while ..."."""
-    search_path = [str(Path(__file__).resolve().parents[2]), *filter(None, sys.path)]
-    start = f"import sys; sys.path[:] = {search_path!r}; from {__name__} import serve; serve()"
     request = pickle.dumps((function, args, kwargs))
-    done = subprocess.run([sys.executable, "-c", start], input=request, capture_output=True, check=False)
+    # CUDA does not work in a process that was forked after the driver had started.
+    if FORK and "libcuda.so" not in Path("/proc/self/maps").read_text(errors="replace"):
+        done = _forked(request)
+    else:
+        command = python_command(f"from {__name__} import serve; serve(sys.stdin.buffer.read())")
+        done = subprocess.run(command, input=request, capture_output=True, check=False)
     if done.stdout:  # The answer counts even if the libraries crash while they unload.
         succeeded, result = pickle.loads(done.stdout)
         if not succeeded:
@@ -43,15 +50,40 @@ def isolated(doing: str, function: Callable[P, T], /, *args: P.args, **kwargs: P
     )
 
 
-def serve() -> None:
+def python_command(code: str) -> list[str]:
+    """Runs the code in a Python that finds the same modules as this one."""
+    search_path = [str(Path(__file__).resolve().parents[2]), *filter(None, sys.path)]
+    return [sys.executable, "-c", f"import sys; sys.path[:] = {search_path!r}; {code}"]
+
+
+def die_with_parent() -> None:
     if sys.platform == "linux":
         parent_death_signal = 1
         ctypes.CDLL(None).prctl(parent_death_signal, int(signal.SIGKILL))
+
+
+def _forked(request: bytes) -> subprocess.CompletedProcess[bytes]:
+    with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
+        if (pid := os.fork()) == 0:
+            try:
+                os.dup2(out.fileno(), 1)
+                os.dup2(err.fileno(), 2)
+                serve(request)
+            finally:
+                os._exit(1)
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        out.seek(0)
+        err.seek(0)
+        return subprocess.CompletedProcess([], status, out.read(), err.read())
+
+
+def serve(request: bytes) -> NoReturn:
+    die_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     answer = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     try:
-        function, args, kwargs = pickle.load(sys.stdin.buffer)
+        function, args, kwargs = pickle.loads(request)
         outcome = (True, function(*args, **kwargs))
     except (MigrateError, OSError) as error:
         outcome = (False, error)

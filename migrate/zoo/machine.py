@@ -1,0 +1,105 @@
+"""What this machine has to give: cores, memory and GPUs."""
+
+from __future__ import annotations
+
+import fcntl
+import importlib.util
+import math
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from migrate.target import cuda
+from migrate.versions import installed_versions
+
+USUAL_MEMORY = 2 << 30
+"""What one job is taken to need when no limit is given."""
+CGROUP = Path("/sys/fs/cgroup")
+
+
+@dataclass(frozen=True)
+class Machine:
+    versions: dict[str, str]
+    converts: bool
+    gpu: str | None
+    gpus: int
+
+
+def describe() -> Machine:
+    converts = importlib.util.find_spec("tensorflow") is not None
+    return Machine(installed_versions(), converts, cuda.gpu_name(), len(gpu_ids()))
+
+
+def _container(*names: str) -> list[int]:
+    """The numbers in a container's limit files, of either cgroup version. There are none without a limit."""
+    with suppress(OSError, ValueError):
+        numbers = [int(word) for name in names for word in (CGROUP / name).read_text().split()]
+        return numbers if min(numbers) > 0 else []
+    return []
+
+
+def cores() -> int:
+    quota = _container("cpu.max") or _container("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+    usable = len(os.sched_getaffinity(0))
+    return min(usable, math.ceil(quota[0] / quota[1])) if quota else usable
+
+
+def total_memory() -> int:
+    return min([psutil.virtual_memory().total, *_container("memory.max"), *_container("memory/memory.limit_in_bytes")])
+
+
+def default_memory_limit() -> int:
+    return total_memory() * 4 // 5
+
+
+def default_jobs(memory_each: int | None) -> int:
+    free = min(psutil.virtual_memory().available, total_memory())
+    return max(1, min(cores(), free // (memory_each or USUAL_MEMORY)))
+
+
+def gpu_ids() -> list[str]:
+    if cuda.gpu_name() is None:
+        return []
+    devices = [cuda.call("cuDeviceGet", index) for index in range(cuda.call("cuDeviceGetCount"))]
+    return [bytes(cuda.call("cuDeviceGetUuid", device).bytes).hex() for device in devices]
+
+
+@contextmanager
+def one_gpu(ids: list[str], check: Callable[[], None]) -> Iterator[str | None]:
+    """Wait for a GPU that no job of any run on this machine holds. Yields its CUDA_VISIBLE_DEVICES, if that is needed.
+
+    `check` is called while waiting, and may raise.
+    """
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(ids))))).split(",")
+    with ExitStack() as stack:
+        locks = [_open_lock(Path(tempfile.gettempdir(), f"trt-migrate-gpu-{name}.lock")) for name in ids]
+        for lock in locks:
+            stack.callback(os.close, lock)
+        while (free := next((i for i, lock in enumerate(locks) if _take(lock)), None)) is None and ids:
+            check()
+            time.sleep(0.05)
+        yield visible[free].strip() if free is not None and len(ids) > 1 else None
+
+
+def _open_lock(path: Path) -> int:
+    try:  # It may belong to another user, and Linux then refuses O_CREAT in a shared folder.
+        return os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+    except FileNotFoundError:
+        lock = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_CREAT)
+        with suppress(OSError):
+            os.fchmod(lock, 0o444)
+        return lock
+
+
+def _take(lock: int) -> bool:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

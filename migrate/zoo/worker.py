@@ -1,0 +1,132 @@
+"""What runs in a model's own process."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import migrate
+from migrate.bundle import Bundle
+from migrate.errors import InputError, MigrateError, MismatchError, suggest
+from migrate.report.record import Report
+from migrate.staging import staged
+from migrate.target import child
+from migrate.zoo import archives, discover
+from migrate.zoo.jobs import ModelResult
+from migrate.zoo.nursery import Tell
+
+if TYPE_CHECKING:
+    from migrate.zoo.steps import Step
+
+FOR_BUILDING = ("migrate.target.commands", "migrate.report.html:warm_up", __name__)
+FOR_CONVERTING = (
+    *FOR_BUILDING,
+    "migrate.api",
+    "migrate.inspection",
+    "migrate.pipeline",
+    "migrate.sources.prepare",
+    "migrate.export.export",
+    "migrate.export.registry:entries",
+    "migrate.export.tf2onnx_ops:handlers",
+    "onnxruntime",
+)
+INSPECT_OPTIONS = ("inputs", "outputs", "pins", "signature", "allow_code")
+BAD_INPUT, DIFFERENT, NO_CONVERSION, NO_ENGINE = "bad input", "values differ", "does not convert", "does not build"
+NO_DISK = "cannot read or write"
+
+
+def convert(step: Step, tell: Tell) -> ModelResult:
+    def work() -> migrate.Result:
+        with _model(step) as model:
+            options = {**step.job.options, "build": False, "require_gpu": False}
+            return migrate.convert(model, step.bundle, progress=_stages(tell), **options)
+
+    return _outcome(step, work, NO_CONVERSION)
+
+
+def build(step: Step, tell: Tell) -> ModelResult:
+    child.FORK = True
+    if step.gpu is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = step.gpu
+
+    def work() -> migrate.Result:
+        if step.job.is_bundle and step.job.path.resolve() != step.bundle.resolve():
+            with staged(step.bundle, Bundle.open(step.job.path).report) as copy:
+                shutil.copytree(step.job.path, copy.path, dirs_exist_ok=True, copy_function=shutil.copyfile)
+        return migrate.build(step.bundle, progress=_stages(tell), **step.build_options)
+
+    return _outcome(step, work, NO_ENGINE)
+
+
+def inspect(step: Step, tell: Tell) -> dict[str, Any] | str:
+    """What `inspect` finds, or why it cannot read the model."""
+    try:
+        with _model(step) as model:
+            options = {key: value for key, value in step.job.options.items() if key in INSPECT_OPTIONS}
+            return dataclasses.asdict(migrate.inspect(model, progress=_stages(tell), **options))
+    except MigrateError as error:
+        return _as_the_user_knows_it(str(error), step)
+
+
+def _stages(tell: Tell) -> Callable[[str, str], None]:
+    return lambda kind, text: tell(text) if kind == "stage" else None
+
+
+@contextmanager
+def _model(step: Step) -> Iterator[Path]:
+    job = step.job
+    tempfile.tempdir = os.environ["TMPDIR"] = str(step.scratch)
+    if not archives.is_archive(job.path):
+        yield job.path
+        return
+    unpacked = step.scratch / "archive"
+    if job.member is None:
+        discover.list_models(job.path, step.most_unpacked)
+        raise InputError(f"{job.path} holds no model.", "Check the archive.")
+    try:
+        archives.unpack(job.path, unpacked, step.most_unpacked)
+    except OSError as error:
+        raise InputError(f"cannot unpack {job.path}: {error.strerror or error}.", "Check the free space.") from error
+    if not (unpacked / job.member).resolve().is_relative_to(unpacked.resolve()) or not (unpacked / job.member).exists():
+        members = discover.list_models(job.path, step.most_unpacked)[0]
+        raise InputError(f"{job.path} has no member {job.member!r}.", suggest(job.member, members))
+    yield unpacked / job.member
+
+
+def _as_the_user_knows_it(message: str, step: Step) -> str:
+    return message.replace(str(step.scratch / "archive"), str(step.job.path))
+
+
+def _outcome(step: Step, work: Callable[[], migrate.Result], refusal: str) -> ModelResult:
+    try:
+        return _described(step, Bundle.open(work().path).report, step.bundle)
+    except MigrateError as error:
+        report = Bundle.open(error.failed_dir).report if error.failed_dir else Report()
+        result = _described(step, report, error.failed_dir)
+        if isinstance(error, InputError):
+            cause = NO_DISK if isinstance(error.__cause__, OSError) else BAD_INPUT
+        else:
+            cause = DIFFERENT if isinstance(error, MismatchError) else refusal
+        causes = [f"op {op}" for op in result.unconverted_ops] or [cause]
+        return dataclasses.replace(result, verdict=_as_the_user_knows_it(str(error), step), causes=causes)
+
+
+def _described(step: Step, report: Report, folder: Path | None) -> ModelResult:
+    last = [c for c in report.comparisons if c.subject == "engine"] or report.comparisons
+    return ModelResult(
+        step.job.name,
+        step.job.source,
+        report.status,
+        report.verdict,
+        unconverted_ops=sorted({node["op"] for node in report.unconverted}),
+        bundle=None if folder is None else os.path.relpath(folder, step.output),
+        relative_error=max((c.relative_error for c in last), default=None),
+        latency_ms=report.engine.get("latency_ms", {}).get("median"),
+        warnings=report.warnings,
+    )
