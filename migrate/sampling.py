@@ -68,6 +68,11 @@ def gather_evidence(
             "Give inputs that the model responds to with --data, or name an earlier tensor with --output.",
             "A smaller --rtol or --atol may be enough." if _is_looser(tolerance) else "",
         )
+    if journal.report.precision != "fp32":  # The engine is held to a wider tolerance than the ONNX model is.
+        wide = TOLERANCES.get(journal.report.precision, TOLERANCES["fp16"])
+        coarse = _review(samples, earlier, exported.detections, wide)
+        review.probes = {**coarse.probes, **review.probes}
+        review.weak = {**dict.fromkeys(coarse.unproven, "changes less than the engine's tolerance"), **review.weak}
     probes = list(review.probes)[:MOST_PROBES]
     for sample in samples:
         sample.probes = {name: sample.probes[name] for name in probes}

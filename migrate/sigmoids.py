@@ -21,7 +21,7 @@ def spell_out_small_sigmoids(graph: Graph, samples: Sequence[Sample]) -> None:
     """
     for name in stored(samples[0]):
         value = graph.results[name]
-        while value.node is not None and value.node.op in ("Identity", *kinds.MOVES):
+        while value.node is not None and value.node.op in kinds.MOVES:
             value = value.node.x
         sigmoid = value.made_by("Sigmoid")
         if sigmoid is not None and any(np.abs(stored(s)[name]).max(initial=0) < SMALL for s in samples):
