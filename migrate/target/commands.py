@@ -8,15 +8,13 @@ import os
 from pathlib import Path
 
 from migrate.bundle import Bundle, sha256
-from migrate.compare import worst
 from migrate.errors import InputError
 from migrate.options import Options, check_numbers, parse_bytes
 from migrate.report.journal import Journal, Progress
 from migrate.result import Result
 from migrate.staging import staged
-from migrate.target import finish, jobs
+from migrate.target import finish, jobs, trust
 from migrate.target.child import isolated
-from migrate.target.cpu import CpuSession
 
 
 def build(
@@ -36,6 +34,7 @@ def build(
         raise InputError(f"{opened.path} has no model.onnx.", "Copy the bundle again, or convert the model again.")
     report.workspace = report.workspace if workspace is None else parse_bytes(workspace)
     journal = Journal(report, progress)
+    trust.require_telling_samples(opened, journal)
     with staged(opened.path, report, update=True) as work:
         if work.model_hash() != report.onnx_sha256:
             _check_again(work, journal)
@@ -57,16 +56,19 @@ def validate(
     plan = opened.engine_path if engine is None else Path(engine)
     if not plan.is_file():
         raise InputError(f"there is no engine at {plan}.", f"Build one:  {finish.next_command(opened.path)}")
+    journal = Journal(opened.report, progress)
+    is_own = engine is None and trust.is_own_engine(opened)  # Else model.onnx's inner tensors say nothing about it.
+    trust.require_telling_samples(opened, journal, with_probes=is_own)
     machine = isolated("starting", jobs.machine)
     if machine.gpu is None:
         raise finish.no_gpu(opened.path)
-    journal = Journal(opened.report, progress)
     if engine is not None or not os.access(opened.path.resolve().parent, os.W_OK):
-        finish.prove(opened, journal, plan, machine, runs, with_probes=engine is None)
+        finish.prove(opened, journal, plan, machine, runs, with_probes=is_own)
     else:
         with staged(opened.path, opened.report, update=True) as work:
-            finish.prove(work, journal, plan, machine, runs, with_probes=True)
-            opened.report.engine["sha256"] = sha256([plan])
+            finish.prove(work, journal, plan, machine, runs, with_probes=is_own)
+            if not opened.report.probes:
+                opened.report.engine["sha256"] = sha256([plan])
     return Result(opened.path, opened.report)
 
 
@@ -78,8 +80,6 @@ def _open(path: str | os.PathLike[str], runs: int, rtol: float | None, atol: flo
         raise InputError(
             f"{path} is the record of a failed run.", "Mend the cause that its report gives, and convert again."
         )
-    for _ in bundle.samples():  # A damaged copy is found now, not after a long build.
-        pass
     changes = {key: value for key, value in (("rtol", rtol), ("atol", atol)) if value is not None}
     report.criteria = dataclasses.replace(
         report.criteria, tolerance=dataclasses.replace(report.criteria.tolerance, **changes)
@@ -97,9 +97,7 @@ def _check_again(bundle: Bundle, journal: Journal) -> None:
     if importlib.util.find_spec("onnxruntime") is None:
         raise InputError("model.onnx has changed, and nothing here can check it.", "Install onnxruntime, or use a GPU.")
     with journal.stage("check"):
-        session = CpuSession(bundle.onnx_path)
-        results = (report.criteria.compare("onnx", session.run(s.inputs), s.outputs) for s in bundle.samples())
-        report.comparisons = worst(comparison for result in results for comparison in result)
+        report.comparisons = trust.compare_on_cpu(bundle)
         problem = f"model.onnx has changed, and its values differ from {report.reference}'s."
         finish.require_match(report.comparisons, problem, "Convert the model again.")
     report.onnx_sha256 = bundle.model_hash()
