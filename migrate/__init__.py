@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from migrate.api import convert
     from migrate.compare import Comparison
+    from migrate.diagnosis.finding import Diagnosis
+    from migrate.diagnosis.run import diagnose
     from migrate.errors import ConversionError, InputError, MigrateError, MismatchError
     from migrate.inspection import inspect
     from migrate.result import Result
@@ -27,6 +29,7 @@ __all__ = [
     "BatchResult",
     "Comparison",
     "ConversionError",
+    "Diagnosis",
     "Engine",
     "InputError",
     "MigrateError",
@@ -36,6 +39,7 @@ __all__ = [
     "batch",
     "build",
     "convert",
+    "diagnose",
     "doctor",
     "inspect",
     "validate",
@@ -45,6 +49,7 @@ _HOMES = {
     "BatchResult": "zoo.summary",
     "Comparison": "compare",
     "ConversionError": "errors",
+    "Diagnosis": "diagnosis.finding",
     "Engine": "target.engine",
     "InputError": "errors",
     "MigrateError": "errors",
@@ -54,6 +59,7 @@ _HOMES = {
     "batch": "zoo.run",
     "build": "target.commands",
     "convert": "api",
+    "diagnose": "diagnosis.run",
     "doctor": "target.doctor",
     "inspect": "inspection",
     "validate": "target.commands",

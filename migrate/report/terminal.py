@@ -24,6 +24,7 @@ STAGES = {
     "check": "Checking the ONNX model",
     "write": "Writing the bundle",
     "build": "Building the engine",
+    "store": "Storing what diagnose needs",
     "run": "Running the engine",
 }
 

@@ -1,0 +1,198 @@
+"""`migrate.diagnose`."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.util
+import os
+import shlex
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from migrate.api import require_converter
+from migrate.bundle import Bundle
+from migrate.compare import Comparison
+from migrate.diagnosis import finding
+from migrate.diagnosis.finding import Diagnosis
+from migrate.diagnosis.stored import Stored, replacing
+from migrate.errors import ConversionError, InputError
+from migrate.options import Options, check_numbers
+from migrate.report import html
+from migrate.report.journal import Journal, Progress
+from migrate.target import jobs
+from migrate.target.child import isolated
+
+if TYPE_CHECKING:
+    from migrate.diagnosis.trials import Trial
+
+RESULTS = ("diagnosis.json", "diagnosis.html")
+
+
+def diagnose(
+    bundle: str | os.PathLike[str],
+    *,
+    model: Any = None,
+    store: bool = False,
+    runs: int = Options.runs,
+    allow_code: bool = Options.allow_code,
+    progress: Progress | None = None,
+) -> Diagnosis:
+    """Find the first node of the original model at which the ONNX model or the engine gives other values.
+
+    Args:
+        bundle: A bundle, or the DIR.failed of a run whose values differed. The results go to its folder `diagnosis`.
+        model: The model that it was converted from, if that has moved or was a live object.
+        store: Only store the model's inner values in the bundle, for a machine without TensorFlow.
+        runs: How often each engine runs, to catch a fault that does not show every time.
+        allow_code: Let the model run code that is stored in it.
+        progress: Called with ("stage", text) or ("warning", text).
+    """
+    check_numbers(runs, None, None)
+    opened = Bundle.open(bundle)
+    if not opened.onnx_path.is_file() or not opened.report.samples:
+        raise InputError(
+            f"{opened.path} has no model.onnx and samples, so there are no values to compare.",
+            f"Its run ended with: {opened.report.verdict}",
+        )
+    if importlib.util.find_spec("onnx") is None:
+        raise ConversionError("diagnosing needs the onnx package, to cut the graph.", "Install it:  pip install onnx")
+    folder = opened.path / "diagnosis"
+    try:
+        folder.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="trt-migrate-") as scratch:
+            case = _Case(opened, model, allow_code, runs, Path(scratch), progress or (lambda kind, text: None))
+            if store:
+                stored = case.store(None)
+                tensors = max(map(len, stored.anchors.values()))
+                return Diagnosis(folder, f"Stored {tensors} inner tensors for each of {len(stored.anchors)} samples")
+            for name in RESULTS:
+                (folder / name).unlink(missing_ok=True)
+            shutil.rmtree(folder / "minimal", ignore_errors=True)
+            found = case.solve()
+            page = html.page("diagnosis.html", found=found, report=opened.report)
+            portable = dataclasses.replace(found, path=Path(), minimal_path=found.minimal_path and Path("minimal"))
+            for name, text in zip(RESULTS, (portable.to_json(), page), strict=True):
+                (folder / f".{name}").write_text(text, encoding="utf-8", errors="backslashreplace")
+                (folder / f".{name}").replace(folder / name)
+    except OSError as error:
+        raise InputError(
+            f"cannot write {folder}: {error.strerror or error}.", "Check the free space, or diagnose a copy."
+        ) from error
+    return found
+
+
+class _Case:
+    def __init__(
+        self, bundle: Bundle, model: Any, allow_code: bool, runs: int, scratch: Path, progress: Progress
+    ) -> None:
+        from migrate.diagnosis.network import Network
+
+        self.bundle, self.report, self.folder = bundle, bundle.report, bundle.path / "diagnosis"
+        self.model, self.allow_code, self.runs, self.scratch = model, allow_code, runs, scratch
+        self.net, self.samples = Network.load(bundle.onnx_path), list(bundle.samples())
+        self.journal = Journal(progress=progress)
+        self.tell: Callable[[str], None] = lambda text: progress("stage", text)
+        if missing := [name for name in self.samples[0].outputs if name not in self.net.outputs]:
+            raise InputError(f"{bundle.onnx_path} has no output {missing[0]!r}.", "Convert the model again.")
+
+    def store(self, first: str | None) -> Stored:
+        try:
+            require_converter()
+        except ConversionError:
+            raise ConversionError(
+                f"{self.bundle.path} lacks the inner values to compare with, and this install cannot compute them.",
+                f"On a machine with TensorFlow, run:  trt-migrate diagnose {self._typed} --store",
+                "Then copy the bundle here again.",
+            ) from None
+        from migrate.diagnosis import matching, original
+
+        self.tell("Computing the model's inner values")
+        source = original.recorded_source(self.bundle) if self.model is None else self.model
+        opened = original.Original(source, original.recorded_options(self.report, self.allow_code), self.report)
+        return matching.store(opened, self.bundle, self.net, self.journal, first)
+
+    @property
+    def _typed(self) -> str:
+        return shlex.quote(str(self.bundle.path))
+
+    def solve(self) -> Diagnosis:
+        from migrate.diagnosis import trials
+
+        subjects: dict[str, Trial] = {}
+        if importlib.util.find_spec("onnxruntime") is not None:
+            subjects["ONNX model"] = trials.in_onnx_runtime(self.scratch)
+        if isolated("starting", jobs.machine).gpu is not None:
+            engine = {"engine": trials.as_engine(self.scratch, self.report, self.runs)}
+            # A CPU only imitates float16, so there the engine has the first word.
+            subjects = {**engine, **subjects} if self.net.uses_half else {**subjects, **engine}
+        for name, trial in subjects.items():
+            self.tell(f"Running the {name}")
+            for with_probes in (False, True) if self.report.probes else (False,):
+                if failures := self._failures(trial, with_probes):
+                    return self._locate(trial, failures)
+        if "engine" in subjects:
+            return self._without_fault(" and the ".join(subjects))
+        if not subjects or any(c.subject == "engine" and not c.passed for c in self.report.comparisons):
+            raise ConversionError(
+                "the fault is in the engine, and there is no GPU here." if subjects else "nothing here runs the model.",
+                f"Run this on the machine with the GPU. If that has no TensorFlow, first run here:  "
+                f"trt-migrate diagnose {self._typed} --store",
+            )
+        return Diagnosis(self.folder, f"ONNX matches {self.report.reference}; without a GPU, no engine was run")
+
+    def _failures(self, trial: Trial, with_probes: bool) -> dict[str, Comparison]:
+        """For each sample that fails, its earliest wrong output."""
+        from migrate.diagnosis.search import whole
+
+        results = trial(whole(self.net, self.report, self.samples, with_probes))
+        return {
+            name: min(wrong, key=lambda comparison: self.net.position.get(comparison.output, 0))
+            for name, comparisons in zip(self.report.samples, results, strict=True)
+            if (wrong := [comparison for comparison in comparisons if not comparison.passed])
+        }
+
+    def _without_fault(self, tried: str) -> Diagnosis:
+        from migrate.diagnosis import trials
+
+        found = Diagnosis(self.folder, f"No fault: the {tried} gave the values of {self.report.reference}")
+        if self.bundle.engine_path.is_file():
+            try:
+                own = trials.as_engine(self.scratch, self.report, self.runs, self.bundle.engine_path)
+                failures = self._failures(own, with_probes=False)
+            except ConversionError:
+                found.details.append("That engine was built afresh: the bundle's own does not load here.")
+            else:
+                for sample, failure in list(failures.items())[:1]:
+                    verdict = "The bundle's engine is wrong, and one that is built afresh from model.onnx is right"
+                    advice = "Build it again, and validate that build."
+                    return Diagnosis(
+                        self.folder, verdict, "engine", sample=sample, details=[failure.describe(), advice]
+                    )
+        return found
+
+    def _locate(self, trial: Trial, failures: dict[str, Comparison]) -> Diagnosis:
+        from migrate.diagnosis.search import Search
+
+        stored = Stored.read(self.bundle, self.net.fingerprint())
+        if stored is None or not failures.keys() & stored.anchors.keys():
+            stored = self.store(next(iter(failures)))
+        name = next(name for name in failures if name in stored.anchors)
+        sample, values = self.samples[self.report.samples.index(name)], stored.values(self.bundle, name)
+        search = Search(self.net, self.report, sample, stored.anchors[name], values, trial, failures[name], self.tell)
+        self.tell("Comparing every inner tensor")
+        search.survey()
+        end = search.first_in_survey() if failures[name].subject == "onnx" and search.surveyed else search.bisect()
+        found = finding.describe(search, end, stored.origins, self.folder)
+        found.sample = name
+        if (smallest := search.minimal(end)) is None:
+            found.details.append("No piece of the graph repeats the fault: only the whole bundle does.")
+            return found
+        piece, found.minimal_path = smallest[0], self.folder / "minimal"
+        size, total = len(piece.model.graph.node), len(self.net.model.graph.node)
+        found.details.append(f"The minimal bundle repeats the fault with {size} of the {total} ONNX nodes.")
+        with replacing(found.minimal_path) as new:
+            finding.write_minimal(piece, found, self.report, new)
+        return found

@@ -1,0 +1,87 @@
+"""The reference's inner values, kept in the bundle so that a machine without TensorFlow can diagnose."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from migrate.bundle import Bundle
+from migrate.compare import Tensors
+from migrate.errors import InputError, first_line
+from migrate.report.record import from_plain
+
+FORMAT_VERSION = 1
+FOLDER, INDEX = "diagnosis/reference", "index.json"
+
+
+@dataclass
+class Origin:
+    """A tensor of the original model that depends on its inputs."""
+
+    node: str
+    op: str
+    parents: list[str]
+    depth: int
+    """The most nodes that lie between an input and it."""
+    peak: float = 0.0
+    """Its largest finite magnitude in the stored samples."""
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """A tensor of the ONNX graph that should hold what a tensor of the original holds."""
+
+    origin: str
+    dtype: str
+
+
+@dataclass
+class Stored:
+    graph: str
+    """The fingerprint of the ONNX graph that the anchors belong to."""
+    origins: dict[str, Origin]
+    anchors: dict[str, dict[str, Anchor]] = field(default_factory=dict)
+    """By the name of the sample's file, then by the ONNX tensor."""
+    format_version: int = FORMAT_VERSION
+
+    @classmethod
+    def read(cls, bundle: Bundle, graph: str) -> Stored | None:
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            stored: Stored = from_plain(cls, json.loads((bundle.path / FOLDER / INDEX).read_bytes()))
+            if (stored.format_version, stored.graph) == (FORMAT_VERSION, graph):
+                return stored
+        return None
+
+    def write_index(self, folder: Path) -> None:
+        (folder / INDEX).write_text(json.dumps(dataclasses.asdict(self)))
+
+    def values(self, bundle: Bundle, sample: str) -> Tensors:
+        """What each anchor should hold, in the ONNX graph's own order of axes."""
+        path = bundle.path / FOLDER / Path(sample).name
+        try:
+            with np.load(path, allow_pickle=False) as arrays:
+                return {name: arrays[f"arr_{index}"] for index, name in enumerate(self.anchors[sample])}
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+            raise InputError(
+                f"{path} is damaged: {first_line(error)}", "Store it again:  trt-migrate diagnose BUNDLE --store"
+            ) from error
+
+
+@contextmanager
+def replacing(folder: Path) -> Iterator[Path]:
+    """A new folder that takes the place of `folder` once it is complete."""
+    folder.parent.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as work:
+        (new := Path(work, "new")).mkdir()
+        yield new
+        shutil.rmtree(folder, ignore_errors=True)
+        new.rename(folder)
