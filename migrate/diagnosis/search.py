@@ -69,8 +69,8 @@ class Search:
     def bisect(self) -> str:
         """A tensor that is wrong, though the anchors just before it are right.
 
-        An inner tensor that is made an output breaks the fusion around it, and a fault of that fusion may vanish. So each
-        trial has one output, and all before it is fused as in the real engine. The survey only says where to look first.
+        An inner tensor that is made an output breaks the fusion around it, and a fault of that fusion may vanish. So
+        each trial has one output, and all before it is fused as in the real engine. The survey is only a hint.
         """
         bad, unusable = self.failure.output, set[str]()
         self.isolated[bad] = self.failure
