@@ -78,7 +78,7 @@ class Criteria:
 
         found = {name: trimmed(got, name, want) for name in want if name in got}
         grouped = [name for name in self.detections if name in found]
-        matched = compare_detections(subject, found, {name: want[name] for name in grouped}, self.tolerance)
+        matched = compare_detections(subject, found, {name: want[name] for name in grouped}, self.tolerance, self.noise)
         results = []
         for name, expected in want.items():
             if name not in found:

@@ -2,95 +2,211 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
-from migrate.compare import Comparison, Tolerance, allowance, errors, scale_of
+from migrate.compare import NOISE_FACTOR, TOLERANCES, Comparison, Noise, Tolerance, allowance, errors, scale_of
+
+Arrays: TypeAlias = Mapping[str, np.ndarray]
+FEWEST_SORTED = 7
+"""So many steps down in a row show that a column holds the scores."""
+STAND_IN = 0.1
+"""How far, as a share of a column's largest value, a box may lie from the one that it has replaced."""
 
 
-def row_outputs(want: Mapping[str, np.ndarray]) -> tuple[list[str], int]:
-    """The outputs that have one row per detection, and how many leading axes number the rows (images, then rows)."""
-    boxes = [value for value in want.values() if value.ndim > 1 and value.shape[-1] == 4]
-    lead = min(boxes, key=lambda value: value.ndim) if boxes else max(want.values(), key=lambda value: value.ndim)
-    depth = max(lead.ndim - 1, 1)
-    return [name for name, value in want.items() if value.ndim and value.shape[:depth] == lead.shape[:depth]], depth
+@dataclass(frozen=True)
+class _List:
+    """Outputs that have one row per detection. Their first `depth` axes number the images and then the rows."""
+
+    names: tuple[str, ...]
+    depth: int
+
+    def table(self, arrays: Arrays) -> np.ndarray:
+        """[images, rows, columns]"""
+        *images, rows = arrays[self.names[0]].shape[: self.depth]
+        parts = (arrays[name].reshape(int(np.prod(images)), rows, self.width(arrays[name])) for name in self.names)
+        return np.concatenate([part.astype(np.float64) for part in parts], 2)
+
+    def width(self, array: np.ndarray) -> int:
+        return int(np.prod(array.shape[self.depth :]))
+
+    def columns(self, want: Arrays) -> Iterator[tuple[str, slice]]:
+        ends = np.cumsum([0, *(self.width(want[name]) for name in self.names)])
+        return zip(self.names, map(slice, ends, ends[1:]), strict=False)
+
+    def fits(self, got: Arrays, want: Arrays) -> bool:
+        """Only the number of rows may differ."""
+
+        def frame(array: np.ndarray) -> object:
+            return array.ndim, array.dtype.kind == "f", array.shape[: self.depth - 1], array.shape[self.depth :]
+
+        same_rows = len({got[name].shape[: self.depth] for name in self.names}) == 1
+        return same_rows and all(frame(got[name]) == frame(want[name]) for name in self.names)
+
+    def limits(self, want: Arrays, tolerance: Tolerance, noise: Mapping[str, Noise]) -> np.ndarray:
+        def limit(values: np.ndarray, moves: float) -> np.ndarray:
+            if values.ndim == self.depth + 1 and 4 < values.shape[-1] <= 8:  # Classes, scores and boxes in one tensor.
+                return np.stack([limit(column, moves) for column in np.moveaxis(values, -1, 0)], -1)
+            allowed = allowance(values, tolerance) + NOISE_FACTOR * moves * scale_of(values.astype(np.float64))
+            return allowed.clip(max=0.49) if (values == np.round(values)).all() else allowed  # Classes come as floats.
+
+        return self.table({n: limit(want[n], noise[n].largest if n in noise else 0) for n in self.names})
 
 
-def _table(arrays: list[np.ndarray], depth: int) -> np.ndarray:
-    """[images, rows, columns]"""
-    images, rows = int(np.prod(arrays[0].shape[: depth - 1])), arrays[0].shape[depth - 1]
-    return np.concatenate(
-        [a.reshape(images, rows, int(np.prod(a.shape[depth:]))).astype(np.float64) for a in arrays], 2
-    )
+def _is_boxes(array: np.ndarray) -> bool:
+    return array.ndim > 1 and array.shape[-1] == 4
+
+
+def _lists(want: Arrays) -> list[_List]:
+    """Each list is led by its boxes. Without any boxes there is one, led by the output of the highest rank."""
+    boxes = sorted(filter(_is_boxes, want.values()), key=np.ndim)
+    lists, left = [], {name: value for name, value in want.items() if value.ndim}
+    for lead in boxes or sorted(left.values(), key=np.ndim)[-1:]:
+        depth = max(lead.ndim - 1, 1)
+        if names := tuple(name for name, value in left.items() if value.shape[:depth] == lead.shape[:depth]):
+            lists.append(_List(names, depth))
+            left = {name: value for name, value in left.items() if name not in names}
+    return lists
 
 
 def _filled(rows: np.ndarray) -> int:
-    """How many rows come before the padding, which is a closing run of equal rows, or of rows that are mostly zero."""
+    """How many rows come before the padding: a closing run of equal rows, or one row that is mostly 0 or -1."""
     if not len(rows):
         return 0
     differing = np.flatnonzero((rows != rows[-1]).any(axis=1))
     start = int(differing[-1]) + 1 if len(differing) else 0
-    return start if len(rows) - start > 1 or np.mean(rows[-1] == 0) > 0.6 else len(rows)
+    return start if len(rows) - start > 1 or np.isin(rows[-1], (0, -1)).mean() > 0.6 else len(rows)
 
 
-def count_detections(want: Mapping[str, np.ndarray]) -> int:
-    names, depth = row_outputs(want)
-    return sum(map(_filled, _table([want[name] for name in names], depth))) if names else 0
+def count_detections(want: Arrays) -> int:
+    """In the emptiest list: the proposals of a first stage are no proof of the second."""
+    return min((sum(map(_filled, found.table(want))) for found in _lists(want)), default=0)
 
 
-def _match(got: np.ndarray, want: np.ndarray, allowed: np.ndarray) -> list[tuple[int, int]]:
-    """Pairs of (row of got, row of want) that agree. Each row is used once."""
-    pairs, free = [], np.ones(len(got), bool)
+def _match(got: np.ndarray, want: np.ndarray, allowed: np.ndarray) -> np.ndarray:
+    """For each row of `want`, the row of `got` that agrees with it, or -1. Each row is used once."""
+    partners, free = np.full(len(want), -1), np.ones(len(got), bool)
     for index, row in enumerate(want):
-        gap = errors(got, np.broadcast_to(row, got.shape))
-        fits = np.flatnonzero(free & (gap <= allowed[index]).all(axis=1))
+        fits = np.flatnonzero(free)
+        for columns in (slice(4), slice(None)):  # The first columns rule out most rows, which spares comparing masks.
+            gap = errors(got[fits, columns], row[columns])
+            agrees = (gap <= allowed[index, columns]).all(axis=1)
+            fits, gap = fits[agrees], gap[agrees]
         if len(fits):
-            best = int(fits[np.argmin(gap[fits].sum(axis=1))])
-            free[best] = False
-            pairs.append((best, index))
-    return pairs
+            partners[index] = fits[np.argmin(gap.sum(axis=1))]
+            free[partners[index]] = False
+    return partners
+
+
+def _score_column(images: Sequence[np.ndarray]) -> int | None:
+    """The column by which the reference is sorted, best first, if there are rows enough to tell."""
+    steps, rows = np.concatenate([np.diff(rows, axis=0) for rows in images]), np.concatenate(images)
+    falls = (steps <= 0).all(axis=0) & ((steps < 0).sum(axis=0) >= FEWEST_SORTED)
+    found = np.flatnonzero(falls & (rows >= 0).all(axis=0) & (rows != np.round(rows)).any(axis=0))
+    return int(found[0]) if len(found) else None
+
+
+@dataclass
+class _Outcome:
+    gaps: np.ndarray
+    """The largest error of each column, among matched rows."""
+    matched: int = 0
+    total: int = 0
+    drift: int = 0
+    """The largest difference between the two sides' numbers of detections in one image."""
+    flaw: str = ""
+
+    def passes(self, tolerance: Tolerance) -> bool:
+        return not self.flaw and self.total - self.matched <= int(tolerance.detections * self.total)
+
+
+def _judge(ours: np.ndarray, theirs: np.ndarray, limits: np.ndarray, tolerance: Tolerance) -> _Outcome:
+    outcome, lost, weight = _Outcome(np.zeros(theirs.shape[2])), 0.0, 0.0
+    score = _score_column([rows[: _filled(rows)] for rows in theirs]) if len(theirs) else None
+    for a, b, allowed in zip(ours, theirs, limits, strict=True):
+        m, n = _filled(a), _filled(b)
+        partners = _match(a[:m], b[:n], allowed)
+        (found,) = np.nonzero(partners >= 0)
+        outcome.gaps = np.maximum(outcome.gaps, errors(a[partners[found]], b[found]).max(axis=0, initial=0))
+        outcome.matched += len(found)
+        outcome.total += max(m, n)
+        outcome.drift = max(outcome.drift, abs(m - n))
+        if score is not None:
+            if (np.diff(a[:m, score]) > allowed[:, score].max()).any():
+                outcome.flaw = "they are not in the order of their scores"
+            lost += _lost_score(np.delete(a[:m], partners[found], 0), b[:n], partners, allowed, score)
+            weight += b[:n, score].sum()
+        elif tolerance.detections < 0.05:  # Rows may swap with their neighbours, but another order altogether is wrong.
+            outcome.matched -= int((abs(partners[found] - found) > max(3, n // 4)).sum())
+        if m < len(a) and n < len(b):
+            same_padding = bool((errors(a[-1], b[-1]) <= allowed[-1]).all())
+        else:
+            same_padding = abs(len(a) - len(b)) <= tolerance.detections * len(b)
+        if not same_padding:
+            outcome.flaw = "the rows after them differ"
+    if abs(ours.shape[1] - theirs.shape[1]) > outcome.drift:
+        outcome.flaw = "the rows after them differ"
+    if outcome.passes(tolerance) and not lost <= tolerance.detections * weight:
+        outcome.flaw = "the others are among the strongest"
+    return outcome
+
+
+def _lost_score(extra: np.ndarray, want: np.ndarray, partners: np.ndarray, allowed: np.ndarray, score: int) -> float:
+    """The scores of the unmatched rows, but for those that a near twin has replaced: either may suppress the other."""
+    (missing,) = np.nonzero(partners < 0)
+    near = allowed[missing] + STAND_IN * np.abs(want).max(axis=0, initial=0) * (want != np.round(want)).any(axis=0)
+    near[:, score] = 2 * allowed[missing, score]
+    twins = _match(extra, want[missing], near)
+    sums = want[missing[twins < 0], score].sum(), np.abs(np.delete(extra, twins[twins >= 0], 0)[:, score]).sum()
+    return float(np.max(sums))
 
 
 def compare_detections(
-    subject: str, got: Mapping[str, np.ndarray], want: Mapping[str, np.ndarray], tolerance: Tolerance
+    subject: str, got: Arrays, want: Arrays, tolerance: Tolerance, noise: Mapping[str, Noise]
 ) -> dict[str, Comparison]:
     """Comparisons for the outputs that hold rows or their count. The others are left to the usual rules."""
-    names, depth = row_outputs(want) if want else ([], 0)
-    if not names or len({got[name].shape[:depth] for name in names}) > 1:
-        return {}
-    for name in names:
-        a, b = got[name], want[name]
-        if (a.ndim, a.shape[: depth - 1], a.shape[depth:]) != (b.ndim, b.shape[: depth - 1], b.shape[depth:]):
-            return {}
-    ours, theirs = (_table([side[name] for name in names], depth) for side in (got, want))
-    whole = {name: bool((want[name] == np.round(want[name])).all()) for name in names}  # Classes come as floats.
-    limits = _table([allowance(want[n], tolerance).clip(max=0.49 if whole[n] else np.inf) for n in names], depth)
-    matched = total = drift = 0
-    gaps, padding_agrees = [np.zeros(theirs.shape[2])], True
-    for a, b, allowed in zip(ours, theirs, limits, strict=True):
-        m, n = _filled(a), _filled(b)
-        pairs = _match(a[:m], b[:n], allowed)
-        gaps += [errors(a[i], b[j]) for i, j in pairs]
-        matched, total, drift = matched + len(pairs), total + max(m, n), max(drift, abs(m - n))
-        # Rows may swap with their neighbours, but a list in another order altogether is wrong.
-        matched -= sum(abs(i - j) > max(3, n // 4) for i, j in pairs) if tolerance.detections < 0.05 else 0
-        if m < len(a) and n < len(b):
-            padding_agrees &= bool((errors(a[-1], b[-1]) <= allowed[-1]).all())
-        elif len(a) != len(b) and abs(len(a) - len(b)) > tolerance.detections * len(b):
-            padding_agrees = False
-    passed = padding_agrees and total - matched <= int(tolerance.detections * total)
-    passed &= abs(ours.shape[1] - theirs.shape[1]) <= drift
-    note = f"{matched} of {total} detections matched" + ("" if padding_agrees else "; the rows after them differ")
-    results, column, largest = {}, 0, np.max(gaps, axis=0)
-    for name in names:
-        width = int(np.prod(want[name].shape[depth:]))
-        error = float(largest[column : column + width].max(initial=0))
-        scale = scale_of(want[name].astype(np.float64)) or 1.0
-        results[name] = Comparison(subject, name, passed, error, error / scale, 1.0, total - matched, total, note)
-        column += width
-    for name, value in want.items():
-        is_count = name not in names and value.shape == got[name].shape == want[names[0]].shape[: depth - 1]
-        if is_count and passed and 0 < (error := float(errors(got[name], value).max(initial=0))) <= drift:
-            results[name] = Comparison(subject, name, True, error, note="differs by the unmatched detections")
+
+    def judged(found: _List) -> _Outcome:
+        return _judge(found.table(got), found.table(want), found.limits(want, tolerance, noise), tolerance)
+
+    def parted(found: _List) -> list[_List]:
+        """Proposals and detections may be equally many. Each other output then goes with the boxes that it follows."""
+        parts = {name: [name] for name in found.names if _is_boxes(want[name])}
+        if len(parts) < 2 or judged(found).passes(tolerance):
+            return [found]
+        for name in (name for name in found.names if name not in parts):
+            parts[max(parts, key=lambda lead: judged(_List((lead, name), found.depth)).matched)].append(name)
+        return [_List(tuple(names), found.depth) for names in parts.values()]
+
+    results, lists = {}, _lists(want)
+    others = [name for name in want if not any(name in found.names for found in lists)]
+    for found in (part for whole in lists if whole.fits(got, want) for part in parted(whole)):
+        outcome = judged(found)
+        passed, unmatched = outcome.passes(tolerance), outcome.total - outcome.matched
+        note = f"{outcome.matched} of {outcome.total} detections matched" + (outcome.flaw and f"; {outcome.flaw}")
+        for name, columns in found.columns(want):
+            error, scale = float(outcome.gaps[columns].max(initial=0)), scale_of(want[name].astype(np.float64)) or 1.0
+            results[name] = Comparison(subject, name, passed, error, error / scale, 1.0, unmatched, outcome.total, note)
+        for name in others if passed else ():
+            is_count = want[name].shape == got[name].shape and want[name].size == len(found.table(want))
+            if is_count and 0 < (error := float(errors(got[name], want[name]).max(initial=0))) <= outcome.drift:
+                results[name] = Comparison(subject, name, True, error, note="differs by the unmatched detections")
+    return results
+
+
+def in_order_of(moved: Arrays, want: Arrays) -> dict[str, np.ndarray]:
+    """A second run's detections in the first's order, to measure noise by. A row without a partner shows none."""
+    results = dict(want)
+    for found in (found for found in _lists(want) if found.fits(moved, want)):
+        rows = found.table(want)
+        for ours, own, allowed in zip(
+            found.table(moved), rows, found.limits(want, TOLERANCES["tf32"], {}), strict=True
+        ):
+            partners = _match(ours, own, allowed)
+            own[partners >= 0] = ours[partners[partners >= 0]]
+        for name, columns in found.columns(want):
+            results[name] = rows[..., columns].reshape(want[name].shape).astype(want[name].dtype)
     return results

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rewrites.core.sizes import Dim
+from rewrites.core.graph import Graph
+from rewrites.core.sizes import Dim, product
 from rewrites.core.values import Node, Value
-from rewrites.driver import Outcome, rewrite
+from rewrites.driver import Outcome, Record, Rewrite, rewrite
 
 MOST_UNROLLED_PICKS = 128
 MOST_UNROLLED_BOXES = 1 << 20
@@ -66,19 +67,46 @@ def suppress_by_class(
     return chosen, order / limit, best, best > -np.inf
 
 
-@rewrite("Suppress")
-def expand_suppression(node: Node) -> Outcome:
+def _expand(graph: Graph, record: Record) -> Graph:
     """Before: Suppress[limit].  After: `limit` steps that each take one box, or a Loop over blocks of boxes."""
-    with node.y.builder.inside(node.y.scope):
-        form = _unrolled if is_unrolled(node) else _rolled if node.attrs["sigma"] else _in_blocks
-        indices, picked = form(node)
-    return {node.outputs[0]: indices.cast(np.int64), node.outputs[1]: picked}
+    unrolls = _is_worth_unrolling(graph)
+
+    def spelled(node: Node) -> Outcome:
+        with node.y.builder.inside(node.y.scope):
+            form = _unrolled if unrolls or node.attrs["limit"] == 1 else _rolled if node.attrs["sigma"] else _in_blocks
+            indices, picked = form(node)
+        return {node.outputs[0]: indices.cast(np.int64), node.outputs[1]: picked}
+
+    return rewrite("Suppress")(spelled).run(graph, record)
 
 
-def is_unrolled(node: Node) -> bool:
-    """Unrolled steps fit in a CUDA graph, which a Loop that stops when it is done does not. Many are slow to build."""
-    groups, n = map(_at_least, node.inputs[1].shape)
-    return bool(node.attrs["limit"] <= MOST_UNROLLED_PICKS and groups * n <= MOST_UNROLLED_BOXES)
+expand_suppression = Rewrite("expand_suppression", _expand)
+
+
+def _is_worth_unrolling(graph: Graph) -> bool:
+    """Unrolled steps are slow to build, but fit in a CUDA graph, unless some Loop has to ask the GPU when to stop."""
+    nodes = [node for node in graph.walk() if node.op == "Suppress"]
+    return (
+        sum(node.attrs["limit"] for node in nodes) <= MOST_UNROLLED_PICKS
+        and all(_at_least(product(node.inputs[1].shape)) <= MOST_UNROLLED_BOXES for node in nodes)
+        and not any(node.op == "Loop" and node.arg(0) is None for node in graph.walk())
+    )
+
+
+def describe_suppressions(graph: Graph) -> list[str]:
+    """A sentence for each different suppression, with the limits that the graph gives it."""
+
+    def number(value: Value) -> str:
+        return "a computed value" if value.const is None else "/".join(f"{x:g}" for x in np.unique(value.const)[:4])
+
+    found = []
+    for node in (node for node in graph.walk() if node.op == "Suppress"):
+        (_, scores, overlap, least), sigma = node.inputs, node.attrs["sigma"]
+        groups, n = (size if isinstance(size, int) else "?" for size in scores.shape)
+        rule = f"soft, with sigma {sigma:g}" if sigma else f"drops overlaps above {number(overlap)}"
+        floor = "" if least.const is not None and least.const.max() < -1e38 else f"; scores above {number(least)}"
+        found.append(f"Suppression over {groups} x {n} boxes keeps up to {node.attrs['limit']} each; {rule}{floor}.")
+    return list(dict.fromkeys(found))
 
 
 def _at_least(size: Dim) -> int:
@@ -129,14 +157,15 @@ def _rolled(node: Node) -> tuple[Value, Value]:
     """One box a step, for soft suppression, in which every pick reorders the rest."""
     sides, scores, limit, b = _sides(node.x), node.inputs[1], node.attrs["limit"], node.y.builder
 
-    def step(counter: Value, state: list[Value]) -> tuple[Value, list[Value], list[Value]]:
-        alive, index, best = _pick(node, sides, state[0])
+    def step(_: Value, state: list[Value]) -> tuple[Value, list[Value], list[Value]]:
+        (alive, index, best), counter = _pick(node, sides, state[0]), state[3]
         here = b.arange(limit).eq(counter)
         go_on = (alive.reduce("Max") > -np.inf) & (counter < limit - 1)
-        return go_on, [alive, here.where(index, state[1]), here.where(best, state[2])], []
+        return go_on, [alive, here.where(index, state[1]), here.where(best, state[2]), counter + 1], []
 
     sizes = [scores.size(0), limit]
-    _, indices, picked = b.loop(None, [scores, b.full(sizes, 0, np.int32), b.full(sizes, -np.inf, np.float32)], step)
+    start = [scores, b.full(sizes, 0, np.int32), b.full(sizes, -np.inf, np.float32), b.scalar(0)]
+    _, indices, picked, _ = b.loop(None, start, step)
     return indices, picked
 
 
@@ -166,7 +195,9 @@ def _in_blocks(node: Node) -> tuple[Value, Value]:
         decided = rank <= keep.eq(before).where(width, rank).reduce("Min", 1, True)
         keep &= decided
         ones = keep.cast(np.int32)
-        kept = kept.apply("ScatterElements", keep.where(found + ones.cumsum(1) - 1, limit).minimum(limit), order, axis=1)
+        kept = kept.apply(
+            "ScatterElements", keep.where(found + ones.cumsum(1) - 1, limit).minimum(limit), order, axis=1
+        )
         found += ones.reduce("Sum", 1, True)
         waiting = waiting.apply("ScatterElements", order, decided.where(-np.inf, best), axis=1)
         return ((waiting.reduce("Max", 1, True) > -np.inf) & (found < limit)).any(), [waiting, kept, found], []

@@ -12,8 +12,8 @@ from rewrites.core.values import Value, count, smaller
 from rewrites.suppression import suppress
 
 PER_IMAGE = (
-    "AveragePool BatchNormalization Conv ConvTranspose DepthToSpace Gemm GlobalAveragePool GlobalMaxPool InstanceNormalization "
-    "LayerNormalization LRN MaxPool SpaceToDepth Resize"
+    "AveragePool BatchNormalization Conv ConvTranspose DepthToSpace Gemm GlobalAveragePool GlobalMaxPool "
+    "InstanceNormalization LayerNormalization LRN MaxPool SpaceToDepth Resize"
 ).split()
 
 
@@ -21,7 +21,7 @@ def _elementwise(c: Context, *inputs: Padded | None) -> Padded:
     given = [x for x in inputs if x is not None]
     if c.node.op in ("Div", "Mod") and not given[1].value.is_float:  # A zero in the padding would stop the CPU check.
         given[1] = Padded(given[1].filled(1), given[1].counts)
-    values, counts = aligned(given)
+    values, counts = aligned(given, broadcasts=True)
     remaining = iter(values)
     return Padded(c.same_op(*(None if x is None else next(remaining) for x in inputs))[0], counts)
 
@@ -45,7 +45,12 @@ def _reduce(c: Context, x: Padded, given: Padded | None = None) -> Padded:
 
 def _arg_extreme(c: Context, x: Padded) -> Padded:
     axis = c.axis(0, x.value.rank)
-    return _without(c, x, c.same_op(x.filled(extreme(x.value, c.node.op == "ArgMin"), [axis]))[0], [axis])
+    (index,) = c.same_op(x.filled(extreme(x.value, c.node.op == "ArgMin"), [axis]))
+    if axis in x.counts:
+        if c.node.attrs.get("select_last_index"):
+            raise UnsupportedError("the last of equal elements cannot be found among padding")
+        c.intervals.declare(index, 0, x.counts[axis].maximum(1) - 1)
+    return _without(c, x, index, [axis])
 
 
 def _softmax(c: Context, x: Padded) -> Padded:
@@ -64,8 +69,13 @@ def _top_k(c: Context, x: Padded, k: Padded) -> list[Padded]:
 
 
 def _matmul(c: Context, a: Padded, b: Padded) -> Padded:
-    if min(a.value.rank, b.value.rank) < 2:
-        raise UnsupportedError("a product of vectors whose size depends on the data is not converted")
+    if a.value.rank == 1:
+        row = _matmul(c, Padded(a.value.unsqueeze(0), {axis + 1: n for axis, n in a.counts.items()}), b)
+        axis = row.value.rank - min(b.value.rank, 2)
+        return _without(c, row, row.value.squeeze(axis), [axis])
+    if b.value.rank == 1:
+        column = _matmul(c, a, Padded(b.value.unsqueeze(1), b.counts))
+        return Padded(column.value.squeeze(-1), column.counts)
     m, n = a.value.rank - 1, b.value.rank - 2
     left = Padded(a.filled(0, [m]).unsqueeze(-1), a.counts)  # As [..., rows, inner, 1] and [..., 1, inner, columns].
     right = Padded(b.filled(0, [n]).unsqueeze(-3), {axis + (axis >= n): size for axis, size in b.counts.items()})

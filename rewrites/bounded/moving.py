@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from rewrites.bounded.padded import Padded, resized, true_places
-from rewrites.bounded.rules import Context, Rule, aligned, by_data
+from rewrites.bounded.rules import LARGEST_BOUND, Context, Rule, aligned, by_data
 from rewrites.core.errors import UnsupportedError
 from rewrites.core.sizes import product
 from rewrites.core.values import Size, Value, count, fixed_size, larger, smaller
@@ -91,7 +93,11 @@ def _slice(
             continue
         first, last = (_clamped(c, index, sizes[axis], step) for index in (start, stop))
         sizes[axis] = larger(fixed_size(((last - first) * (1 if step > 0 else -1) + abs(step) - 1) // abs(step)), 0)
-        room = c.room(sizes[axis], axis, (value.size(axis) + abs(step) - 1) // abs(step))
+        span = value.size(axis)
+        width = c.b.dims(c.b.scalar(stop))[0] - c.b.dims(c.b.scalar(start))[0]
+        if isinstance(width, int) and 0 < width * step < LARGEST_BOUND:  # As in x[i : i + 1].
+            span = smaller(span, abs(width))
+        room = c.room(sizes[axis], axis, (span + abs(step) - 1) // abs(step))
         if isinstance(first, int) and (first, step) == (0, 1):
             value = resized(value, axis, room)
         else:
@@ -105,8 +111,7 @@ def _clamped(c: Context, index: Size, size: Size, step: int) -> Size:
         if abs(index) >= 2**31 - 1:
             return high if index > 0 else low
         return 0 if index == 0 and step > 0 else smaller(index, high) if index >= 0 else larger(size + index, low)
-    least = c.intervals.bound(index, False, fixed=True)
-    if least is None or not least.never_negative:
+    if not c.intervals.never_negative(index):
         index = (index < 0).where(index + size, index).maximum(low)
     return smaller(index, high)
 
@@ -149,9 +154,17 @@ def _concat(c: Context, *parts: Padded) -> Padded:
 
 
 def _split(c: Context, x: Padded, sizes: Padded | None = None) -> list[Padded]:
-    if c.axis(0, x.value.rank) in x.counts or (sizes is not None and sizes.value.from_data):
-        raise UnsupportedError("an axis whose size depends on the data cannot be split")
-    return [Padded(part, x.counts) for part in c.same_op(x, sizes)]
+    axis, n = c.axis(0, x.value.rank), len(c.node.outputs)
+    if axis not in x.counts and (sizes is None or not sizes.value.from_data):
+        return [Padded(part, x.counts) for part in c.same_op(x, sizes)]
+    lengths = [(x.sizes[axis] + n - 1) // n] * n if sizes is None else sizes.value.items()
+    parts: list[Padded] = []
+    start: Size = 0
+    for port, length in enumerate(lengths):
+        bounds = (Padded(c.b.vector([size])) for size in (start, start + length, axis))
+        parts.append(_slice(replace(c, port=port), x, *bounds))
+        start += length
+    return parts
 
 
 def _expand(c: Context, *inputs: Padded) -> Padded:
@@ -186,16 +199,16 @@ def _range(c: Context, start: Padded, stop: Padded, step: Padded) -> Padded:
     return c.padded(c.b.arange(c.room(length, 0)).cast(a.dtype) * d + a, [length])
 
 
-def _inside(indices: Value, size: Size, real: Size) -> Value:
+def _inside(c: Context, indices: Value, size: Size, real: Size) -> Value:
     """Indices that are safe to read with. A negative one counts from the real end."""
-    if indices.const is not None and not indices.never_negative:
+    if not c.intervals.never_negative(indices):
         indices = (indices < 0).where(indices.cast(np.int64) + real, indices.cast(np.int64))
     return indices.clip(0, indices.builder.scalar(size - 1).cast(indices.dtype))
 
 
 def _gather(c: Context, x: Padded, indices: Padded) -> Padded:
     axis = c.axis(0, x.value.rank)
-    value = x.value.gather(_inside(indices.value, x.value.size(axis), x.sizes[axis]), axis)
+    value = x.value.gather(_inside(c, indices.value, x.value.size(axis), x.sizes[axis]), axis)
     counts = {a if a < axis else a + indices.value.rank - 1: size for a, size in x.counts.items() if a != axis}
     return Padded(value, {**counts, **{axis + a: size for a, size in indices.counts.items()}})
 
@@ -203,29 +216,45 @@ def _gather(c: Context, x: Padded, indices: Padded) -> Padded:
 def _gather_elements(c: Context, x: Padded, indices: Padded) -> Padded:
     axis = c.axis(0, x.value.rank)
     (value, index), counts = aligned([x, indices], axis)
-    return Padded(c.same_op(value, _inside(index, value.size(axis), x.sizes[axis]))[0], {**counts, **indices.counts})
+    return Padded(c.same_op(value, _inside(c, index, value.size(axis), x.sizes[axis]))[0], {**counts, **indices.counts})
+
+
+def _positions(c: Context, x: Padded, indices: Value, first: int) -> Value:
+    """Index tuples for the axes from `first` on that are safe to use."""
+    axes = slice(first, first + indices.fixed(-1))
+    if not c.intervals.never_negative(indices):
+        indices = (indices < 0).where(indices + c.b.vector(x.sizes[axes]), indices)
+    return indices.clip(0, c.b.vector(x.value.sizes[axes]) - 1)
 
 
 def _gather_nd(c: Context, x: Padded, indices: Padded) -> Padded:
-    depth = indices.value.fixed(-1)
-    if c.node.attrs.get("batch_dims"):
-        raise UnsupportedError("GatherND with batch dimensions is not converted for sizes that depend on the data")
-    index = indices.value.clip(0, c.b.vector(x.value.sizes[:depth]) - 1)
-    counts = {axis - depth + index.rank - 1: size for axis, size in x.counts.items() if axis >= depth}
-    return Padded(x.value.apply("GatherND", index), {**counts, **indices.counts})
+    batch, index = c.node.attrs.get("batch_dims", 0), indices.value
+    for axis in range(batch):
+        index = resized(index, axis, x.value.size(axis))
+    used = batch + index.fixed(-1)
+    counts = {axis - used + index.rank - 1: size for axis, size in x.counts.items() if axis >= used}
+    return Padded(c.same_op(x, _positions(c, x, index, batch))[0], {**counts, **indices.counts})
 
 
 def _scatter(c: Context, x: Padded, indices: Padded, updates: Padded) -> Padded:
     """Padded updates go to one spare row."""
-    is_nd, value = c.node.op == "ScatterND", x.value
-    axis, lead = 0 if is_nd else c.axis(0, value.rank), indices.value.rank - is_nd
-    index, rows = indices.value, updates.value
-    for own in range(updates.value.rank):
-        rows = resized(rows, own, index.size(own) if own < lead else value.size(own - lead + index.fixed(-1)))
-    limits = c.b.vector(value.sizes[: index.fixed(-1)]) if is_nd else c.b.scalar(value.size(axis)).cast(index.dtype)
-    spare = limits * (np.arange(index.fixed(-1)) == 0) if is_nd else limits
-    target = indices.real().where(index.clip(0, limits - 1), spare)
-    (result,) = c.same_op(value.pad_axis(axis, 0, 1), target, rows)
+    value, index, rows = x.value, indices.value, updates.value
+    if c.node.op == "ScatterND":
+        axis, lead, depth = 0, index.rank - 1, index.fixed(-1)
+        sizes, extra = [*index.sizes[:lead], *value.sizes[depth:]], 1
+        spare = c.b.vector([value.size(0), *[0] * (depth - 1)])
+        target = indices.real().where(_positions(c, x, index, 0), spare)
+    else:
+        axis = c.axis(0, value.rank)
+        sizes = [own if a == axis else smaller(own, value.size(a)) for a, own in enumerate(index.sizes)]
+        extra = larger(index.size(axis) - value.size(axis), 1)  # TensorRT wants as much room as there are indices.
+        index = _inside(c, index, value.size(axis), x.sizes[axis])
+        target = indices.real().where(index, c.b.scalar(value.size(axis)).cast(index.dtype))
+        for own, size in enumerate(sizes):
+            target = resized(target, own, size)
+    for own, size in enumerate(sizes):
+        rows = resized(rows, own, size)
+    (result,) = c.same_op(value.pad_axis(axis, 0, extra), target, rows)
     return Padded(result.slice(axis, 0, value.size(axis)), x.counts)
 
 
@@ -242,7 +271,9 @@ def _non_zero(c: Context, x: Padded) -> Padded:
 
 def _compress(c: Context, x: Padded, mask: Padded) -> Padded:
     if "axis" not in c.node.attrs and x.value.rank > 1:
-        raise UnsupportedError("Compress needs an axis")
+        if x.counts:
+            raise UnsupportedError("Compress needs an axis where its input's size depends on the data")
+        x = Padded(x.value.reshape([-1]))
     places, found = true_places(mask.filled(False))
     return _gather(c, x, Padded(places, {0: found}))
 

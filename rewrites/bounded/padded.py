@@ -60,4 +60,6 @@ def true_places(mask: Value) -> tuple[Value, Value]:
 def extreme(x: Value, highest: bool) -> Any:
     if x.is_float:
         return np.inf if highest else -np.inf
-    return np.iinfo(np.int32).max if highest else np.iinfo(np.int32).min
+    if x.dtype == bool:
+        return highest
+    return np.iinfo(x.dtype).max if highest else np.iinfo(x.dtype).min

@@ -39,11 +39,8 @@ def across_lanes(node: Node, args: Sequence[Lanes | Value | None], n: Size) -> l
     """The outputs of `node` for every lane, or None if there is no rule. At least one input differs between lanes."""
     op, attrs, b, rank = node.op, node.attrs, node.y.builder, node.y.rank
     if op in kinds.ELEMENTWISE or op == "MatMul":
-        if (
-            op == "Clip"
-            and any(isinstance(x, Lanes) for x in args[1:])
-            or op == "MatMul"
-            and min(x.rank for x in node.inputs) < 2
+        if (op == "Clip" and any(isinstance(x, Lanes) for x in args[1:])) or (
+            op == "MatMul" and min(x.rank for x in node.inputs) < 2
         ):
             return None
         return [

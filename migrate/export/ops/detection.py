@@ -12,13 +12,13 @@ from rewrites.suppression import suppress_by_class
 
 @lowers(
     "NonMaxSuppression NonMaxSuppressionV2 NonMaxSuppressionV3 NonMaxSuppressionV4 NonMaxSuppressionV5",
-    "The most boxes to keep needs a fixed bound, and sigma must be constant. Soft suppression needs scores of 0 or more.",
+    "The number of boxes to keep needs a fixed bound. Soft suppression needs a constant sigma and no negative scores.",
 )
 def select_boxes(op: Op, boxes: Value, scores: Value, limit: Value, *options: Value) -> list[Value]:
     if (boxes.rank, scores.rank) != (2, 1):
         raise ShapeError("it takes boxes of rank 2 and scores of rank 1")
     overlap = options[0] if options else op.b.constant(op["iou_threshold"], np.float32)
-    least = options[1] if len(options) > 1 else op.b.constant(-np.inf, np.float32)
+    least = options[1] if len(options) > 1 else op.b.constant(np.finfo(np.float32).min)
     sigma = float(options[2].array("sigma")) if len(options) > 2 else 0.0
     results = op.b.ops("SelectBoxes", [boxes, scores, limit, overlap, least], {"sigma": sigma}, 2)
     found = op.b.scalar(results[0].size(0))

@@ -9,6 +9,8 @@ from rewrites.core.values import Value, count, fixed_size
 from rewrites.segments import combine_rows
 
 LIMITS = "The result is padded to its upper bound."
+MOST_COMPARED = 1024
+"""Unique compares every element with every other up to this length, and sorts beyond it."""
 
 
 @lowers("Where", LIMITS)
@@ -36,13 +38,23 @@ def stitch(op: Op, *operands: Value) -> Value:
     return op.b.full([size, *rest], 0, rows.dtype).apply("ScatterND", index.unsqueeze(1), rows)
 
 
-@lowers("Unique UniqueWithCounts", f"{LIMITS} Its memory grows with the square of the length.")
+@lowers("Unique UniqueWithCounts", f"{LIMITS} Where the input has a range of lengths, memory grows with their square.")
 def unique(op: Op, x: Value) -> list[Value]:
-    place, same = op.b.arange(x.size(0)), x.unsqueeze(1).eq(x)
-    first = same.where(place, place.unsqueeze(1)).reduce("Min", 1)
+    n = x.size(0)
+    place = op.b.arange(n).cast(np.int32)
+    if x.sized_by_data or (isinstance(n, int) and n > MOST_COMPARED):
+        ranked, order = x.top_k(n)  # Equal elements stay in their order.
+        starts = place.eq(0) | ~ranked.eq(ranked.gather((place - 1).maximum(0)))
+        heads, run = _true_places(starts), starts.cast(np.int32).cumsum() - 1
+        first = place.apply("ScatterElements", order, order.gather(heads).gather(run).cast(np.int32))
+        lengths = heads.slice(0, 1).pad_axis(0, 0, 1, op.b.scalar(n)).slice(0, 0, heads.size(0)) - heads
+        times = place.apply("ScatterElements", order, lengths.gather(run).cast(np.int32))
+    else:
+        same = x.unsqueeze(1).eq(x) | place.unsqueeze(1).eq(place)  # NaN equals nothing.
+        first, times = same.where(place, place.unsqueeze(1)).reduce("Min", 1), same.cast(np.int32).reduce("Sum", 1)
     kept = _true_places(first.eq(place))
     number = (first.eq(place).cast(np.int32).cumsum() - 1).gather(first)
-    results = [x.gather(kept), number.cast(op.dtype(1)), same.cast(op.dtype(1)).reduce("Sum", 1).gather(kept)]
+    results = [x.gather(kept), number.cast(op.dtype(1)), times.gather(kept).cast(op.dtype(1))]
     return results[: len(op.node.output_types)]
 
 
