@@ -1,4 +1,4 @@
-"""Combine rows that share an index. TensorRT has neither a reducing scatter nor a long sort, so both are built here."""
+"""Combine rows that share an index. TensorRT has no scatter that reduces, so one is built here."""
 
 from __future__ import annotations
 
@@ -7,49 +7,63 @@ from typing import Any
 import numpy as np
 
 from rewrites.core.sizes import product
-from rewrites.core.values import Size, Value
+from rewrites.core.values import Size, Value, fixed_size, larger, smaller
 
-LARGEST_MASK = 1 << 22
-"""Up to this many elements, every row is simply compared with every index."""
-OPEN_BITS = 24
-"""An open number of rows is taken to be below 2**24, and an open number of indices below 2**31."""
+LARGEST_TABLE = 1 << 22
+"""Elements that may be spent on making the work parallel."""
 REDUCTIONS = {"Add": "Sum", "Mul": "Prod", "Max": "Max", "Min": "Min"}
 
 
 def combine_rows(rows: Value, index: Value, size: Size, kind: str, neutral: Any) -> Value:
     """result[i] is `kind` over the rows[j] with index[j] == i, or `neutral`. Indices outside 0..size are dropped."""
-    b, index = rows.builder, index.cast(np.int64)
+    b, index, size = rows.builder, index.cast(np.int64), fixed_size(size)
+    if index.const is not None and isinstance(size, int) and (owners := _owners(index.const, size)) is not None:
+        return rows.pad_axis(0, 0, 1, neutral).gather(owners).reduce(REDUCTIONS[kind], 1)
     work = product([*rows.shape, size]) if isinstance(size, int) else None
-    if isinstance(work, int) and work <= LARGEST_MASK:
+    if isinstance(work, int) and work <= LARGEST_TABLE:
         chosen = b.arange(size).unsqueeze(1).eq(index).unsqueeze(2)
         return chosen.where(rows, neutral).reduce(REDUCTIONS[kind], 1)
-
-    keys = ((index >= 0) & (index < size)).where(index, size).cast(np.int32)
-    order = stable_order(keys, size.bit_length() if isinstance(size, int) else 31)
-    keys, rows, n = keys.gather(order), rows.gather(order), rows.size(0)
-    place = b.arange(n)
-    longest = int(np.unique(keys.const, return_counts=True)[1].max()) if keys.const is not None else n
-    for power in range(
-        (longest - 1).bit_length() if isinstance(longest, int) else OPEN_BITS
-    ):  # A scan within each run.
-        earlier = (place - (1 << power)).maximum(0)
-        in_run = (place >= 1 << power) & keys.gather(earlier).eq(keys)
-        rows = in_run.unsqueeze(1).where(rows.apply(kind, rows.gather(earlier)), rows)
-    is_last = place.eq(n - 1) | ~keys.gather((place + 1).minimum(n - 1)).eq(keys)
-    target = is_last.where(keys.cast(np.int64), size).unsqueeze(1)
-    return b.full([size + 1, rows.size(1)], neutral, rows.dtype).apply("ScatterND", target, rows).slice(0, 0, size)
+    return _in_rounds(rows, index, size, kind, neutral)
 
 
-def stable_order(keys: Value, bits: int) -> Value:
-    """The permutation that sorts a vector of non-negative int32 keys: a radix sort, one bit a pass."""
-    b = keys.builder
-    if keys.const is not None:
-        return b.constant(np.argsort(keys.const, kind="stable"))
-    place = order = b.arange(keys.size(0)).cast(np.int32)
-    for power in range(bits):
-        shifted = keys.gather(order) / (1 << power)
-        bit = shifted - shifted / 2 * 2
-        ones = bit.cumsum()
-        zeros = (1 - bit).reduce("Sum")
-        order = order.apply("ScatterElements", bit.eq(0).where(place - ones, zeros + ones - 1), order)
-    return order
+def _owners(index: np.ndarray, size: int) -> np.ndarray | None:
+    """[size, most]: the rows of each index, filled up with len(index). None where it would be mostly filling."""
+    rows = np.flatnonzero((index >= 0) & (index < size))
+    rows = rows[np.argsort(index[rows], kind="stable")]
+    place = np.arange(len(rows)) - np.searchsorted(index[rows], index[rows])
+    most = int(place.max(initial=0)) + 1
+    if most > 1 and size * most > max(8 * len(index), 1 << 14):
+        return None
+    owners = np.full((size, most), len(index))
+    owners[index[rows], place] = rows
+    return owners
+
+
+def _in_rounds(rows: Value, index: Value, size: Size, kind: str, neutral: Any) -> Value:
+    """Each waiting row writes its number into its slot. The one that stays there is combined, and the others try again.
+
+    Distinct indices take one round. Each index has several slots, so that even a histogram takes few.
+    """
+    b, (n, width) = rows.builder, rows.sizes
+    if any(isinstance(part, Value) and part.from_data for part in (size, width)):
+        lanes: Size = 8
+    else:
+        most = 256 if isinstance(n, Value) and n.from_data else n
+        lanes = larger(smaller(fixed_size(LARGEST_TABLE // larger(size * width, 1)), most), 1)
+    number, slots = b.arange(n), size * lanes
+    slot = ((index >= 0) & (index < size)).where(index * lanes + number % lanes, slots)
+    nobody = b.full([slots + 1], 0, np.int32)
+    ticket, padded = number.cast(np.int32) + 1, rows.pad_axis(0, 1, 0, neutral)
+
+    def one_round(slot: Value) -> tuple[Value, Value]:
+        """Where the rows wait afterwards, and what each slot has gained. Finished rows wait in a spare slot."""
+        winner = nobody.apply("ScatterElements", slot, ticket)
+        return winner.gather(slot).eq(ticket).where(slots, slot), padded.gather(winner.slice(0, 0, slots))
+
+    def step(_: Value, state: list[Value]) -> tuple[Value, list[Value], list[Value]]:
+        waiting, gained = one_round(state[0])
+        return (waiting < slots).any(), [waiting, state[1].apply(kind, gained)], []
+
+    first = one_round(slot)
+    table = b.loop(None, first, step, (first[0] < slots).any())[1]
+    return table.reshape([size, lanes, width]).reduce(REDUCTIONS[kind], 1)

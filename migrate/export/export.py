@@ -61,6 +61,7 @@ def export(model: TfModel, keep_names: bool) -> Exported:
                 (Failure(node.name, node.op, "an engine cannot give strings, lists or complex numbers"),)
             )
     if (failed := merge_failures(traced.values())) is not None:
+        _refuse_wrong_ranks(model)
         raise _unconverted(model, walk, failed)
 
     def find(name: str) -> Value | None:
@@ -68,6 +69,15 @@ def export(model: TfModel, keep_names: bool) -> Exported:
         return value if ref.node in walk.results and isinstance(value := walk.get(ref), Value) else None
 
     return Exported(b, traced, find, _detections(model))
+
+
+def _refuse_wrong_ranks(model: TfModel) -> None:
+    """A rank that only the user vouches for. TensorFlow's kernels abort the process on some wrong ones."""
+    guessed = [spec for spec in model.inputs if spec.declared is None]
+    ranks = {model.placeholders[spec.name]: len(spec.range.min) for spec in guessed}
+    if ranks and (complaint := endpoints.rank_complaint(model.graph_def, ranks)):
+        given = ", ".join(f"{spec.name}={spec.range}" for spec in guessed)
+        raise InputError(f"the model cannot take {given}: {complaint}.", "Give every axis, the batch too.")
 
 
 def _detections(model: TfModel) -> list[str]:

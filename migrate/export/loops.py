@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -12,7 +12,8 @@ from rewrites.core.builder import Builder
 from rewrites.core.errors import UnsupportedError
 from rewrites.core.graph import sorted_nodes
 from rewrites.core.kinds import PRIVATE
-from rewrites.core.values import Scope, Size, Value, fixed_size, larger, smaller
+from rewrites.core.sizes import Dim, product
+from rewrites.core.values import Node, Scope, Size, Value, fixed_size, larger, smaller
 
 State: TypeAlias = list[Any]
 MOST_UNROLLED_NODES = 12_000
@@ -37,6 +38,15 @@ def trace_loop(
     if first.const is not None and not first.const.all():
         return state
     plan = loop.plan(state)
+    while spoilt := [
+        i for i, x in enumerate(plan.following) if isinstance(x, Failed) and not isinstance(state[i], Failed)
+    ]:
+        if isinstance(plan.trips, int):  # Unrolling may yet succeed, as it makes the counters constant.
+            break
+        state = [plan.following[i] if i in spoilt else x for i, x in enumerate(state)]
+        if isinstance(first := condition(state), Failed):
+            return [first] * len(state)
+        plan = loop.plan(state)
     is_short = isinstance(plan.trips, int) and plan.trips * plan.step_nodes <= MOST_UNROLLED_NODES
     is_short = plan.trips == 1 or (is_short and not loop.maps_detections(state, plan))
     if is_short or plan.trips is None:
@@ -113,18 +123,14 @@ class _Loop:
         )
         for term in _parts(test, "And") if isinstance(test, Value) else ():
             node = term.made_by("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
-            low, high = (node.inputs[:: 1 if node.op.startswith("Less") else -1]) if node else (term, term)
-            counters = [
-                i for i, step in plan.steps.items() if step > 0 and low.known is not None and low.known.size == 1
-            ]
-            offsets = {i: gap for i in counters if isinstance(gap := b.dims(low)[0] - scalars[i], int)}
-            if node is None or not offsets or high.scope is scope:
+            if node is None or (found := _counter_test(node, scope, plan.steps, scalars)) is None:
                 plan.other_tests |= term.const is None
                 continue
-            (index, offset), *_ = offsets.items()
-            for bound in _parts(high, "Min"):
-                room = b.scalar(bound) - b.scalar(state[index]) + (node.op.endswith("Equal") - offset)
-                trips = larger(fixed_size((room + (plan.steps[index] - 1)) // plan.steps[index]), 0)
+            index, offset, limit = found
+            direction, stride = (1 if plan.steps[index] > 0 else -1), abs(plan.steps[index])
+            for bound in _parts(limit, "Min" if direction > 0 else "Max"):
+                room = (b.scalar(bound) - b.scalar(state[index]) - offset) * direction + node.op.endswith("Equal")
+                trips = larger(fixed_size((room + (stride - 1)) // stride), 0)
                 if isinstance(trips, Value) and trips.from_data:
                     plan.data_trips = trips if plan.data_trips is None else smaller(plan.data_trips, trips)
                 elif not isinstance(trips, int) or trips < 2**30:  # TensorFlow writes "no limit" as the largest int32.
@@ -161,9 +167,10 @@ class _Loop:
 
     def rolled(self, state: State, plan: _Plan) -> State:
         b = self.b
-        if (failed := merge_failures(plan.following)) is not None:
+        alive = [i for i, x in enumerate(state) if not isinstance(x, Failed)]
+        if (failed := merge_failures(plan.following[i] for i in alive)) is not None:
             return [x if fixed else failed for x, fixed in zip(state, self.fixed, strict=True)]
-        changing = [i for i, x in enumerate(state) if not self.fixed[i] and plan.following[i] is not plan.trial[i]]
+        changing = [i for i in alive if not self.fixed[i] and plan.following[i] is not plan.trial[i]]
         stacked = [i for i in changing if plan.limit is not None and self._is_filled_in_order(state, plan, i)]
         counted = list(plan.steps) if plan.limit is not None and not plan.may_stop_early else []
         carried = [i for i in changing if i not in (*stacked, *counted)]
@@ -177,10 +184,10 @@ class _Loop:
 
         def step(counter: Value, values: list[Value]) -> tuple[Value | None, list[Value], list[Value]]:
             before = restored(values)
-            for i in plan.steps:
+            for i in plan.steps if plan.limit is not None else ():  # Without a count, TensorRT gives no counter.
                 before[i] = state[i] + counter.cast(state[i].dtype) * plan.steps[i]
             after = self.body(before)
-            if (failed := merge_failures(after)) is not None:
+            if (failed := merge_failures(after[i] for i in alive)) is not None:
                 raise UnsupportedError(f"in its body, {failed.failures[0].node!r}: {failed.failures[0].reason}")
             following = [after[i].stack() if isinstance(after[i], TensorList) else after[i] for i in carried]
             results = [after[i].writes[0][1] for i in stacked]
@@ -250,6 +257,20 @@ class _Loop:
                 raise UnsupportedError("the loop fills a list with elements whose size it computes itself")
             start = replace(start, element=sizes)
         return start.stack()
+
+
+def _counter_test(
+    test: Node, scope: Scope, steps: Mapping[int, int], scalars: Mapping[int, Dim]
+) -> tuple[int, int, Value] | None:
+    """If a comparison holds a counter against a limit that it moves towards: (the counter, its offset, the limit)."""
+    low, high = test.inputs[:: 1 if test.op.startswith("Less") else -1]
+    for index, step in steps.items():
+        moving, limit = (low, high) if step > 0 else (high, low)
+        if step and moving.known is not None and moving.known.size == 1 and limit.scope is not scope:
+            offset = moving.known.flat[0] - scalars[index]
+            if isinstance(offset, int) and product(limit.shape) == 1:
+                return index, offset, limit
+    return None
 
 
 def _parts(value: Value, op: str) -> Iterator[Value]:

@@ -32,11 +32,10 @@ from rewrites.core.values import Value
 logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
 
 TRUSTED = frozenset(
-    """Abs Acos Acosh Add AddV2 AdjustContrastv2 AdjustHue AdjustSaturation ArgMax ArgMin Asin Asinh Atan Atanh Ceil Concat
-    ConcatV2 Cos Cosh Cumsum Elu Equal Erf Exp Floor GatherNd Greater GreaterEqual IsInf IsNan LeakyRelu Less LessEqual Log
-    LogSoftmax LogicalAnd LogicalNot LogicalOr MatrixBandPart Maximum Minimum Mul Neg NotEqual Pack Pow Range RealDiv Reciprocal
-    Relu Relu6 Rint Round Rsqrt Selu Sigmoid Sign Sin Sinh Softmax Softsign Split Sqrt Square SquaredDifference Sub Tan Tanh
-    TensorScatterUpdate Tile Transpose Unpack""".split()
+    """Abs Acos Acosh Add AddV2 Asin Asinh Atan Atanh Ceil Concat ConcatV2 Cos Cosh Cumsum Elu Erf Exp
+    Floor GatherNd IsNan LeakyRelu Log LogSoftmax LogicalAnd LogicalNot LogicalOr Maximum Minimum Mul Neg Pack Pow
+    Range RealDiv Reciprocal Relu Relu6 Rint Round Rsqrt Selu Sigmoid Sign Sin Sinh Softmax Softsign Split Sqrt Square
+    SquaredDifference Sub Tan Tanh TensorScatterUpdate Tile Transpose Unpack""".split()
 )
 """The handlers that the differential tests hold against TensorFlow. Others are tried, and only validation vouches for them."""
 NEVER = frozenset(

@@ -33,10 +33,11 @@ class TfReference:
         self._open(*runnable.mend(model.graph_def, runnable.ALWAYS))
 
     def _open(self, graph_def: v1.GraphDef, changes: list[str]) -> None:
-        graph = tf.Graph()
         try:
-            with graph.as_default():
-                tf.import_graph_def(graph_def, name="")
+            try:
+                graph = _imported(graph_def)
+            except ValueError:  # The shape functions of some ops need their input's rank.
+                graph = _imported(self._with_ranks(graph_def))
             self._session = session(graph)
             self._session.run([op for op in graph.get_operations() if op.type in TABLE_FILLERS])
         except (ValueError, tf.errors.OpError) as error:
@@ -45,6 +46,14 @@ class TfReference:
                 "Cut around that node with --input and --output.",
             ) from error
         self._changes = changes
+
+    def _with_ranks(self, graph_def: v1.GraphDef) -> v1.GraphDef:
+        ranks = {self.model.placeholders[s.name]: len(s.given.min) for s in self.model.inputs if s.given is not None}
+        copy = v1.GraphDef.FromString(graph_def.SerializeToString())
+        for node in copy.node:
+            if node.name in ranks:
+                node.attr["shape"].shape.CopyFrom(tf.TensorShape([None] * ranks[node.name]).as_proto())
+        return copy
 
     def run(self, feed: Tensors, inner: Sequence[str] = (), jitter: int | None = None) -> Tensors:
         fed = {f"{self.model.placeholders[name]}:0": value for name, value in feed.items()}
@@ -104,6 +113,12 @@ class TfReference:
                 raise ConversionError(
                     f"freezing changed the model's values: {found.describe()}", "Export it as a frozen graph yourself."
                 )
+
+
+def _imported(graph_def: v1.GraphDef) -> tf.Graph:
+    with tf.Graph().as_default() as graph:
+        tf.import_graph_def(graph_def, name="")
+    return graph
 
 
 def _plain(value: Any) -> np.ndarray:

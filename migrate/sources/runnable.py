@@ -78,9 +78,16 @@ def _retired_batch_norm(graph: TfGraph, node: TfNode, patch: Patch) -> str | Non
     return "the retired BatchNormWithGlobalNormalization is written out"
 
 
+def _retired_top_k(graph: TfGraph, node: TfNode, patch: Patch) -> str | None:
+    if node.op != "TopK":
+        return None
+    patch.add("TopKV2", node.inputs[0], patch.constant(node.attrs["k"]))
+    return "the retired TopK is TopKV2"
+
+
 CHANNELS_FIRST_DATA = {
     **dict.fromkeys(
-        "Conv2D Conv3D DepthwiseConv2dNative MaxPool AvgPool MaxPool3D AvgPool3D DepthToSpace SpaceToDepth".split(), 0
+        "Conv2D Conv3D DepthwiseConv2dNative MaxPool MaxPoolV2 AvgPool MaxPool3D AvgPool3D DepthToSpace SpaceToDepth".split(), 0
     ),
     **dict.fromkeys("Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput".split(), 2),
 }
@@ -94,8 +101,8 @@ def _channels_last(graph: TfGraph, node: TfNode, patch: Patch) -> str | None:
     inputs: list[Any] = list(node.inputs)
     data = CHANNELS_FIRST_DATA[node.op]
     inputs[data] = patch.add("Transpose", inputs[data], patch.constant(order))
-    if data:
-        inputs[0] = patch.add("Gather", inputs[0], patch.constant(order))
+    for index in (0,) if data else (1, 2) if node.op == "MaxPoolV2" else ():  # These have an element for each axis.
+        inputs[index] = patch.add("Gather", inputs[index], patch.constant(order))
         del patch.nodes[-1].attr["T"]
         patch.nodes[-1].attr["Tparams"].type = patch.nodes[-1].attr["Tindices"].type = tf.int32.as_datatype_enum
     result = patch.add(node.op, *inputs, like=True)
@@ -147,5 +154,5 @@ def _plain_conv3d(graph: TfGraph, node: TfNode, patch: Patch) -> str | None:
     return "3-D convolutions have their groups and dilations written into the kernel"
 
 
-ALWAYS: tuple[Mend, ...] = (_empty_range, _retired_batch_norm)
+ALWAYS: tuple[Mend, ...] = (_empty_range, _retired_batch_norm, _retired_top_k)
 ON_FAILURE: tuple[Mend, ...] = (_channels_last, _plain_conv3d)

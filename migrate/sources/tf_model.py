@@ -8,19 +8,12 @@ import numpy as np
 
 from migrate.options import Options
 from migrate.report.journal import Journal
+from migrate.sources import earlier
 from migrate.sources.graph import Ref, TfGraph
 from migrate.sources.model import Exported, Input, Reference
 from migrate.sources.reference import TfReference
 from migrate.sources.source import Source
 from migrate.sources.tensorflow import v1
-
-SQUASHING = frozenset(
-    "Softmax LogSoftmax Sigmoid Tanh ArgMax ArgMin Relu Relu6 Greater GreaterEqual Less LessEqual Round Floor Sign "
-    "ClipByValue Minimum Maximum TopKV2 Cast".split()
-)
-REARRANGING = frozenset(
-    "Identity Reshape Squeeze ExpandDims Transpose StridedSlice Slice ResizeNearestNeighbor ResizeBilinear StopGradient".split()
-)
 
 
 class TfModel:
@@ -60,9 +53,4 @@ class TfModel:
         return TfReference(self)
 
     def earlier(self, output: str) -> list[str]:
-        ref, found = self.results[output], []
-        while (node := self.graph.nodes[ref.node]).op in SQUASHING | REARRANGING:
-            ref = next((r for r in node.inputs if self.graph.source_of(r).op != "Const"), node.inputs[0])
-            if node.op in SQUASHING and self.graph.dtype(ref).is_floating:
-                found = [str(ref)]
-        return [name for name in found if self.graph.source_of(Ref.parse(name)).op not in ("Placeholder", "Const")]
+        return earlier.in_tensorflow(self.graph, self.results[output])

@@ -190,17 +190,34 @@ class Builder:
         `step(counter, state)` gives (whether to go on or None, the next state, the results to stack).
         """
         outer = self.scope
-        scope = Scope(outer, outer.depth + 1)
-        counter, going = self.variable(np.int64, (), scope), self.variable(bool, (), scope)
-        counter.known = np.array(self.unknown(), object)
-        carried = [self.variable(value.dtype, value.shape, scope) for value in state]
-        for inner, first in zip(carried, state, strict=True):
-            inner.from_data, inner.sized_by_data = True, first.sized_by_data
-        counter.from_data = True
-        with self.inside(scope):
-            go_on, following, stacked = step(counter, carried)
-        for before, after in zip(carried, following, strict=True):
-            changes = (a - b for a, b in zip(before.shape, after.shape, strict=True))
+        steps_vary = trips is None or (isinstance(trips, Value) and trips.from_data)
+        loose: set[tuple[int, int]] = set()  # (entry, axis) where the data changes the size of the state
+
+        def shape(entry: int) -> Shape:
+            return tuple(self.unknown() if (entry, a) in loose else size for a, size in enumerate(state[entry].shape))
+
+        while True:
+            scope = Scope(outer, outer.depth + 1)
+            counter, going = self.variable(np.int64, (), scope), self.variable(bool, (), scope)
+            counter.known, counter.from_data = np.array(self.unknown(), object), True
+            carried = [self.variable(value.dtype, shape(entry), scope) for entry, value in enumerate(state)]
+            for inner, first in zip(carried, state, strict=True):
+                inner.from_data, inner.sized_by_data = True, first.sized_by_data or inner.shape != first.shape
+            with self.inside(scope):
+                go_on, following, stacked = step(counter, carried)
+            changed = {
+                (entry, axis)
+                for entry, (before, after) in enumerate(zip(carried, following, strict=True))
+                for axis, (a, b) in enumerate(zip(before.shape, after.shape, strict=False))
+                if a != b and (after.sized_by_data or (steps_vary and isinstance(b - a, int)))
+            }
+            if changed <= loose:
+                break
+            loose |= changed  # The step took those sizes for granted, so it is traced again.
+        for entry, (before, after) in enumerate(zip(carried, following, strict=True)):
+            changes = (
+                a - b for i, (a, b) in enumerate(zip(before.shape, after.shape, strict=True)) if (entry, i) not in loose
+            )
             if before.rank != after.rank or any(isinstance(change, int) and change for change in changes):
                 raise UnsupportedError("the state of a loop changes its shape, and the number of steps is not fixed")
         results = [going if go_on is None else go_on, *following, *stacked]
@@ -208,14 +225,14 @@ class Builder:
         body = gs.Graph(name=f"body#{next(self._numbers)}", inputs=[counter, going, *carried], outputs=ends)
         limit = None if trips is None else self.scalar(trips)
         length = self.unknown() if limit is None or go_on is not None else self.dims(limit)[0]
-        typed = [(v.dtype, v.shape) for v in state] + [(v.dtype, (length, *v.shape)) for v in stacked]
+        typed = [(v.dtype, shape(i)) for i, v in enumerate(state)] + [(v.dtype, (length, *v.shape)) for v in stacked]
         node = self.add_node(
             "Loop", [limit, self.constant(True) if start is None else start, *state], {"body": body}, typed, outer
         )
         for index, value in enumerate(node.outputs):
             value.from_data = True
             ragged = index >= len(state) and (limit is None or limit.from_data or go_on is not None)
-            value.sized_by_data = ragged or results[1 + index].sized_by_data
+            value.sized_by_data = ragged or results[1 + index].sized_by_data or any(i == index for i, _ in loose)
         return list(node.outputs)
 
     @contextmanager

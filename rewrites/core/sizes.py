@@ -81,6 +81,11 @@ def never_negative(size: Dim) -> bool:
     return all(factor >= 0 and not any(n[0] == "?" for n in names) for names, factor in _terms(size).items())
 
 
+def may_be_empty(size: Dim) -> bool:
+    """Inputs are never empty, so a size is 0 only as a number or by way of a slice."""
+    return size == 0 or any(name.startswith(("slice_", "min_", "max_")) for names in _terms(size) for name in names)
+
+
 def exact_quotient(a: Dim, b: Dim) -> Dim | None:
     """a / b where b is a single term that divides every term of a."""
     (names, factor), *others = _terms(b).items()

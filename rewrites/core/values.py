@@ -12,7 +12,7 @@ import onnx_graphsurgeon as gs
 from numpy.typing import DTypeLike
 
 from rewrites.core.errors import UnsupportedError
-from rewrites.core.sizes import Shape, is_static, never_negative
+from rewrites.core.sizes import Shape, is_static, may_be_empty, never_negative
 
 if TYPE_CHECKING:
     from rewrites.core.builder import Builder
@@ -224,7 +224,7 @@ class Value:
         """As NumPy's: a 0 is a size of 0."""
         target = self.builder.vector(sizes)
         elements = target.const if target.const is not None else target.known
-        if elements is not None and 0 in elements.tolist():
+        if elements is not None and any(map(may_be_empty, elements.tolist())):
             return self.apply("Reshape", target, allowzero=1)
         return self.apply("Reshape", target)
 

@@ -15,6 +15,14 @@ def select(op: Op, condition: Value, chosen: Value, otherwise: Value) -> Value:
     return condition.where(chosen, otherwise)
 
 
+@lowers("Less LessEqual Greater GreaterEqual Equal NotEqual")
+def compare(op: Op, a: Value, b: Value) -> Value:
+    """tf2onnx compares integers as floats, which loses those above 2**24 and hides a loop's count."""
+    if op.type == "NotEqual":
+        return ~a.eq(b)
+    return a.eq(b) if op.type == "Equal" else a.apply(op.type.replace("Equal", "OrEqual"), b)
+
+
 @lowers("BiasAdd BiasAddV1")
 def bias_add(op: Op, x: Value, bias: Value) -> Value:
     return x + (bias.along(1, x.rank) if op.get("data_format", "").startswith("NC") and x.rank > 2 else bias)
@@ -54,12 +62,16 @@ def zero_if_second_is_zero(op: Op, a: Value, b: Value) -> Value:
 @lowers("Xdivy Xlogy Xlog1py")
 def zero_if_first_is_zero(op: Op, a: Value, b: Value) -> Value:
     return a.eq(0).where(
-        0, a / b if op.type == "Xdivy" else a * (b.apply("Log") if op.type == "Xlogy" else log1p(op, b))
+        0, a / b if op.type == "Xdivy" else a * (b.apply("Log") if op.type == "Xlogy" else log_of_one_plus(b))
     )
 
 
 @lowers("Log1p")
 def log1p(op: Op, x: Value) -> Value:
+    return log_of_one_plus(x)
+
+
+def log_of_one_plus(x: Value) -> Value:
     """1 + x loses a small x, so a series takes over there."""
     return (abs(x) < 0.01).where(x * (1 - x * (0.5 - x * (1 / 3))), (x + 1).apply("Log"))
 
@@ -69,19 +81,10 @@ def expm1(op: Op, x: Value) -> Value:
     return (abs(x) < 0.01).where(x * (1 + x * (0.5 + x * (1 / 6))), x.apply("Exp") - 1)
 
 
-@lowers("Erfc", "Computed as 1 - erf, so results below 1e-7 become 0.")
-def erfc(op: Op, x: Value) -> Value:
-    return 1 - x.apply("Erf")
-
-
 @lowers("Softplus")
 def softplus(op: Op, x: Value) -> Value:
     """TensorRT's Softplus takes the exponential of large inputs as it is."""
-    return (
-        x.minimum(10).apply("Softplus").maximum(x)
-        if x.dtype == np.float16
-        else x.minimum(20).apply("Softplus").maximum(x)
-    )
+    return x.minimum(10 if x.dtype == np.float16 else 20).apply("Softplus").maximum(x)
 
 
 @lowers("Inv")
@@ -89,9 +92,9 @@ def reciprocal(op: Op, x: Value) -> Value:
     return 1 / x
 
 
-@lowers("IsFinite")
+@lowers("IsFinite IsInf")
 def is_finite(op: Op, x: Value) -> Value:
-    return abs(x) < np.inf
+    return abs(x) < np.inf if op.type == "IsFinite" else abs(x).eq(np.inf)
 
 
 @lowers("ApproximateEqual")
@@ -108,12 +111,6 @@ def clip(op: Op, x: Value, low: Value, high: Value) -> Value:
 def atan2(op: Op, y: Value, x: Value) -> Value:
     angle = x.eq(0).where(y.apply("Sign") * (np.pi / 2), (y / x).apply("Atan"))
     return (x < 0).where((y < 0).where(angle - np.pi, angle + np.pi), angle)
-
-
-@lowers("LeftShift RightShift", "The shift must be constant.")
-def shift(op: Op, x: Value, places: Value) -> Value:
-    powers = np.left_shift(1, places.array("the shift").astype(np.int64))
-    return (x.cast(np.int64) * powers if op.type == "LeftShift" else x.cast(np.int64) // powers).cast(x.dtype)
 
 
 @lowers("LinSpace")

@@ -68,6 +68,17 @@ def fill(op: Op, shape: Value, value: Value) -> Value:
     return value.expand(shape.items())
 
 
+@lowers("Empty", cheap=True)
+def empty(op: Op, shape: Value) -> Value:
+    return op.b.full(shape.items(), 0, op.dtype())
+
+
+@lowers("ConjugateTranspose", "The order must be constant.", any_input=True)
+def conjugate_transpose(op: Op, x: Value | Complex, order: Value) -> Value | Complex:
+    axes = order.ints("the order of the axes")
+    return x.transpose(axes) if isinstance(x, Value) else Complex(x.real.transpose(axes), -x.imag.transpose(axes))
+
+
 @lowers("ZerosLike OnesLike", cheap=True)
 def filled_like(op: Op, x: Value) -> Value:
     return op.b.full(x.sizes, op.type == "OnesLike", x.dtype)

@@ -30,6 +30,17 @@ def on_complex(node: TfNode, inputs: list[Any], convert: Callable[[TfNode, list[
         a, b = inputs
         norm = b.real * b.real + b.imag * b.imag
         return [_times(a, Complex(b.real / norm, -b.imag / norm))]
+    if node.op == "Square":
+        return [_times(inputs[0], inputs[0])]
+    if node.op in ("MatMul", "BatchMatMul", "BatchMatMulV2"):
+        flags = ("transpose_a", "transpose_b") if node.op == "MatMul" else ("adj_x", "adj_y")
+        a, b = (
+            Complex(z.real.move_axis(-1, -2), z.imag.move_axis(-1, -2) * (1 if node.op == "MatMul" else -1))
+            if node.attrs[flag]
+            else z
+            for z, flag in zip(inputs, flags, strict=True)
+        )
+        return [Complex(a.real @ b.real - a.imag @ b.imag, a.real @ b.imag + a.imag @ b.real)]
     if node.op == "Exp":
         size, angle = inputs[0].real.apply("Exp"), inputs[0].imag
         return [Complex(size * angle.apply("Cos"), size * angle.apply("Sin"))]
@@ -97,9 +108,9 @@ def _transform(z: Value | Complex, axis: int, points: int, inverse: bool, kept: 
 LIMITS = f"A fixed length of up to {LONGEST_TRANSFORM}."
 
 
-@lowers("FFT IFFT FFT2D IFFT2D", LIMITS, any_input=True)
+@lowers("FFT IFFT FFT2D IFFT2D FFT3D IFFT3D", LIMITS, any_input=True)
 def transform(op: Op, z: Complex) -> Complex:
-    for axis in (-1, -2) if op.type.endswith("2D") else (-1,):
+    for axis in range(-int(op.type[-2]) if op.type.endswith("D") else -1, 0):
         z = _transform(z, axis, _length(z, axis), op.type.startswith("I"))
     return z
 

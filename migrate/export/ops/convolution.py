@@ -11,6 +11,8 @@ from migrate.export.windows import Layout, onnx_pads, padding
 from rewrites.core.errors import ShapeError
 from rewrites.core.values import Value, fixed_size, larger
 
+ONE_IMAGE = "Only a batch of one can be proven: TensorFlow's kernel is wrong for the later images."
+
 
 def _kernel(op: Op, w: Value) -> Value:
     """[spatial..., in, out] as ONNX's [out, in, spatial...]. A depthwise kernel's two last axes make up its outputs."""
@@ -43,12 +45,12 @@ def convolve(op: Op, x: Value, w: Value) -> Value:
     return layout.leave(x.apply("Conv", w, kernel_shape=list(w.shape[2:]), **attrs))
 
 
-@lowers("FusedPadConv2D")
+@lowers("FusedPadConv2D", ONE_IMAGE)
 def pad_and_convolve(op: Op, x: Value, amounts: Value, w: Value) -> Value:
     return convolve(op, mirrored(x, pairs(amounts), op["mode"]), w)
 
 
-@lowers("FusedResizeAndPadConv2D")
+@lowers("FusedResizeAndPadConv2D", ONE_IMAGE)
 def resize_pad_and_convolve(op: Op, x: Value, size: Value, amounts: Value, w: Value) -> Value:
     return pad_and_convolve(op, resize_bilinear(op, x, size), amounts, w)
 

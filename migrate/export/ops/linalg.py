@@ -70,23 +70,28 @@ def _contracted(a: Value, left: str, b: Value, right: str, result: str) -> tuple
     return product.reshape(sizes), "".join((*shared, *rows, *columns))
 
 
-def _eliminate(matrix: Value, right: Value | None) -> tuple[Value, Value]:
-    """Gauss-Jordan elimination with row pivoting, as (the solution for `right`, the determinant)."""
+def _small_size(matrix: Value) -> int:
     n = matrix.fixed(-1, "the size of the matrices")
     if n > LARGEST_ELIMINATED:
         raise UnsupportedError(f"matrices above {LARGEST_ELIMINATED} x {LARGEST_ELIMINATED} are not converted")
+    return n
+
+
+def _eliminate(matrix: Value, right: Value | None) -> tuple[Value, Value]:
+    """Gauss-Jordan elimination with row pivoting, as (the solution for `right`, the factors of the determinant)."""
+    n = _small_size(matrix)
     b, rows = matrix.builder, matrix.builder.constant(np.arange(n)[:, None])
     table = matrix if right is None else b.concat([matrix, right], -1)
-    determinant = matrix.like(1)
+    factors = []
     for k in range(n):
         chosen = (rows >= k).where(abs(table.slice(-1, k, k + 1)), -1).apply("ArgMax", axis=-2, keepdims=1)
         pivot_row = rows.eq(chosen).where(table, 0).reduce("Sum", -2, True)
         table = rows.eq(chosen).where(table.slice(-2, k, k + 1), table)
         pivot = pivot_row.slice(-1, k, k + 1)
-        determinant = determinant * chosen.eq(k).where(pivot, -pivot)
+        factors.append(chosen.eq(k).where(pivot, -pivot))
         pivot_row = pivot_row / pivot.eq(0).where(1, pivot)
         table = rows.eq(k).where(pivot_row, table - table.slice(-1, k, k + 1) * pivot_row)
-    return table.slice(-1, n), determinant.squeeze(-1, -2)
+    return table.slice(-1, n), b.concat(factors, -1).squeeze(-2)
 
 
 @lowers(
@@ -100,7 +105,51 @@ def solve(op: Op, matrix: Value, right: Value | None = None) -> Value:
 
 @lowers("MatrixDeterminant", f"Up to {LARGEST_ELIMINATED} x {LARGEST_ELIMINATED}.")
 def determinant(op: Op, matrix: Value) -> Value:
-    return _eliminate(matrix, None)[1]
+    return _eliminate(matrix, None)[1].reduce("Prod", -1)
+
+
+@lowers("LogMatrixDeterminant", f"Up to {LARGEST_ELIMINATED} x {LARGEST_ELIMINATED}.")
+def log_determinant(op: Op, matrix: Value) -> list[Value]:
+    pivots = _eliminate(matrix, None)[1]
+    return [pivots.apply("Sign").reduce("Prod", -1), abs(pivots).apply("Log").reduce("Sum", -1)]
+
+
+@lowers("MatrixTriangularSolve", f"Up to {LARGEST_ELIMINATED} x {LARGEST_ELIMINATED}.")
+def solve_triangular(op: Op, matrix: Value, right: Value) -> Value:
+    kept = np.tri(_small_size(matrix), dtype=bool)
+    matrix = op.b.constant(kept if op["lower"] else kept.T).where(matrix, 0)
+    batch = (matrix.slice(-1, 0, 1) + right.slice(-1, 0, 1)).sizes[:-1]
+    return solve(op, *(x.expand([*batch, x.size(-1)]) for x in (matrix, right)))
+
+
+@lowers("Cholesky", f"Up to {LARGEST_ELIMINATED} x {LARGEST_ELIMINATED}.")
+def cholesky(op: Op, matrix: Value) -> Value:
+    n, columns = _small_size(matrix), []
+    for k in range(n):
+        column = op.b.constant(np.arange(n)[:, None] >= k).where(matrix.slice(-1, k, k + 1), 0)
+        columns.append(column / column.slice(-2, k, k + 1).apply("Sqrt"))
+        matrix = matrix - columns[-1] * columns[-1].move_axis(-1, -2)
+    return op.b.concat(columns, -1)
+
+
+@lowers("Diag")
+def from_tensor_diagonal(op: Op, x: Value) -> Value:
+    place = op.b.arange(count(x.sizes))
+    return place.unsqueeze(1).eq(place).where(x.reshape([-1]), 0).reshape(x.sizes * 2)
+
+
+@lowers("DiagPart")
+def take_tensor_diagonal(op: Op, x: Value) -> Value:
+    half = x.sizes[: x.rank // 2]
+    return x.reshape([-1]).gather(op.b.arange(count(half)) * (count(half) + 1)).reshape(half)
+
+
+@lowers("MatrixBandPart")
+def band(op: Op, x: Value, below: Value, above: Value) -> Value:
+    """tf2onnx multiplies by a mask, which lets NaN and infinity through."""
+    offset = op.b.arange(x.size(-1)) - op.b.arange(x.size(-2)).unsqueeze(1)
+    below, above = below.cast(np.int64), above.cast(np.int64)
+    return (((below < 0) | (-offset <= below)) & ((above < 0) | (offset <= above))).where(x, 0)
 
 
 def _one_diagonal(k: Value | None) -> int:

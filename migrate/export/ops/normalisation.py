@@ -61,3 +61,12 @@ def local_response_norm(op: Op, x: Value) -> Value:
     else:
         total = squares @ (abs(np.subtract.outer(np.arange(channels), np.arange(channels))) <= radius)
     return x * (total * op["alpha"] + op["bias"]).apply("Pow", x.like(-op["beta"]))
+
+
+@lowers("SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits")
+def cross_entropy(op: Op, logits: Value, labels: Value) -> list[Value]:
+    logs = logits.apply("LogSoftmax", axis=1)
+    if labels.is_float:
+        return [-(labels * logs).reduce("Sum", 1), logs.apply("Exp") - labels]
+    chosen = labels.cast(np.int64).unsqueeze(1).eq(op.b.arange(logits.size(1)))
+    return [-chosen.where(logs, 0).reduce("Sum", 1), logs.apply("Exp") - chosen.cast(logs.dtype)]

@@ -13,7 +13,7 @@ from rewrites.core.errors import UnsupportedError
 from rewrites.core.values import Value, count
 
 
-def _lowest(x: Value) -> Any:
+def lowest(x: Value) -> Any:
     return np.finfo(x.dtype).min if x.is_float else np.iinfo(x.dtype).min
 
 
@@ -29,7 +29,7 @@ def pooled(op: Op, layout: Layout, x: Value, window: list[int], steps: list[int]
     if max(*window[:2], *steps[:2]) > 1 or not x.is_float:  # Across channels, as in maxout, or on integers.
         if not is_max:
             raise UnsupportedError("only floats are averaged, and only across space")
-        x = x.pad(padding(op, layout, x.sizes, window, steps), _lowest(x))
+        x = x.pad(padding(op, layout, x.sizes, window, steps), lowest(x))
         for axis in range(x.rank):
             first, *others = taps(x, [axis], [window[axis]], [steps[axis]], [1])
             x = first.apply("Max", *others)
@@ -44,7 +44,7 @@ def pooled(op: Op, layout: Layout, x: Value, window: list[int], steps: list[int]
         return x.apply(kind, auto_pad="SAME_UPPER", **attrs)
     around = [(0, 0), (0, 0), *amounts]
     if is_max:
-        return x.pad(around, _lowest(x)).apply(kind, **attrs)
+        return x.pad(around, lowest(x)).apply(kind, **attrs)
     return x.pad(around).apply(kind, **attrs) / op.b.full([1, 1, *x.sizes[2:]], 1, x.dtype).pad(around).apply(
         kind, **attrs
     )
@@ -58,7 +58,7 @@ def pool_with_indices(op: Op, x: Value) -> list[Value]:
     best = layout.leave(pooled(op, layout, layout.enter(x), [1, 1, *kernel], [1, 1, *strides]))
     (n, h, w, c), amounts = x.sizes, padding(op, layout, x.sizes[1:3], kernel, strides)
     candidates = list(
-        taps(x.pad([(0, 0), *amounts, (0, 0)], -np.inf if x.is_float else _lowest(x)), (1, 2), kernel, strides, (1, 1))
+        taps(x.pad([(0, 0), *amounts, (0, 0)], -np.inf if x.is_float else lowest(x)), (1, 2), kernel, strides, (1, 1))
     )
     offset = op.b.scalar(0)
     for place, tap in reversed(list(enumerate(candidates))):
@@ -84,7 +84,7 @@ def dilate(op: Op, x: Value, w: Value) -> Value:
         tap + rows.gather(i)
         for i, tap in enumerate(_window_taps(op, x, [w.fixed(0), w.fixed(1)], op["rates"][1:3], -np.inf))
     ]
-    return sums[0].apply("Max", *sums[1:]).maximum(_lowest(x))
+    return sums[0].apply("Max", *sums[1:]).maximum(lowest(x))
 
 
 @lowers("ExtractImagePatches ExtractVolumePatches")

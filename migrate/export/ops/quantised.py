@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,10 @@ import numpy as np
 from migrate.export.ops.convolution import convolve
 from migrate.export.ops.linalg import matmul
 from migrate.export.ops.pooling import pooled
+from migrate.export.ops.resize import pixel_ratio
 from migrate.export.registry import Op, carrier, lowers
 from migrate.export.windows import Layout
+from migrate.sources.tensorflow import session, tf, v1
 from rewrites.core.values import Value
 
 
@@ -48,13 +51,13 @@ def _symmetric_scale(low: Value, high: Value, first: int, last: int) -> Value:
     return sides[0].minimum(sides[1])
 
 
-@lowers("QuantizeAndDequantizeV2 QuantizeAndDequantizeV3 QuantizeAndDequantizeV4")
-def quantise_and_back(op: Op, x: Value, low: Value, high: Value, bits: Value | None = None) -> Value:
-    width = op["num_bits"] if bits is None else bits.ints("the number of bits")[0]
-    first, last = (
-        (-(1 << width - 1) + op["narrow_range"], (1 << width - 1) - 1) if op["signed_input"] else (0, (1 << width) - 1)
-    )
-    others = [axis for axis in range(x.rank) if axis != op["axis"]]
+@lowers("QuantizeAndDequantize QuantizeAndDequantizeV2 QuantizeAndDequantizeV3 QuantizeAndDequantizeV4")
+def quantise_and_back(op: Op, x: Value, *operands: Value) -> Value:
+    low, high, *bits = operands or (x.like(op["input_min"]), x.like(op["input_max"]))
+    width = bits[0].ints("the number of bits")[0] if bits else op["num_bits"]
+    half = 1 << width - 1
+    first, last = (op.get("narrow_range", 0) - half, half - 1) if op["signed_input"] else (0, 2 * half - 1)
+    others = [axis for axis in range(x.rank) if axis != op.get("axis")]
     low, high = (
         _on_axis(op, x, low, high)
         if op["range_given"]
@@ -77,10 +80,19 @@ def _to_float(codes: Value, low: Value, high: Value) -> Value:
     return codes.cast(np.float32) * step + (start - step * float(_limits(codes.dtype)[0]))
 
 
-def _to_codes(x: Value, low: Value, high: Value, dtype: np.dtype[Any], clamp: bool = True) -> Value:
+def _to_codes(
+    x: Value, low: Value, high: Value, dtype: np.dtype[Any], clamp: bool = True, double: bool = False
+) -> Value:
+    """A range's start is often half a step from zero, so it matters whether TensorFlow's kernel works in `double`."""
     first, last = _limits(dtype)
     scale = high.eq(low).where(0, float(last - first) / (high - low))
-    codes = _round(x * scale) - (_round(low * scale) - float(first))
+    start = _round(low * scale)
+    if double and (width := high - low).const is not None and width.const.all():
+        levels = float(last - first + 1)
+        start = _round(low.cast(np.float64) * (levels / (width.cast(np.float64) * (levels / (levels - 1))))).cast(
+            x.dtype
+        )
+    codes = _round(x * scale) - (start - float(first))
     return codes.clip(first, min(last, 2**31 - 128)) if clamp else codes
 
 
@@ -95,14 +107,27 @@ def dequantise(op: Op, codes: Value, low: Value, high: Value) -> Value:
     return codes.cast(np.float32) * step
 
 
-@lowers("QuantizeV2", cheap=True)
+@functools.cache
+def _runs_on_onednn() -> bool:
+    """Its kernels, the default on x86, round differently: here the gap to the range's start, and not both ends of it."""
+    with tf.Graph().as_default() as graph:
+        x = v1.placeholder(tf.float32)
+        codes = tf.raw_ops.QuantizeV2(input=x, min_range=-0.4, max_range=254.6, T=tf.quint8, mode="MIN_FIRST").output
+    with session(graph) as running:
+        return bool(running.run(codes, {x: [0.4]}).view(np.uint8)[0] == 1)
+
+
+@lowers("QuantizeV2", "MIN_FIRST rounds as the installed TensorFlow does, with or without oneDNN.", cheap=True)
 def quantise(op: Op, x: Value, given_low: Value, given_high: Value) -> list[Value]:
     (first, last), dtype = _limits(op["T"]), op.dtype()
     low, high = _on_axis(op, x, given_low, given_high)
     least = abs(low).maximum(abs(high)).maximum(1) * op["ensure_minimum_range"]
     low = low.minimum(0)
     high = high.maximum(low + least).maximum(0)
-    if op["mode"] == "MIN_FIRST":
+    is_plain = dtype == np.uint8 and op["axis"] == -1 and not op["narrow_range"] and x.const is None
+    if op["mode"] == "MIN_FIRST" and is_plain and _runs_on_onednn():
+        codes = ((x - low) * (255 / (high - low))).apply("Round").clip(0, 255)
+    elif op["mode"] == "MIN_FIRST":
         codes = _to_codes(x, low, high, dtype)
     elif op["mode"] == "MIN_COMBINED":
         codes = _round((x.clip(low, high) - low) * (float(last - first) / (high - low)) + float(first))
@@ -116,7 +141,7 @@ def quantise(op: Op, x: Value, given_low: Value, given_high: Value) -> list[Valu
 
 
 def _centred(codes: Value, low: Value, high: Value) -> Value:
-    return codes.cast(np.float32) - _to_codes(low.like(0), low, high, codes.dtype, clamp=False)
+    return codes.cast(np.float32) - _to_codes(low.like(0), low, high, codes.dtype, clamp=False, double=True)
 
 
 class _FloatOp(Op):
@@ -175,7 +200,8 @@ def requantise(op: Op, codes: Value, low: Value, high: Value, *wanted: Value) ->
 @lowers("QuantizedRelu QuantizedRelu6", cheap=True)
 def relu(op: Op, codes: Value, low: Value, high: Value) -> list[Value]:
     zero, six = (
-        _to_codes(low.like(level), low.reshape([]), high.reshape([]), codes.dtype).cast(np.int32) for level in (0, 6)
+        _to_codes(low.like(level), low.reshape([]), high.reshape([]), codes.dtype, double=True).cast(np.int32)
+        for level in (0, 6)
     )
     y = codes.cast(np.int32).maximum(zero)
     return [(y.minimum(six) if op.type.endswith("6") else y).cast(op.dtype()), low, high]
@@ -187,8 +213,21 @@ def pool(op: Op, codes: Value, low: Value, high: Value) -> list[Value]:
     y = pooled(
         op, layout, layout.enter(codes.cast(np.float32)), layout.listed(op["ksize"]), layout.listed(op["strides"])
     )
-    margin = 0.25 / int(np.prod(op["ksize"]))  # TensorFlow's average is an integer division.
-    return [layout.leave(y + margin).apply("Floor").cast(op.dtype()), low, high]
+    margin = 0.25 / int(np.prod(op["ksize"]))  # Without oneDNN, the average is an integer division.
+    y = (y * 1024).apply("Round") / 1024 if _runs_on_onednn() else y + margin
+    return [layout.leave(y).apply("Round" if _runs_on_onednn() else "Floor").cast(op.dtype()), low, high]
+
+
+@lowers("QuantizedResizeBilinear", "Eight-bit codes.", cheap=True)
+def resize(op: Op, codes: Value, size: Value, low: Value, high: Value) -> list[Value]:
+    """In TensorFlow's fixed point, with seven bits after the point."""
+    y, centres = codes.cast(np.int32), 0.5 * op["half_pixel_centers"]
+    for axis, new in reversed(list(enumerate(size.items(), 1))):
+        source = (op.b.arange(new).cast(np.float32) + centres) * pixel_ratio(op, y.size(axis), new) - centres
+        share = ((source - source.apply("Floor")) * 128).cast(np.int32).along(axis, 4)
+        a, b = (y.gather(source.apply(end).cast(np.int64).clip(0, y.size(axis) - 1), axis) for end in ("Floor", "Ceil"))
+        y = a * 128 + (b - a) * share if axis == 2 else a + (b - a) * share / 128
+    return [((y + 64) / 128).cast(op.dtype()), low, high]
 
 
 @lowers("QuantizedReshape", cheap=True)
@@ -204,5 +243,10 @@ def concat(op: Op, axis: Value, *operands: Value) -> list[Value]:
     if _limits(op.dtype())[0] < 0:
         high = abs(low).maximum(abs(high))
         low = -high
-    codes = [_to_codes(_to_float(*part), low, high, op.dtype()) for part in zip(parts, lows, highs, strict=True)]
+    codes = [
+        (start.eq(low) & stop.eq(high)).where(
+            part.cast(np.float32), _to_codes(_to_float(part, start, stop), low, high, op.dtype())
+        )
+        for part, start, stop in zip(parts, lows, highs, strict=True)
+    ]
     return [op.b.concat(codes, axis.ints("the axis")[0]).cast(op.dtype()), low, high]

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from migrate.export.ops.arithmetic import log_of_one_plus
 from migrate.export.ops.basics import checked_axes
 from migrate.export.registry import Op, lowers
-from rewrites.core.values import Value
+from rewrites.core.values import Size, Value
 
 
 @lowers("Sum Mean Max Min Prod All Any EuclideanNorm", "The axes must be constant.")
@@ -24,22 +25,40 @@ def half_sum_of_squares(op: Op, x: Value) -> Value:
     return (x * x).reduce("Sum") / 2
 
 
-@lowers("Cumprod", "The axis must have a fixed size.")
-def running_product(op: Op, x: Value, axis: Value) -> Value:
+def _log_of_sum(a: Value, b: Value) -> Value:
+    return a.maximum(b) + a.eq(b).where(np.log(2), log_of_one_plus((-abs(a - b)).apply("Exp")))
+
+
+@lowers("Cumprod CumulativeLogsumexp")
+def scan(op: Op, x: Value, axis: Value) -> Value:
     along = axis.ints("the axis")[0]
-    size = x.fixed(along, "the size of the axis")
+    size, place = x.size(along), op.b.arange(x.size(along))
+    join, neutral = (Value.__mul__, 1) if op.type == "Cumprod" else (_log_of_sum, -np.inf)
 
-    def shifted(value: Value, by: int) -> Value:
-        return (
-            value.pad_axis(along, 0, by, 1).slice(along, by)
-            if op["reverse"]
-            else value.pad_axis(along, by, 0, 1).slice(along, 0, size)
-        )
+    def shifted(value: Value, by: Size) -> Value:
+        source = place + by if op["reverse"] else place - by
+        inside = ((source >= 0) & (source < size)).along(along, x.rank)
+        return inside.where(value.gather(source.clip(0, size - 1), along), neutral)
 
-    x = shifted(x, 1) if op["exclusive"] else x
-    for power in range((size - 1).bit_length()):
-        x = x * shifted(x, 1 << power)
-    return x
+    def step(_: Value, state: list[Value]) -> tuple[None, list[Value], list[Value]]:
+        return None, [join(state[0], shifted(*state)), state[1] * 2], []
+
+    # A Loop even at a fixed size: TensorRT's time to build a chain of shifts doubles with each of them.
+    doublings = (op.b.constant(1 << np.arange(31)) < size).cast(np.int32).reduce("Sum").maximum(1)
+    return op.b.loop(doublings, [shifted(x, 1) if op["exclusive"] else x, op.b.scalar(1)], step)[0]
+
+
+@lowers("ArgMax ArgMin", "The axis must be constant.")
+def best_place(op: Op, x: Value, axis: Value) -> Value:
+    (along,) = checked_axes(axis.ints("the axis"), x.rank)
+    return (x.cast(np.int32) if x.dtype == bool else x).apply(op.type, axis=along, keepdims=0).cast(op.dtype())
+
+
+@lowers("NthElement", "The rank must be constant.")
+def nth_element(op: Op, x: Value, n: Value) -> Value:
+    (place,) = n.ints("the rank")
+    attrs = {"axis": x.rank - 1, "largest": int(op["reverse"])}
+    return op.b.ops("TopK", [x, op.b.vector([place + 1])], attrs, 2)[0].gather(place, -1)
 
 
 @lowers("TopKV2 TopK", "A k above 3840 must be constant.")
@@ -50,8 +69,9 @@ def top_k(op: Op, x: Value, k: Value | None = None) -> list[Value]:
 
 @lowers("InTopKV2 InTopK")
 def in_top_k(op: Op, scores: Value, targets: Value, k: Value | None = None) -> Value:
-    own = scores.apply("GatherElements", targets.cast(np.int64).unsqueeze(1), axis=1)
-    return (scores > own).cast(targets.dtype).reduce("Sum", 1) < (op["k"] if k is None else k)
+    chosen = targets.cast(np.int64).unsqueeze(1).eq(op.b.arange(scores.size(1)))
+    above = (scores > chosen.where(scores, 0).reduce("Sum", 1, True)).cast(targets.dtype).reduce("Sum", 1)
+    return (above < (op["k"] if k is None else k)) & chosen.any(1) & ~(~(abs(scores) < np.inf)).any(1)
 
 
 @lowers("OneHot")

@@ -18,7 +18,7 @@ def _float(op: Op, size: Size) -> Value:
     return op.b.scalar(size).cast(np.float32)
 
 
-def _scale(op: Op, old: Size, new: Size) -> Value:
+def pixel_ratio(op: Op, old: Size, new: Size) -> Value:
     """Input pixels per output pixel, in float32 as TensorFlow computes it."""
     a, b = _float(op, old), _float(op, new)
     return (b > 1).where((a - 1) / (b - 1).maximum(1), a / b) if op.get("align_corners") else a / b
@@ -32,7 +32,23 @@ def _places(op: Op, new: Size) -> Value:
 def resize_bilinear(op: Op, x: Value, size: Value) -> Value:
     corners = op.get("align_corners") or op.get("resize_align_corners")
     mode = "align_corners" if corners else "half_pixel" if op.get("half_pixel_centers") else "asymmetric"
-    return _native(x.cast(np.float32), size.items(), mode="linear", coordinate_transformation_mode=mode)
+    x, sizes = x.cast(np.float32), size.items()
+    if x.rank != 4 or op.get("resize_align_corners") or not _shrinks_a_picture(x, sizes):
+        return _native(x, sizes, mode="linear", coordinate_transformation_mode=mode)
+    for axis in (2, 1):
+        old, new, half = x.size(axis), sizes[axis - 1], 0.5 * (mode == "half_pixel")
+        source = (_places(op, new) + half) * pixel_ratio(op, old, new) - half
+        low, high = (x.gather(source.apply(end).cast(np.int32).clip(0, old - 1), axis) for end in ("Floor", "Ceil"))
+        x = low + (high - low) * (source - source.apply("Floor")).along(axis, 4)
+    return x
+
+
+def _shrinks_a_picture(x: Value, sizes: Sequence[Size]) -> bool:
+    """Resize rounds positions otherwise than TensorFlow. On raw pixels that is the largest error in a whole model."""
+    (_, *old, channels), (height, width) = x.shape, sizes
+    if not all(isinstance(size, int) for size in (*old, channels, height, width)):
+        return False
+    return channels <= 4 and 0 < height < old[0] and 0 < width < old[1] and bool(old[0] % height or old[1] % width)
 
 
 def _native(x: Value, size: Sequence[Size], **attrs: str) -> Value:
@@ -55,7 +71,7 @@ def resize_nearest(op: Op, x: Value, size: Value) -> Value:
             x, size.items(), mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor"
         )
     for axis, new in enumerate(size.items(), 1):
-        source = (_places(op, new) + 0.5 * op["half_pixel_centers"]) * _scale(op, x.size(axis), new)
+        source = (_places(op, new) + 0.5 * op["half_pixel_centers"]) * pixel_ratio(op, x.size(axis), new)
         index = source.apply("Floor")
         if op["align_corners"]:
             index += (source - index >= 0.5).cast(np.float32)
@@ -87,7 +103,7 @@ def resize_bicubic(op: Op, x: Value, size: Value) -> Value:
     x, centres = x.cast(np.float32), op["half_pixel_centers"]
     a = -0.5 if centres else -0.75
     for axis, new in enumerate(size.items(), 1):
-        source = (_places(op, new) + 0.5 * centres) * _scale(op, x.size(axis), new) - 0.5 * centres
+        source = (_places(op, new) + 0.5 * centres) * pixel_ratio(op, x.size(axis), new) - 0.5 * centres
         whole = source.apply("Floor")
         fraction = ((source - whole) * 1024).apply("Round") / 1024  # TensorFlow reads its weights from a table.
         index, t = whole.unsqueeze(1) + np.arange(-1, 3), abs(fraction.unsqueeze(1) - np.arange(-1, 3))
@@ -103,7 +119,7 @@ def resize_bicubic(op: Op, x: Value, size: Value) -> Value:
 def resize_area(op: Op, x: Value, size: Value) -> Value:
     x = x.cast(np.float32)
     for axis, new in enumerate(size.items(), 1):
-        scale, last = _scale(op, x.size(axis), new), _float(op, x.size(axis)) - 1
+        scale, last = pixel_ratio(op, x.size(axis), new), _float(op, x.size(axis)) - 1
         start, stop = (_places(op, new) * scale).unsqueeze(1), ((_places(op, new) + 1) * scale).unsqueeze(1)
         index, pixel = _span(op, x.size(axis), start.squeeze(1).apply("Floor"), scale)
         end = (

@@ -42,11 +42,9 @@ def scatter_into(op: Op, x: Value, indices: Value, updates: Value) -> Value:
     return x.apply(name, _scattered(indices, updates, x.sizes, KINDS[name]))
 
 
-@lowers(
-    "UnsortedSegmentSum UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentProd SegmentSumV2 SegmentMaxV2 SegmentMinV2 SegmentProdV2"
-)
+@lowers("UnsortedSegmentSum UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentProd")
 def segments(op: Op, x: Value, ids: Value, number: Value) -> Value:
-    kind, rest = KINDS[op.type.partition("Segment")[2].removesuffix("V2")], x.sizes[ids.rank :]
+    kind, rest = KINDS[op.type.partition("Segment")[2]], x.sizes[ids.rank :]
     (total,) = number.items()
     return combine_rows(x.reshape([-1, count(rest)]), ids.reshape([-1]), total, kind, _neutral(kind, x)).reshape(
         [total, *rest]
@@ -63,6 +61,13 @@ def bincount(op: Op, x: Value, size: Value, weights: Value) -> Value:
     ones = op.b.full([count(x.sizes), 1], 1, weights.dtype) if 0 in weights.shape else weights.reshape([-1, 1])
     totals = combine_rows(ones, ids.reshape([-1]), count([*batch, bins]), "Add", 0).reshape([*batch, bins])
     return totals.minimum(1) if op.get("binary_output") else totals
+
+
+@lowers("HistogramFixedWidth", "The number of bins must be constant.")
+def histogram(op: Op, x: Value, ends: Value, number: Value) -> Value:
+    (bins,), x, ends = number.ints("the number of bins"), x.cast(np.float32).reshape([-1]), ends.cast(np.float32)
+    ids = ((x - ends.gather(0)) / ((ends.gather(1) - ends.gather(0)) / bins)).clip(0, bins - 1).cast(np.int32)
+    return combine_rows(op.b.full([x.size(0), 1], 1, np.int32), ids, bins, "Add", 0).squeeze(1).cast(op.dtype())
 
 
 @lowers("SparseToDense")

@@ -36,6 +36,22 @@ def strided_slice(op: Op, x: Value, begin: Value, end: Value, strides: Value) ->
     return x.unsqueeze(*added)
 
 
+@lowers("TensorStridedSliceUpdate StridedSliceGrad", "The strides must be constant.")
+def assign_slice(op: Op, x: Value, begin: Value, end: Value, strides: Value, values: Value) -> Value:
+    x = op.b.full(x.items(), 0, values.dtype) if op.type == "StridedSliceGrad" else x
+    places = strided_slice(op, op.b.arange(count(x.sizes)).reshape(x.sizes), begin, end, strides)
+    if 0 in places.shape:
+        return x
+    flat = [places.reshape([count(places.sizes), 1]), values.expand(places.sizes).reshape([count(places.sizes)])]
+    return x.reshape([-1]).apply("ScatterND", *flat).reshape(x.sizes)
+
+
+@lowers("UnravelIndex")
+def unravel(op: Op, indices: Value, shape: Value) -> Value:
+    sizes, flat = shape.items(), indices.cast(np.int64)
+    return op.b.stack([flat / count(sizes[axis + 1 :]) % size for axis, size in enumerate(sizes)]).cast(indices.dtype)
+
+
 def _from_the_front(x: Value, axis: int, index: Size) -> Size:
     """Older TensorRT has no negative indices in a Gather."""
     if isinstance(index, int):

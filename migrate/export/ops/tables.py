@@ -25,9 +25,9 @@ def table(op: Op, keys: Any, values: Any) -> Table:
 
 def count_below(ordered: Value, queries: Value, or_equal: bool) -> Value:
     """A binary search of each row of `queries` in the same row of `ordered`."""
-    size = ordered.fixed(1, "the length of the sorted rows")
+    size = ordered.size(1)
     found = ordered.builder.full(queries.sizes, 0, np.int64)
-    for power in reversed(range(size.bit_length())):
+    for power in reversed(range(size.bit_length() if isinstance(size, int) else 31)):
         ahead = found + (1 << power)
         there = ordered.apply("GatherElements", ahead.minimum(size) - 1, axis=1)
         found = ((ahead <= size) & (there <= queries if or_equal else there < queries)).where(ahead, found)
@@ -52,7 +52,7 @@ def table_size(op: Op, contents: Table) -> Value:
     return op.b.scalar(len(contents.keys))
 
 
-@lowers("LowerBound UpperBound", "The sorted rows must have a fixed length.")
+@lowers("LowerBound UpperBound")
 def search_sorted(op: Op, ordered: Value, queries: Value) -> Value:
     return count_below(ordered, queries, op.type == "UpperBound").cast(op.dtype())
 

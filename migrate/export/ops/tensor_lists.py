@@ -9,7 +9,7 @@ import numpy as np
 
 from migrate.export.lists import TensorList
 from migrate.export.registry import Op, carrier, lowers
-from rewrites.core.values import Size, Value, fixed_size
+from rewrites.core.values import Size, Value, fixed_size, larger
 
 
 def _size(value: Value) -> Size:
@@ -146,5 +146,30 @@ def list_scatter(op: Op, items: TensorList, values: Value, indices: Value) -> Te
 
 @lowers_lists("TensorListResize")
 def resize_list(op: Op, items: TensorList, size: Value) -> TensorList:
-    dense = None if items.dense is None else items.dense.slice(0, 0, size)
-    return replace(items, size=_size(size), dense=dense, grows=True)
+    length, dense = _size(size), None if items.dense is None else items.dense.slice(0, 0, size)
+    kept = {index: x for index, x in items.items.items() if not isinstance(length, int) or index < length}
+    return replace(items, size=length, dense=dense, items=kept, grows=True)
+
+
+@lowers_lists("TensorListScatter TensorListScatterV2")
+def scatter_anew(op: Op, values: Value, indices: Value, shape: Value, size: Value | None = None) -> TensorList:
+    length = 0 if size is None else larger(_size(size), 0)
+    return _scatter(TensorList(op.b, values.dtype, length, _declared(shape), grows=True), indices, values)
+
+
+@lowers_lists("TensorListPopBack")
+def pop_back(op: Op, items: TensorList, shape: Value) -> list[Any]:
+    last = op.b.scalar(items.size - 1)
+    return [resize_list(op, items, last), get_item(op, items, last, shape)]
+
+
+@lowers_lists("TensorListElementShape")
+def element_shape(op: Op, items: TensorList) -> Value:
+    return op.b.vector(items.element_sizes() if items.element is None else items.element).cast(op.dtype())
+
+
+@lowers_lists("TensorArraySplitV3 TensorListSplit", "The number of pieces must be fixed.")
+def split(op: Op, *inputs: Any) -> TensorList:
+    values, lengths = inputs[1:3] if op.type.endswith("V3") else inputs[::2]
+    pieces = values.split(lengths, 0)
+    return TensorList(op.b, values.dtype, len(pieces), items=dict(enumerate(pieces)))

@@ -1,0 +1,75 @@
+"""Convert a drawn graph as the pipeline does, and ask TensorFlow what it should give."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from hypothesis import given, reject, settings
+from hypothesis import strategies as st
+
+from migrate.options import Options
+from migrate.report.journal import Journal
+from migrate.sources.model import RejectedError
+from migrate.sources.read import read
+from migrate.sources.safety import called_nodes
+from migrate.sources.tensorflow import tf, v1
+from rewrites import driver
+from rewrites.core.graph import Graph
+from rewrites.core.serialise import to_model
+from rewrites.legalise import legalise
+from rewrites.order import DEFAULT
+from tests.ops.drawing import Case
+from tests.ops.trials import Trial
+
+
+@dataclass
+class Drawn:
+    case: Case
+    graph: v1.GraphDef
+    outputs: list[str]
+
+    def describe(self):
+        def text(node):
+            attrs = {key: " ".join(str(value).split())[:60] for key, value in node.attr.items()}
+            if node.op == "Const":
+                value = tf.make_ndarray(node.attr["value"].tensor)
+                return f"{node.name}={value.tolist() if value.size <= 12 else list(value.shape)}"
+            return f"{node.name}={node.op}({', '.join(node.input)}){attrs}"
+
+        small, large = self.case.samples
+        inputs = [f"{name}: {x.dtype}{list(x.shape)}..{list(large[name].shape)}" for name, x in small.items()]
+        nodes = [text(node) for node in self.graph.node if node.op != "Placeholder" and node.name not in self.outputs]
+        return "; ".join([*inputs, *nodes])[:1500]
+
+    def trial(self):
+        samples = self.case.samples
+        inputs = {name: [list(sample[name].shape) for sample in samples] for name in samples[0]}
+        inputs = {name: ends if ends[0] else "[]" for name, ends in inputs.items()}
+        model = read(self.graph, Options(inputs=inputs, outputs=self.outputs), Journal())
+        try:
+            reference = model.reference()
+            expected = [reference.run(sample) for sample in samples]
+        except RejectedError:
+            reject()
+        exported = model.export()
+        result = driver.run(legalise(Graph(exported.builder, exported.outputs)), DEFAULT)
+        assert not [record for record in result.records if record.rolled_back]
+        onnx = to_model(result.graph).SerializeToString()
+        return Trial(onnx, list(samples), expected, self.case.tolerance or 0.0, self.describe())
+
+
+def explore(drawer, action, **changes):
+    """Call `action` with each drawn graph. Ops that share a function share the profile's examples, down to a quarter."""
+    examples = settings().max_examples
+
+    @settings(**{"max_examples": max(examples // drawer.siblings, examples // 4), **changes})
+    @given(st.data())
+    def each(data):
+        case = Case(data.draw)
+        with tf.Graph().as_default() as graph, np.errstate(all="ignore"):
+            results = tf.nest.flatten(drawer.build(case, drawer.op))
+            outputs = [tf.identity(result, f"y{index}").op.name for index, result in enumerate(results)]
+        drawn = Drawn(case, case.graph_def(graph), outputs)
+        assert drawer.op in {node.op for node in called_nodes(drawn.graph)}, "the case does not hold its op"
+        action(drawn)
+
+    each()
