@@ -13,6 +13,8 @@ from migrate.compare import NOISE_FACTOR, TOLERANCES, Comparison, Noise, Toleran
 Arrays: TypeAlias = Mapping[str, np.ndarray]
 FEWEST_SORTED = 7
 """So many steps down in a row show that a column holds the scores."""
+MOST_NOISE = 0.01
+"""Larger noise comes from rows that changed places, and excuses nothing."""
 STAND_IN = 0.1
 """How far, as a share of a column's largest value, a box may lie from the one that it has replaced."""
 
@@ -53,7 +55,8 @@ class _List:
             allowed = allowance(values, tolerance) + NOISE_FACTOR * moves * scale_of(values.astype(np.float64))
             return allowed.clip(max=0.49) if (values == np.round(values)).all() else allowed  # Classes come as floats.
 
-        return self.table({n: limit(want[n], noise[n].largest if n in noise else 0) for n in self.names})
+        moves = {name: found.largest for name, found in noise.items() if found.largest <= MOST_NOISE}
+        return self.table({name: limit(want[name], moves.get(name, 0)) for name in self.names})
 
 
 def _is_boxes(array: np.ndarray) -> bool:
@@ -199,7 +202,7 @@ def compare_detections(
 
 def in_order_of(moved: Arrays, want: Arrays) -> dict[str, np.ndarray]:
     """A second run's detections in the first's order, to measure noise by. A row without a partner shows none."""
-    results = dict(want)
+    results = dict(moved)
     for found in (found for found in _lists(want) if found.fits(moved, want)):
         rows = found.table(want)
         for ours, own, allowed in zip(

@@ -195,9 +195,8 @@ def _in_blocks(node: Node) -> tuple[Value, Value]:
         decided = rank <= keep.eq(before).where(width, rank).reduce("Min", 1, True)
         keep &= decided
         ones = keep.cast(np.int32)
-        kept = kept.apply(
-            "ScatterElements", keep.where(found + ones.cumsum(1) - 1, limit).minimum(limit), order, axis=1
-        )
+        places = keep.where(found + ones.cumsum(1) - 1, limit).minimum(limit)
+        kept = kept.apply("ScatterElements", places, order, axis=1)
         found += ones.reduce("Sum", 1, True)
         waiting = waiting.apply("ScatterElements", order, decided.where(-np.inf, best), axis=1)
         return ((waiting.reduce("Max", 1, True) > -np.inf) & (found < limit)).any(), [waiting, kept, found], []

@@ -5,6 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from rewrites.core import kinds
+from rewrites.core.builder import SMALL
+from rewrites.core.sizes import product
 from rewrites.core.values import Node, Size, Value
 
 RISING = frozenset("Add Sum Min Max Floor Ceil Round Relu ReduceSum ReduceMax ReduceMin Concat CumSum".split())
@@ -147,7 +149,7 @@ class Intervals:
 
     def decided(self, op: str, a: Value, b: Value) -> Value | None:
         """A comparison of counts whose answer follows from their bounds."""
-        if a.dtype.kind != "i" or not (a.static and b.static) or max(int(np.prod(x.shape)) for x in (a, b)) > 8:
+        if a.dtype.kind != "i" or not (is_small(a) and is_small(b)):
             return None
         small, large = (a, b) if op.startswith("Less") else (b, a)
         for holds in (True, False):
@@ -157,6 +159,10 @@ class Intervals:
                 if answer is not None and (answer.all() if holds else not answer.any()):
                     return a.builder.constant(answer)
         return None
+
+
+def is_small(value: Value) -> bool:
+    return isinstance(size := product(value.shape), int) and size <= SMALL
 
 
 def _is_narrow(value: Value) -> bool:

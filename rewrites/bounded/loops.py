@@ -61,7 +61,7 @@ class BoundedLoop:
     def run(self) -> list[Padded]:
         for _ in range(MOST_ATTEMPTS):
             start, carried = self.start, self._flat(self.firsts)
-            if self.stops:
+            if self.wanted is not None and self.stops:
                 carried.append(self.b.scalar(0))
                 start = self.wanted > 0 if start is None else (self.wanted > 0) & start
             outputs = self.b.loop(None if self.stops else self.most, carried, self._step, start)
@@ -70,7 +70,7 @@ class BoundedLoop:
         raise UnsupportedError("its state grows with the data, and no bound on that growth could be proven")
 
     def _size(self, room: _Room) -> Size:
-        return room.before(self.most.ints()[0] if room.growth else 0)
+        return room.before(self.most.ints()[0] if self.most is not None and room.growth else 0)
 
     def _flat(self, tensors: Sequence[Padded]) -> list[Value]:
         """Each tensor in its room, and then the counts."""

@@ -239,9 +239,10 @@ def _gather_nd(c: Context, x: Padded, indices: Padded) -> Padded:
 def _scatter(c: Context, x: Padded, indices: Padded, updates: Padded) -> Padded:
     """Padded updates go to one spare row."""
     value, index, rows = x.value, indices.value, updates.value
+    extra: Size = 1
     if c.node.op == "ScatterND":
         axis, lead, depth = 0, index.rank - 1, index.fixed(-1)
-        sizes, extra = [*index.sizes[:lead], *value.sizes[depth:]], 1
+        sizes = [*index.sizes[:lead], *value.sizes[depth:]]
         spare = c.b.vector([value.size(0), *[0] * (depth - 1)])
         target = indices.real().where(_positions(c, x, index, 0), spare)
     else:

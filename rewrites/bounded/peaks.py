@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from rewrites.bounded.intervals import Intervals
+from rewrites.bounded.intervals import Intervals, is_small
 from rewrites.core import fold, kinds
 from rewrites.core.values import Node, Value
 
@@ -33,6 +33,11 @@ def peak(value: Value, intervals: Intervals) -> int | None:
         return programme.maximum(programme.element(value, 0, DEEPEST))
     except _UnboundedError:
         return None
+
+
+def _places(value: Value) -> np.ndarray:
+    shape = [int(size) for size in value.shape]
+    return np.arange(math.prod(shape)).reshape(shape)
 
 
 def _combined(a: Form, b: Form, factor: int = 1) -> Form:
@@ -125,9 +130,9 @@ class _Programme:
     def _through(self, node: Node, value: Value, index: int, depth: int) -> Form | None:
         op = node.op
         data = node.inputs if op == "Concat" or op in kinds.BROADCASTING else node.inputs[:1]
-        if not all(x.static and x.dtype.kind in "ib" and np.prod(x.shape) <= 64 for x in data):
+        if not all(is_small(x) and x.dtype.kind in "ib" for x in (*data, value)):
             return None
-        places = [np.arange(np.prod(x.shape, dtype=int)).reshape(x.shape) for x in data]
+        places = list(map(_places, data))
         if op in kinds.MOVES and all(x is None or x.const is not None for x in node.args[len(data) :]):
             rest = [None if x is None else x.const for x in node.args[len(data) :]]
             coded = [place * len(data) + operand for operand, place in enumerate(places)]
@@ -138,7 +143,7 @@ class _Programme:
         if not widens and op not in ("Add", "Sub", "Mul", "Min", "Max", "Where", "Not", *kinds.COMPARISONS - {"Equal"}):
             return None
         a, *others = (
-            self.element(x, int(np.broadcast_to(place, value.shape).flat[index]), depth)
+            self.element(x, int(np.broadcast_to(place, _places(value).shape).flat[index]), depth)
             for x, place in zip(data, places, strict=True)
         )
         self.relates |= op in ("Sub", "Where")

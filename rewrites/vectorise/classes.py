@@ -21,7 +21,7 @@ DEEPEST = 250
 
 @whole_graph
 def merge_suppressions(graph: Graph) -> Graph | None:
-    """Before: 90 x (Slice -> Greater -> ... -> Suppress -> Gather) -> Concat.  After: the same chain once, on [90, ...]."""
+    """Before: 90 x (Slice -> ... -> Suppress -> Gather) -> Concat.  After: the same chain once, on [90, ...]."""
     rounds: dict[Value, int] = defaultdict(int)
     groups = defaultdict(list)
     nodes = list(graph.walk())
@@ -44,15 +44,14 @@ def merge_suppressions(graph: Graph) -> Graph | None:
                 replace(node.outputs[port], lanes.gather(index))
     for node in nodes:
         parts = list(node.inputs)
-        if (
-            node.op == "Concat"
-            and len(parts) in map(len, merged)
-            and all(rounds[x] or x.made_by("Gather") for x in parts)
-        ):
-            if len({x.shape for x in parts}) == 1 and len(set(parts)) == len(parts) and node.y.static:
-                graph.builder.label = node.y.name.partition("#")[0]
-                lanes = spread(stacker.stack(parts), len(parts))
-                replace(node.y, lanes.move_axis(0, node.attrs["axis"] % node.y.rank).reshape(node.y.sizes))
+        if node.op != "Concat" or len(parts) not in map(len, merged) or len(set(parts)) < len(parts):
+            continue
+        if all(rounds[x] or x.made_by("Gather") for x in parts) and len({x.shape for x in parts}) == 1:
+            graph.builder.label = node.y.name.partition("#")[0]
+            lanes, axis = spread(stacker.stack(parts), len(parts)), node.attrs["axis"] % node.y.rank
+            sizes = lanes.sizes[1:]
+            sizes[axis] *= len(parts)
+            replace(node.y, lanes.move_axis(0, axis).reshape(sizes))
     graph.tidy()
     return graph
 
