@@ -11,9 +11,10 @@ import numpy as np
 from migrate import strength
 from migrate.bundle import Sample
 from migrate.compare import TOLERANCES, Criteria, Noise, Tensors, Tolerance, measure_noise
-from migrate.detections import count_detections
+from migrate.detections import count_detections, in_order_of
 from migrate.drawing import Sampler
 from migrate.errors import InputError
+from migrate.legalising import cut_advice
 from migrate.report.journal import Journal
 from migrate.sources.model import Exported, Model, Reference, RejectedError
 from migrate.strength import stored, weakness
@@ -66,6 +67,7 @@ def gather_evidence(
             "no check could fail on these inputs, so nothing can be proven.",
             *(f"Output {name!r} {why} in every sample." for name, why in review.unproven.items()),
             "Give inputs that the model responds to with --data, or name an earlier tensor with --output.",
+            cut_advice(exported),
             "A smaller --rtol or --atol may be enough." if _is_looser(tolerance) else "",
         )
     if journal.report.precision != "fp32":  # The engine is held to a wider tolerance than the ONNX model is.
@@ -88,7 +90,7 @@ def gather_evidence(
             journal.warn(f"{reference.name} gives NaN in {spoilt[0]!r} for {where}, and those values prove little.")
     if not data:
         journal.note("The samples are random. Real inputs, given with --data, make a stronger proof.")
-    return Evidence(samples, probes, _noise(reference, samples, probes, tolerance, journal))
+    return Evidence(samples, probes, _noise(reference, samples, probes, exported.detections, tolerance, journal))
 
 
 def _is_looser(tolerance: Tolerance) -> bool:
@@ -140,14 +142,20 @@ def _review(
 
 
 def _noise(
-    reference: Reference, samples: list[Sample], probes: list[str], tolerance: Tolerance, journal: Journal
+    reference: Reference,
+    samples: list[Sample],
+    probes: list[str],
+    detections: list[str],
+    tolerance: Tolerance,
+    journal: Journal,
 ) -> dict[str, Noise]:
     def moved(count: int, first_seed: int) -> Iterator[tuple[Tensors, Tensors]]:
         for seed, sample in enumerate(itertools.islice(itertools.cycle(samples), count), first_seed):
             try:
-                yield reference.run(sample.inputs, probes, seed), stored(sample)
+                again = reference.run(sample.inputs, probes, seed)
             except RejectedError:
                 continue
+            yield in_order_of(again, {name: sample.outputs[name] for name in detections}), stored(sample)
 
     def measured(runs: list[tuple[Tensors, Tensors]], against: Tolerance) -> dict[str, Noise]:
         found = {name: measure_noise(((a[name], b[name]) for a, b in runs), against) for name in stored(samples[0])}

@@ -24,17 +24,20 @@ def run_model(model: onnx.ModelProto, feeds: Sequence[Feed]) -> list[list[np.nda
 
 def same_outputs(original: onnx.ModelProto, feeds: Sequence[Feed], rtol: float, atol: float) -> Check:
     """`atol` is a share of each output's largest value."""
-    expected = run_model(original, feeds)
+    try:
+        expected = run_model(original, feeds)
+    except Exception as error:  # ONNX Runtime's errors share no base class.
+        raise ValueError(f"ONNX Runtime cannot run the model on these feeds: {error}") from error
 
     def check(graph: Graph) -> str | None:
         try:
             found = run_model(to_model(graph), feeds)
-        except Exception as error:  # ONNX Runtime's errors share no base class.
+        except Exception as error:
             return f"ONNX Runtime cannot run it: {error}"
         for got, want in zip(found, expected, strict=True):
             for output, a, b in zip(graph.outputs, got, want, strict=True):
-                if a.shape != b.shape:
-                    return f"{output.name} has shape {list(a.shape)}, not {list(b.shape)}"
+                if (a.dtype, a.shape) != (b.dtype, b.shape):
+                    return f"{output.name} is {a.dtype}{list(a.shape)}, not {b.dtype}{list(b.shape)}"
                 margin = atol * np.abs(b[np.isfinite(b)]).max(initial=0) if b.dtype.kind == "f" else 0
                 if not (
                     np.allclose(a, b, rtol, margin, equal_nan=True) if b.dtype.kind == "f" else np.array_equal(a, b)

@@ -44,6 +44,7 @@ def with_variables(kind: str, meta: v1.MetaGraphDef, prefix: str) -> Source:
             with graph.as_default():
                 kept = v1.graph_util.extract_sub_graph(meta.graph_def, [*outputs, restore, filename.partition(":")[0]])
                 tf.import_graph_def(kept, name="")
+                _add_readers(graph, needed)
             with session(graph) as running:
                 running.run(restore, {filename: prefix})
                 return v1.graph_util.convert_variables_to_constants(running, needed, outputs)
@@ -51,3 +52,12 @@ def with_variables(kind: str, meta: v1.MetaGraphDef, prefix: str) -> Source:
             raise InputError(f"cannot restore {prefix}: {first_line(error)}", "Copy the checkpoint again.") from error
 
     return Source(kind, meta.graph_def, freeze=freeze)
+
+
+def _add_readers(graph: tf.Graph, needed: v1.GraphDef) -> None:
+    """TensorFlow's freezer reads a resource variable through a node of a set name, which no output needs."""
+    present = {op.name for op in graph.get_operations()}
+    for node in needed.node:
+        if node.op == "VarHandleOp" and (name := f"{node.name}/Read/ReadVariableOp") not in present:
+            handle = graph.get_tensor_by_name(f"{node.name}:0")
+            tf.raw_ops.ReadVariableOp(resource=handle, dtype=node.attr["dtype"].type, name=name)
