@@ -28,7 +28,7 @@ def convert(
     precision: str = Options.precision,
     io_layout: str = Options.io_layout,
     target: str | None = Options.target,
-    reference: str | os.PathLike[str] | None = Options.reference,
+    reference: Any = Options.reference,
     plugins: Sequence[str | os.PathLike[str]] = Options.plugins,
     signature: str | None = Options.signature,
     build: bool = Options.build,
@@ -85,9 +85,9 @@ def convert(
     require_converter()
     journal = Journal(progress=progress)
     with staged(destination, journal.report) as bundle:
-        from migrate import pipeline
+        from migrate import kept_plugins, pipeline
 
-        pipeline.run(model, bundle, destination, options, journal)
+        (kept_plugins if plugins else pipeline).run(model, bundle, destination, options, journal)
     return Result(destination, journal.report)
 
 

@@ -34,7 +34,7 @@ class Options:
     precision: str = "fp32"
     io_layout: str = "keep"
     target: str | None = None
-    reference: str | os.PathLike[str] | None = None
+    reference: Any = None
     plugins: Sequence[str | os.PathLike[str]] = ()
     signature: str | None = None
     build: bool = True

@@ -19,6 +19,7 @@ from migrate.report.journal import Journal
 from migrate.report.record import TensorSpec
 from migrate.sampling import Sampler, gather_evidence
 from migrate.shapes import settle_shapes
+from migrate.sigmoids import spell_out_small_sigmoids
 from migrate.sources.model import Exported, Model
 from migrate.sources.read import read
 from migrate.target import finish
@@ -71,6 +72,7 @@ def checked_graph(source: Any, bundle: Bundle, options: Options, journal: Journa
         criteria = Criteria(tolerance, evidence.noise, exported.detections)
         probes = {name: value for name in evidence.probes if (value := exported.find(name)) is not None}
         graph = Graph(exported.builder, {**exported.outputs, **probes})
+        spell_out_small_sigmoids(graph, samples)
         report.criteria = dataclasses.replace(
             criteria, tolerance=_tolerance(options, exported, options.precision, journal)
         )

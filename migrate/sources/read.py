@@ -12,6 +12,7 @@ from migrate.errors import InputError
 from migrate.options import Options
 from migrate.report.journal import Journal
 from migrate.sources.detect import detect
+from migrate.sources.uff.graph import UffGraph
 
 if TYPE_CHECKING:
     from migrate.sources.model import Model
@@ -26,7 +27,7 @@ def read(model: Any, options: Options, journal: Journal) -> Model:
             "format": kind,
             "sha256": sha256(model_files(kind, path)),
         }
-    if kind.startswith("uff") or isinstance(model, bytes):
+    if kind.startswith("uff") or isinstance(model, bytes | UffGraph):
         from migrate.sources.uff.model import open_uff
 
         return open_uff(model if path is None else path, kind == "uff_text", options, journal)

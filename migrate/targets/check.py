@@ -128,7 +128,8 @@ def detection_faults(got: Tensors, want: Tensors, tolerance: Dict[str, float]) -
         else:
             same_padding &= abs(len(a) - len(b)) <= min(tolerance["detections"] * len(b), drift)
     passed = same_padding and total - matched <= int(tolerance["detections"] * total)
-    faults = dict.fromkeys(names, None if passed else f"{matched} of {total} detections match")
+    fault = None if passed else f"{matched} of {total} detections match"
+    faults: Dict[str, Optional[str]] = dict.fromkeys(names, fault)
     for name, value in want.items():
         is_count = name not in names and value.shape == got[name].shape and value.size == len(theirs)
         if is_count and passed and (errors(got[name], value) <= drift).all():
@@ -244,7 +245,7 @@ class Engine:
     def __init__(self, trt: Any, logger: Any, cuda: Cuda, plan: bytes) -> None:
         self.cuda, self.runtime = cuda, trt.Runtime(logger)
         self.engine = engine = self.runtime.deserialize_cuda_engine(plan)
-        self.context = engine.create_execution_context() if engine else None
+        self.context: Any = engine.create_execution_context() if engine else None
         if self.context is None:
             raise CheckError(3, "the engine does not load here.", "It loads only in the TensorRT that built it.")
         self.named = hasattr(engine, "num_io_tensors")
@@ -328,6 +329,13 @@ def check(options: argparse.Namespace) -> str:
     for path in (options.engine or model, *options.plugin):
         if not os.path.isfile(path):
             raise CheckError(2, f"{path} does not exist.", "Check the path.")
+    outputs = [sample["out"] for sample in samples]
+    if (
+        options.engine
+        and report["probes"]
+        and not any(compare(other, outputs[0], report["criteria"]) for other in outputs)
+    ):
+        raise CheckError(2, "the outputs are the same for every sample, so they prove nothing.", "Leave out --engine.")
     cuda, logger = Cuda(), trt.Logger(trt.Logger.ERROR)
     for path in options.plugin:
         ctypes.CDLL(os.path.abspath(path), ctypes.RTLD_GLOBAL)

@@ -56,8 +56,9 @@ CONSTANT_INPUTS = {
 }
 SHAPE_OPS = frozenset(
     "Add And Clip Concat ConstantOfShape Div Equal Expand Flatten Gather GatherElements GatherND Greater "
-    "GreaterOrEqual Identity Less LessOrEqual Max Min Mul Neg Or Pad Range ReduceMax ReduceMin ReduceProd ReduceSum Reshape "
-    "ScatterElements ScatterND Shape Size Slice Split Squeeze Sub Sum Tile Transpose Unsqueeze Where".split()
+    "GreaterOrEqual Identity Less LessOrEqual Max Min Mul Neg Or Pad Range ReduceMax ReduceMin ReduceProd "
+    "ReduceSum Reshape ScatterElements ScatterND Shape Size Slice Split Squeeze Sub Sum Tile Transpose Unsqueeze "
+    "Where".split()
 )
 """All that 8.2 can compute a shape with. It also drops every cast on the way to one."""
 SENTINEL = 2**62

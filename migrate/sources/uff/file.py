@@ -32,17 +32,18 @@ PLUGIN_SUFFIX = re.compile(r"_u_(int|float|str|bool|ilist|flist)$")
 MOST_AXES, MOST_REFERENCES = 8, 16
 
 
-def read_uff(source: Path | bytes, text: bool = False) -> UffGraph:
+def read_message(source: Path | bytes, text: bool) -> Any:
     path, raw = ("the buffer", source) if isinstance(source, bytes) else (source, source.read_bytes())
     try:
         meta = text_format.Parse(decode(raw), MetaGraph()) if text else MetaGraph.FromString(raw)
     except (text_format.ParseError, DecodeError, ValueError) as error:
         cause = first_line(error, 200) if text else "it is cut short or damaged."
         raise InputError(f"{path} is not a whole UFF file: {cause}", "Copy or download it again.") from error
-    return _read_message(meta)
+    return meta
 
 
-def _read_message(meta: Any) -> UffGraph:
+def read_uff(source: Path | bytes, text: bool = False) -> UffGraph:
+    meta = read_message(source, text)
     versions = {descriptor.id: descriptor.version for descriptor in meta.descriptors}
     if meta.version != 1 or versions.get(OWN_DESCRIPTOR, 0) > OWN_VERSION:
         raise InputError("the file is of a UFF version that this trt-migrate does not know.", "Upgrade trt-migrate.")

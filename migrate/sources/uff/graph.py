@@ -16,6 +16,8 @@ from migrate.errors import InputError
 
 LARGEST_WINDOW = 4096
 ANCHORS = ("_GridAnchor_TRT", "_GridAnchorRect_TRT")
+REGISTERED_ORDER = "trt_migrate_order"
+"""A field that `UffParser` gives an input: the order that the script registered."""
 ORIGINAL = "trt_migrate_original"
 """A field that `migrate.legacy` gives a plugin: the tensor that the ops which it replaced computed."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-from migrate.sources.uff.graph import UffGraph, UffNode
+from migrate.sources.uff.graph import REGISTERED_ORDER, UffGraph, UffNode
 
 ELEMENTWISE = frozenset(
     "Identity Binary Unary Activation LeakyRelu _Add _AddV2 _Sub _Mul _RealDiv _Maximum _Minimum _Cast _Relu _Relu6 "
@@ -65,10 +65,12 @@ def is_planar(graph: UffGraph, node: UffNode, shape: Sequence[int]) -> bool:
     """Whether an input of this shape is NCHW in front of NHWC layers. The old parser transposed such an input."""
     if len(shape) != 4 or (is_last := channels_last(graph, node)) is False:
         return False
+    if (order := node.fields.get(REGISTERED_ORDER)) in ("NHWC", "NC") or (is_last and order == "NCHW"):
+        return bool(order == "NCHW")
     if is_last and (channels := _channels(graph, node)) is not None:
         return shape[1] == channels != shape[3]
     stored = node.integers("shape", [])[1:] if node.op == "Input" else []
-    return [*shape[2:], shape[1]] == stored != list(shape[1:])
+    return [*shape[2:], shape[1]] == stored and (order == "NCHW" or stored != list(shape[1:]))
 
 
 def likely_shape(graph: UffGraph, node: UffNode) -> list[int] | None:

@@ -42,10 +42,10 @@ def _flatten_concat(node: UffNode, *inputs: Value) -> Value:
 
 def _count_priors(nms: Nms, inputs: Sequence[Value]) -> int:
     def priors(order: Sequence[int]) -> int | None:
-        sizes = [count(inputs[index].sizes[1:]) for index in order]
-        if not all(isinstance(size, int) for size in sizes) or inputs[order[2]].shape[1:2] != (2,):
+        sizes = [size for index in order if isinstance(size := count(inputs[index].sizes[1:]), int)]
+        if len(sizes) < 3 or inputs[order[2]].shape[1:2] != (2,):
             return None
-        number = int(np.prod(inputs[order[2]].shape[1:])) // 8
+        number = sizes[2] // 8
         wanted = [number * 4 * (1 if nms.shared else nms.classes), number * nms.classes, number * 8]
         return number if sizes == wanted else None
 

@@ -11,6 +11,7 @@ import numpy as np
 from migrate.errors import InputError
 from migrate.options import Options
 from migrate.report.journal import Journal
+from migrate.sources.earlier import walk_back
 from migrate.sources.model import Exported, Model, Reference, check_distinct, engine_name, no_such_tensor, pinned_value
 from migrate.sources.uff import feeds, layouts
 from migrate.sources.uff.export import export
@@ -21,14 +22,14 @@ from migrate.sources.uff.lower_plugins import PLUGINS
 from migrate.sources.uff.reference import Evaluation, Frozen, open_frozen, with_originals
 from migrate.sources.uff.walk import ARITY, drop_control_edges
 
-SQUASHING = frozenset("Softmax Activation ArgMax ArgMin _Softmax _Sigmoid _Tanh _Relu _Relu6 _ArgMax _ArgMin".split())
-REARRANGING = frozenset("Identity Reshape Squeeze ExpandDims Transpose Flatten _Reshape _Squeeze _Transpose".split())
+TENSORFLOW_NAMES = {"Activation": "Relu", "Binary": "Add", "Stack": "Pack"}
+"""Ops that `walk_back` treats as it should treat these."""
 
 
-def open_uff(source: Path | bytes, text: bool, options: Options, journal: Journal) -> Model:
+def open_uff(source: Path | bytes | UffGraph, text: bool, options: Options, journal: Journal) -> Model:
     if isinstance(source, bytes):
         journal.report.model = {"name": "bytes", "format": "uff", "sha256": hashlib.sha256(source).hexdigest()}
-    return UffModel(read_uff(source, text), options, journal)
+    return UffModel(source if isinstance(source, UffGraph) else read_uff(source, text), options, journal)
 
 
 class UffModel:
@@ -55,8 +56,8 @@ class UffModel:
             self.frozen = open_frozen(self, [spec.name for spec in self.inputs], list(self.outputs.values()))
 
     def _without_needless_plugins(self, graph: UffGraph) -> UffGraph:
-        stand_ins = [] if self.options.plugins else [node for node in graph.nodes.values() if ORIGINAL in node.fields]
-        needless = [node for node in stand_ins if not self._knows(node)]
+        replacing = [] if self.options.plugins else [node for node in graph.nodes.values() if ORIGINAL in node.fields]
+        needless = [node for node in replacing if node.op not in self.lowerings]
         for op in sorted({node.op[1:] for node in needless}):
             self.journal.note(
                 f"The plugin {op} is not needed: the TensorFlow ops that it replaced are converted instead."
@@ -66,7 +67,7 @@ class UffModel:
     def _knows(self, node: UffNode) -> bool:
         if node.op in ("Input", "Const", *OPERATIONS, *PLUGINS, *self.lowerings):
             return True
-        if not node.op.startswith("_"):
+        if not node.op.startswith("_") or ORIGINAL in node.fields:
             return False
         from migrate.sources.uff import custom
 
@@ -143,9 +144,10 @@ class UffModel:
     def earlier(self, output: str) -> list[str]:
         if self.frozen is not None:
             return [engine_name(tensor) for tensor in self.frozen.earlier(self.outputs[output])]
-        node, found = self.graph.nodes[Edge.parse(self.outputs[output]).node], []
-        while node.op in SQUASHING | REARRANGING and node.name not in self.cuts:
-            squashes, edge, node = node.op in SQUASHING, node.inputs[0], self.graph.nodes[node.inputs[0].node]
-            if squashes and not edge.port and node.inputs and node.name not in (*self.cuts, *self.outputs):
-                found = [node.name]
-        return found
+
+        def producer(name: str) -> tuple[str, list[str]]:
+            node = self.graph.nodes[name]
+            edges = [] if name in self.cuts else [e for e in node.inputs if self.graph.nodes[e.node].op != "Const"]
+            return TENSORFLOW_NAMES.get(node.op, node.op.removeprefix("_")), [e.node for e in edges if not e.port]
+
+        return walk_back(Edge.parse(self.outputs[output]).node, producer)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -107,18 +108,21 @@ def open_frozen(model: UffModel, inputs: Sequence[str], outputs: Sequence[str]) 
         signature=options.signature,
         allow_code=options.allow_code,
     )
+    named = (
+        f"--reference {options.reference}" if isinstance(options.reference, str | os.PathLike) else "the frozen graph"
+    )
     own = Journal(progress=lambda kind, text: journal.warn(text) if kind == "warning" else None)
     try:
         frozen = read(options.reference, same_cuts, own)
     except InputError as error:
         raise InputError(
-            f"--reference {options.reference} does not fit the UFF file: {error}",
+            f"{named} does not fit the UFF file: {error}",
             "It must have tensors of the same names. For a plugin's, name those before it with --output.",
         ) from error
     if own.report.model["format"].startswith(("uff", "onnx")):
-        raise InputError(f"--reference {options.reference} is not a TensorFlow model.", "Name the frozen graph.")
+        raise InputError(f"{named} is not a TensorFlow model.", "Name the frozen graph.")
     if extra := [spec.name for spec in frozen.inputs if spec.name not in inputs]:
-        raise InputError(f"--reference {options.reference} needs the input {extra[0]!r}, which the UFF file lacks.")
+        raise InputError(f"{named} needs the input {extra[0]!r}, which the UFF file lacks.")
     journal.report.model.update({f"reference_{key}": value for key, value in own.report.model.items()})
     return frozen
 

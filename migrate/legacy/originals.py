@@ -1,0 +1,58 @@
+"""Keep the TensorFlow ops that a plugin replaces, inside the plugin's node. Most need no plugin any more."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+
+from migrate.sources.tensorflow import op_def_registry, v1
+from migrate.sources.uff.file import PLUGIN_SUFFIX
+from migrate.sources.uff.graph import ORIGINAL, Edge
+from migrate.sources.uff.lower_plugins import PLUGINS
+
+PLAIN_STAND_INS = ("Placeholder", "ConcatV2", "Const")
+
+
+def node_of(text: str) -> str:
+    return Edge.parse(text.lstrip("^")).node
+
+
+def remember(
+    plugin: v1.NodeDef, swallowed: Sequence[v1.NodeDef], results: Collection[str], renamed: Callable[[str], str]
+) -> None:
+    """`results` are the swallowed tensors that others read. Only ops with one result can stand in for a plugin."""
+    if plugin.op in PLAIN_STAND_INS or f"_{plugin.op}" in PLUGINS:
+        return
+    is_tensorflow_op = op_def_registry.get(plugin.op) is not None and not any(map(PLUGIN_SUFFIX.search, plugin.attr))
+    if is_tensorflow_op and all(node.op != plugin.op for node in swallowed):
+        return  # Another op was chosen on purpose, such as an Identity for a dropout.
+    inside = {node.name for node in swallowed}
+    unread = inside - {node_of(text) for node in swallowed for text in node.input}
+    ends = {text.removesuffix(":0") for text in results if text[0] != "^"} or unread
+    if len(ends) != 1:
+        return
+
+    def moved(text: str) -> str:
+        return f"{plugin.name}/original/{text}" if node_of(text) in inside else renamed(text)
+
+    part = v1.GraphDef()
+    part.node.add(name="what the plugin reads", input=plugin.input)
+    part.node.add(name="what it gives", input=map(moved, ends))
+    for node in swallowed:
+        part.node.append(node)
+        part.node[-1].name, part.node[-1].input[:] = moved(node.name), [moved(t) for t in node.input if t[0] != "^"]
+    plugin.attr[ORIGINAL].s = part.SerializeToString()
+
+
+def recall(plugin: v1.NodeDef, present: Collection[str]) -> tuple[str | None, list[v1.NodeDef]]:
+    """The result and the nodes, unless later edits have taken away what they read."""
+    if ORIGINAL not in plugin.attr:
+        return None, []
+    read_then, result, *nodes = v1.GraphDef.FromString(plugin.attr[ORIGINAL].s).node
+    if len(read_then.input) != len(plugin.input):
+        return None, []
+    gone = {old: new for old, new in zip(read_then.input, plugin.input, strict=True) if node_of(old) not in present}
+    for node in nodes:
+        node.input[:] = [gone.get(text, text) for text in node.input]
+    inside = {node.name for node in nodes}
+    is_whole = all(node_of(text) in inside or node_of(text) in present for node in nodes for text in node.input)
+    return (result.input[0], nodes) if is_whole else (None, [])

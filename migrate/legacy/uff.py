@@ -1,0 +1,93 @@
+"""The calls of NVIDIA's `uff` package. What they write is read by `UffParser` and `trt-migrate convert` only."""
+
+from __future__ import annotations
+
+import logging
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from google.protobuf import text_format
+
+from migrate.errors import InputError
+from migrate.legacy import preprocessing, writer
+from migrate.legacy.preprocessing import UffException
+from migrate.sources.uff.schema import OWN_DESCRIPTOR, MetaGraph
+
+__all__ = ["UffException", "from_tensorflow", "from_tensorflow_frozen_model", "model"]
+__version__ = "0.6.9"
+model = SimpleNamespace(
+    uff_pb2=SimpleNamespace(MetaGraph=MetaGraph), exceptions=SimpleNamespace(UffException=UffException)
+)
+_log = logging.getLogger("migrate")
+
+
+def from_tensorflow(
+    graphdef: Any,
+    output_nodes: Sequence[str | int] = (),
+    preprocessor: str | os.PathLike[str] | None = None,
+    *,
+    output_filename: str | os.PathLike[str] | None = None,
+    input_node: Sequence[str] = (),
+    text: bool = False,
+    write_preprocessed: bool = False,
+    list_nodes: bool = False,
+    return_graph_info: bool = False,
+    quiet: bool = False,
+    debug_mode: bool = False,
+    **ignored: Any,
+) -> Any:
+    """The graph as UFF bytes, for `UffParser.parse_buffer` or `migrate.convert`. `preprocessor` is run as Python."""
+    if ignored and not quiet:
+        _log.warning("from_tensorflow ignores %s, as it always did.", ", ".join(ignored))
+    graph = preprocessing.preprocessed(graphdef, preprocessor)
+    if list_nodes:
+        print("\n".join(preprocessing.listing(graph)))
+        return None
+    outputs = preprocessing.output_names(graph, output_nodes)
+    preprocessing.cut_at(graph, preprocessing.placeholders(graph, input_node))
+    meta = writer.write(graph.as_graph_def(), outputs)
+    serialised = meta.SerializeToString(deterministic=True)
+    if output_filename is not None:
+        path = Path(output_filename)
+        _save(path, serialised, OWN_DESCRIPTOR.encode())
+        if text:
+            _save(path.with_suffix(".pbtxt"), _dump(serialised).encode(), OWN_DESCRIPTOR.encode())
+        if write_preprocessed:
+            _save(path.with_name(f"{path.stem}_preprocessed.pb"), graph.as_graph_def().SerializeToString())
+    if not return_graph_info:
+        return serialised
+    return serialised, graph.graph_inputs, [graph.node_map[name.partition(":")[0]] for name in outputs]
+
+
+def from_tensorflow_frozen_model(
+    frozen_file: str | os.PathLike[str],
+    output_nodes: Sequence[str | int] = (),
+    preprocessor: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Any:
+    return from_tensorflow(frozen_file, output_nodes, preprocessor, **options)
+
+
+def _dump(serialised: bytes) -> str:
+    meta = MetaGraph.FromString(serialised)
+    for data in (data for data in meta.referenced_data.values() if len(data.blob) > 32):
+        data.blob = f"(...{len(data.blob)} bytes skipped...)".encode()
+    return str(text_format.MessageToString(meta))
+
+
+def _save(path: Path, content: bytes, mark: bytes = b"") -> None:
+    """A file without the mark is kept under another name: NVIDIA's converter may never run again."""
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            Path(folder, "new").write_bytes(content)
+            if path.is_file() and mark not in path.read_bytes()[:200]:
+                names = (path.with_name(f"{path.name}.old{number or ''}") for number in range(1000))
+                kept = path.rename(next(name for name in names if not name.exists()))
+                _log.warning("%s was written by another converter, and is now %s.", path, kept)
+            Path(folder, "new").replace(path)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}.", "Check the path and its permissions.") from error
