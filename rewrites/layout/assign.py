@@ -65,9 +65,10 @@ def _candidates(nodes: list[Node], table: dict[Node, Follows]) -> dict[Node, Ord
     def around(anchored: bool) -> Iterator[tuple[Value, Order]]:
         for node in transposes:
             perm = tuple(node.attrs["perm"])
-            if not anchored or node.x.node not in table:
+            # Only one side of a transpose may move to cancel it: a cut cannot express "either, but not both".
+            if node.x.node not in (table if anchored else found):
                 yield node.y, _inverse(perm)
-            if not anchored or any(reader not in table for reader in node.y.outputs):
+            if any(reader not in (table if anchored else found) for reader in node.y.outputs):
                 yield node.x, perm
 
     spread(around(anchored=True))

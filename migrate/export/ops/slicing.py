@@ -122,6 +122,13 @@ def pairs(table: Value) -> list[tuple[Size, Size]]:
 def pad(op: Op, x: Value, amounts: Value, value: Value | int = 0) -> Value:
     if amounts.shape != (x.rank, 2):
         raise ShapeError(f"the paddings do not fit a tensor of rank {x.rank}")
+    if x.known is not None and amounts.const is not None and x.like(value).const is not None:
+        # A table of sizes. Its elements stay known through a Concat, and not through a Pad.
+        for axis, ends in enumerate(amounts.const):
+            shapes = ([*x.shape[:axis], int(end), *x.shape[axis + 1 :]] for end in ends)
+            before, after = (x.like(np.full(shape, x.like(value).const)) for shape in shapes)
+            x = op.b.concat([before, x, after], axis)
+        return x
     return x.pad(pairs(amounts), value)
 
 
