@@ -64,4 +64,12 @@ def carry_booleans_as_integers(node: Node) -> Outcome:
     return node.y.builder.op(node.op, *args, **node.attrs) > 0
 
 
-LIMITS = [split_large_top_k, spell_out_integer_ops, carry_booleans_as_integers]
+@rewrite("ArgMax", "ArgMin")
+def search_vectors_as_rows(node: Node) -> Outcome:
+    """TensorRT's layer needs two dimensions."""
+    if node.x.rank != 1:
+        return None
+    return node.x.unsqueeze(0).apply(node.op, **{**node.attrs, "axis": 1}).squeeze(0)
+
+
+LIMITS = [search_vectors_as_rows, split_large_top_k, spell_out_integer_ops, carry_booleans_as_integers]

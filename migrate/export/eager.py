@@ -26,6 +26,8 @@ def evaluate(node: TfNode, arrays: Sequence[np.ndarray]) -> list[np.ndarray] | N
         return None
     parameters, remaining = _parameters(node.op), iter(arrays)
     arguments = {key: value for key, value in node.attrs.items() if key in parameters}
+    if node.op == "Squeeze":  # The one attribute that `tf.raw_ops` renames.
+        arguments["axis"] = node.attrs["squeeze_dims"]
     try:
         with eager_mode(), tf.device("/CPU:0"):
             for parameter, declared in zip(parameters, signature.input_arg, strict=False):

@@ -184,7 +184,8 @@ def _wide_to_float(codes: Value, low: Value, high: Value) -> Value:
 
 @lowers("RequantizationRange", cheap=True)
 def used_range(op: Op, codes: Value, low: Value, high: Value) -> list[Value]:
-    values = _wide_to_float(codes, low.reshape([]), high.reshape([]))
+    low, high = low.reshape([]), high.reshape([])
+    values = _wide_to_float(codes, low, high) + _step(codes.dtype, low, high) / 2  # Zero lies between two levels.
     return [values.reduce("Min").minimum(0), values.reduce("Max")]
 
 
@@ -226,7 +227,7 @@ def resize(op: Op, codes: Value, size: Value, low: Value, high: Value) -> list[V
         source = (op.b.arange(new).cast(np.float32) + centres) * pixel_ratio(op, y.size(axis), new) - centres
         share = ((source - source.apply("Floor")) * 128).cast(np.int32).along(axis, 4)
         a, b = (y.gather(source.apply(end).cast(np.int64).clip(0, y.size(axis) - 1), axis) for end in ("Floor", "Ceil"))
-        y = a * 128 + (b - a) * share if axis == 2 else a + (b - a) * share / 128
+        y = a * 128 + (b - a) * share if axis == 2 else a + (b - a) / 128 * share
     return [((y + 64) / 128).cast(op.dtype()), low, high]
 
 

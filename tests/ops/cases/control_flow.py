@@ -63,7 +63,7 @@ def cases(c, op):
 @in_its_form
 def counted_loop(c, op):
     x, w = c.tensor([c.size(), 3]), c.weights(3, 3)
-    stop = c.pick(c.integer(0, 4), tf.shape(x)[0], c.tensor([], "int32", 0, 5), 3000)
+    stop = c.pick(c.integer(0, 4), tf.shape(x)[0], c.tensor([], "int32", 0, 5), 9000)
     start, step, test = c.integer(0, 1), c.integer(1, 2), c.pick(tf.less, tf.less_equal)
     w = w * 0.3
 
