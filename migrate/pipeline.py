@@ -14,6 +14,7 @@ from migrate.checking import Checker
 from migrate.compare import TOLERANCES, Criteria, Tensors, Tolerance
 from migrate.data import read_data
 from migrate.errors import ConversionError
+from migrate.legalising import legal_form
 from migrate.options import Options, parse_bytes
 from migrate.report.journal import Journal
 from migrate.report.record import TensorSpec
@@ -27,10 +28,8 @@ from migrate.targets.releases import Target
 from migrate.targets.stage import for_target
 from migrate.versions import installed_versions
 from rewrites import driver
-from rewrites.core.errors import UnsupportedError
 from rewrites.core.graph import Graph
 from rewrites.core.serialise import LARGEST_INLINE, WeightFile, to_model, weight_bytes
-from rewrites.legalise import legalise
 from rewrites.order import DEFAULT
 
 
@@ -78,13 +77,13 @@ def checked_graph(source: Any, bundle: Bundle, options: Options, journal: Journa
         )
     if options.edit is not None:
         with journal.stage("edit"):
-            _rewritten(graph, [], samples, criteria, bundle, model)
+            _rewritten(graph, [], samples, criteria, bundle, model, exported)
             graph, samples = editing.apply_edit(options.edit, graph, samples, report)
     with journal.stage("rewrite"):
         graph, samples, moved = io_layout.apply(
             options.io_layout, graph, samples, report.probes, criteria.detections, journal
         )
-        graph = _rewritten(graph, DEFAULT, samples, criteria, bundle, model, moved, journal)
+        graph = _rewritten(graph, DEFAULT, samples, criteria, bundle, model, exported, moved, journal)
     return graph
 
 
@@ -117,22 +116,18 @@ def _rewritten(
     criteria: Criteria,
     bundle: Bundle,
     model: Model,
+    exported: Exported,
     moved: frozenset[str] = frozenset(),
     journal: Journal | None = None,
 ) -> Graph:
     """The graph in a form that TensorRT takes, rewritten and proven."""
     report = bundle.report
-    try:
-        legal = legalise(graph)
-    except UnsupportedError as error:
-        raise ConversionError(
-            f"the model has no form that TensorRT builds: {error}.", "Cut before that point with --output."
-        ) from error
+    legal, compulsory = legal_form(graph, exported, journal.note if journal else lambda _: None)
     checker = Checker(samples, criteria, bundle.path)
     result = driver.run(legal, steps, checker)
     if checker.graph is not result.graph:
         checker(result.graph)
-    report.rewrites = [dataclasses.asdict(record) for record in result.records]
+    report.rewrites = [dataclasses.asdict(record) for record in (*compulsory, *result.records)]
     report.comparisons = checker.comparisons
     report.ops.update(exported=legal.op_counts(), final=result.graph.op_counts())
     _describe(bundle, model, graph, result.graph, moved, journal or Journal(report))

@@ -1,0 +1,1 @@
+"""The SSD sample, without plugins or a config."""
