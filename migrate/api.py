@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from migrate.errors import ConversionError, InputError
+from migrate.errors import ConversionError, InputError, MismatchError
 from migrate.options import Options, ShapeLike
 from migrate.report.journal import Journal, Progress
 from migrate.result import Result
@@ -87,7 +87,13 @@ def convert(
     with staged(destination, journal.report) as bundle:
         from migrate import kept_plugins, pipeline
 
-        (kept_plugins if plugins else pipeline).run(model, bundle, destination, options, journal)
+        try:
+            (kept_plugins if plugins else pipeline).run(model, bundle, destination, options, journal)
+        except MismatchError:
+            from migrate.diagnosis.matching import store_after_mismatch
+
+            store_after_mismatch(model, options, bundle, journal)
+            raise
     return Result(destination, journal.report)
 
 
