@@ -26,6 +26,8 @@ def read(model: Any, options: Options, journal: Journal) -> Model:
             "name": Path(model).resolve().name,
             "format": kind,
             "sha256": sha256(model_files(kind, path)),
+            "path": os.path.abspath(model),
+            **({"signature": options.signature} if options.signature else {}),
         }
     if kind.startswith("uff") or isinstance(model, bytes | UffGraph):
         from migrate.sources.uff.model import open_uff
