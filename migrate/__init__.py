@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from migrate.errors import ConversionError, InputError, MigrateError, MismatchError
     from migrate.inspection import inspect
     from migrate.result import Result
+    from migrate.target.bench import Benchmark, bench
     from migrate.target.commands import build, validate
     from migrate.target.doctor import doctor
     from migrate.target.engine import Engine
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "BatchResult",
+    "Benchmark",
     "Comparison",
     "ConversionError",
     "Diagnosis",
@@ -37,6 +39,7 @@ __all__ = [
     "ModelResult",
     "Result",
     "batch",
+    "bench",
     "build",
     "convert",
     "diagnose",
@@ -47,6 +50,7 @@ __all__ = [
 ]
 _HOMES = {
     "BatchResult": "zoo.summary",
+    "Benchmark": "target.bench",
     "Comparison": "compare",
     "ConversionError": "errors",
     "Diagnosis": "diagnosis.finding",
@@ -57,6 +61,7 @@ _HOMES = {
     "ModelResult": "zoo.jobs",
     "Result": "result",
     "batch": "zoo.run",
+    "bench": "target.bench",
     "build": "target.commands",
     "convert": "api",
     "diagnose": "diagnosis.run",

@@ -30,6 +30,7 @@ TOLERANCES = {
     "fp16": Tolerance(1e-2, 1e-2, 1e-2, 0.10),
     "int8": Tolerance(1e-1, 1e-1, 5e-2, 0.25),
 }
+TOLERANCES["auto"] = TOLERANCES["fp16"]
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 from migrate.errors import InputError, suggest
 from migrate.targets.releases import Target
 
-PRECISIONS = ("fp32", "tf32")
+PRECISIONS = ("fp32", "tf32", "fp16", "int8", "auto")
 IO_LAYOUTS = ("keep", "nchw", "uff")
 
 ShapeLike: TypeAlias = str | Sequence[int] | Sequence[Sequence[int]] | None
@@ -56,6 +56,8 @@ class Options:
                 raise InputError(
                     f"{value!r} is no {name}.", suggest(str(value), choices), f"Use one of {', '.join(choices)}."
                 )
+        if self.precision == "int8" and self.data is None:
+            raise InputError("--precision int8 is calibrated on real inputs.", "Give them with --data.")
         if self.require_gpu and not self.build:
             raise InputError("--require-gpu and --no-build contradict each other.", "Leave one out.")
         check_numbers(self.runs, self.rtol, self.atol)

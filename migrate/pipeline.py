@@ -16,6 +16,8 @@ from migrate.data import read_data
 from migrate.errors import ConversionError
 from migrate.legalising import legal_form
 from migrate.options import Options, parse_bytes
+from migrate.precision.candidates import write_candidates
+from migrate.precision.stage import Proven, lower
 from migrate.report.journal import Journal
 from migrate.report.record import TensorSpec
 from migrate.sampling import Sampler, gather_evidence
@@ -30,7 +32,7 @@ from migrate.versions import installed_versions
 from rewrites import driver
 from rewrites.core.graph import Graph
 from rewrites.core.serialise import LARGEST_INLINE, WeightFile, to_model, weight_bytes
-from rewrites.order import DEFAULT
+from rewrites.order import variants
 
 
 def run(source: Any, bundle: Bundle, destination: Path, options: Options, journal: Journal) -> None:
@@ -39,17 +41,23 @@ def run(source: Any, bundle: Bundle, destination: Path, options: Options, journa
     report.versions, report.precision, report.io_layout = installed_versions(), options.precision, options.io_layout
     report.workspace = None if options.workspace is None else parse_bytes(options.workspace)
     report.target = None if options.target is None else Target.parse(options.target).name
-    graph = checked_graph(source, bundle, options, journal)
+    proven = prove_in_fp32(source, bundle, options, journal)
+    graph, buildable = lower(proven, bundle, options, journal)
     graph = for_target(graph, bundle, journal)
-    with journal.stage("write"):
-        write_model(bundle, graph)
-    del graph
+    if options.precision == "auto":
+        write_candidates(proven, graph, bundle, journal)
+    else:
+        with journal.stage("write"):
+            write_model(bundle, graph)
+    del graph, proven
     report.status, report.verdict = "checked", f"ONNX matches {report.reference}; engine not built"
-    if options.build:
+    if options.require_gpu and not buildable:
+        raise ConversionError("the engine cannot be built here, so it has not run.", "Leave out --require-gpu.")
+    if options.build and buildable:
         finish.build_and_prove(bundle, journal, destination, runs=options.runs, require_gpu=options.require_gpu)
 
 
-def checked_graph(source: Any, bundle: Bundle, options: Options, journal: Journal) -> Graph:
+def prove_in_fp32(source: Any, bundle: Bundle, options: Options, journal: Journal) -> Proven:
     report = bundle.report
     with journal.stage("read"):
         model = read(source, options, journal)
@@ -64,7 +72,9 @@ def checked_graph(source: Any, bundle: Bundle, options: Options, journal: Journa
     with journal.stage("reference"):
         reference = model.reference()
         report.reference = reference.name
-        tolerance = _tolerance(options, exported, "fp32", journal)
+        is_exact = options.precision in ("fp32", "tf32")  # Else the user's tolerance is for the lowered model only.
+        exact_options = options if is_exact else dataclasses.replace(options, rtol=None, atol=None)
+        tolerance = _tolerance(exact_options, exported, "fp32", journal)
         evidence = gather_evidence(model, exported, reference, data, tolerance, journal)
         del reference
         samples, report.probes = evidence.samples, evidence.probes
@@ -83,8 +93,9 @@ def checked_graph(source: Any, bundle: Bundle, options: Options, journal: Journa
         graph, samples, moved = io_layout.apply(
             options.io_layout, graph, samples, report.probes, criteria.detections, journal
         )
-        graph = _rewritten(graph, DEFAULT, samples, criteria, bundle, model, exported, moved, journal)
-    return graph
+        steps = variants(options.precision)[""]
+        legal, graph = _rewritten(graph, steps, samples, criteria, bundle, model, exported, moved, journal)
+    return Proven(graph, legal, samples, criteria, len(data))
 
 
 def _export(model: Model, data: list[tuple[str, Tensors]], keep_names: bool) -> Exported:
@@ -119,8 +130,8 @@ def _rewritten(
     exported: Exported,
     moved: frozenset[str] = frozenset(),
     journal: Journal | None = None,
-) -> Graph:
-    """The graph in a form that TensorRT takes, rewritten and proven."""
+) -> tuple[Graph, Graph]:
+    """The graph in a form that TensorRT takes, and the same rewritten and proven."""
     report = bundle.report
     legal, compulsory = legal_form(graph, exported, journal.note if journal else lambda _: None)
     checker = Checker(samples, criteria, bundle.path)
@@ -146,7 +157,7 @@ def _rewritten(
     for record in result.records:
         if record.rolled_back and journal is not None:
             journal.warn(f"The rewrite {record.name} was rolled back: {record.rolled_back}")
-    return result.graph
+    return legal, result.graph
 
 
 def _describe(

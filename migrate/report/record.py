@@ -67,6 +67,8 @@ class Report:
     comparisons: list[Comparison] = field(default_factory=list)
     onnx_sha256: str = ""
     engine: dict[str, Any] = field(default_factory=dict)
+    accuracy: dict[str, dict[str, float]] = field(default_factory=dict)
+    """Of the INT8 model, by output."""
     candidates: list[dict[str, Any]] = field(default_factory=list)
 
     def to_json(self) -> str:

@@ -22,6 +22,8 @@ STAGES = {
     "edit": "Applying the edit",
     "rewrite": "Rewriting and checking the graph",
     "check": "Checking the ONNX model",
+    "precision": "Choosing each layer's precision",
+    "choose": "Building and timing the candidates",
     "write": "Writing the bundle",
     "build": "Building the engine",
     "store": "Storing what diagnose needs",

@@ -8,8 +8,10 @@ from pathlib import Path
 
 from migrate.errors import ConversionError
 from migrate.report.record import TensorSpec
-from migrate.target import cuda, library
+from migrate.target import caches, cuda, library
 from migrate.target.library import trt
+
+NO_INT8_CONVOLUTION = "CHECK(dtype == myelinTypeFloat || dtype == myelinTypeHalf"
 
 
 def build_engine(
@@ -48,7 +50,15 @@ def _build(
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace)
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
     _add_profile(builder, config, network, inputs)
+    timings = None if library.is_rtx() else config.create_timing_cache(caches.load("timings"))
+    if timings is not None:
+        config.set_timing_cache(timings, ignore_mismatch=False)
     plan = builder.build_serialized_network(network, config)
+    if plan is None and any(NO_INT8_CONVOLUTION in message for message in log.errors):
+        raise ConversionError(
+            f"{library.describe()} has no INT8 convolution.",
+            "Build with tensorrt or TensorRT-RTX 1.7, or convert again with this version installed.",
+        )
     if plan is None:
         raise ConversionError(
             f"{library.describe()} cannot build the engine.",
@@ -56,6 +66,8 @@ def _build(
             "Raise --workspace." if workspace is not None else "",
             "If a node is named above, cut the graph before it with --output, or after it with --input.",
         )
+    if timings is not None:
+        caches.save("timings", bytes(timings.serialize()))
     return bytes(plan)
 
 

@@ -92,6 +92,9 @@ def _check_again(bundle: Bundle, journal: Journal) -> None:
     report = bundle.report
     journal.warn("model.onnx has changed since it was converted.")
     report.comparisons = []
+    if any(candidate["chosen"] for candidate in report.candidates):
+        report.precision = next(candidate["precision"] for candidate in report.candidates if candidate["chosen"])
+        report.candidates = []  # Choosing among them would overwrite the change.
     if isolated("starting", jobs.machine).gpu is not None:
         return
     if importlib.util.find_spec("onnxruntime") is None:

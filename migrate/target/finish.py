@@ -9,16 +9,26 @@ from migrate.bundle import Bundle, sha256
 from migrate.compare import Comparison
 from migrate.errors import ConversionError, MismatchError
 from migrate.report.journal import Journal
-from migrate.target import jobs
+from migrate.target import choosing, jobs
 from migrate.target.child import isolated
 
 
 def build_and_prove(bundle: Bundle, journal: Journal, shown_as: Path, *, runs: int, require_gpu: bool) -> None:
     report = bundle.report
-    tf32 = report.precision == "tf32"
-    with journal.stage("build"):
-        machine = isolated("building the engine", jobs.build, bundle, bundle.onnx_path, bundle.engine_path, tf32)
-    report.engine = {"library": machine.library, "tf32": tf32, "sha256": sha256([bundle.engine_path])}
+    machine = _choose(bundle, journal, runs) if report.candidates else None
+    precision = next(
+        (candidate["precision"] for candidate in report.candidates if candidate["chosen"]), report.precision
+    )
+    tf32 = precision == "tf32"
+    if machine is None:
+        with journal.stage("build"):
+            machine = isolated("building the engine", jobs.build, bundle, bundle.onnx_path, bundle.engine_path, tf32)
+    report.engine = {
+        "library": machine.library,
+        "precision": precision,
+        "tf32": tf32,
+        "sha256": sha256([bundle.engine_path]),
+    }
     report.comparisons = [c for c in report.comparisons if c.subject != "engine"]
     if machine.library.startswith("tensorrt-rtx") and not tf32:
         journal.note(
@@ -37,6 +47,19 @@ def build_and_prove(bundle: Bundle, journal: Journal, shown_as: Path, *, runs: i
         report.verdict = f"ONNX matches {report.reference}; engine built, not run"
 
 
+def _choose(bundle: Bundle, journal: Journal, runs: int) -> jobs.Machine | None:
+    """The machine, if the fastest candidate is now the bundle's engine."""
+    report, machine = bundle.report, isolated("starting", jobs.machine)
+    report.notes = [note for note in report.notes if not note.startswith(choosing.CHOSEN)]
+    if machine.gpu is None:
+        name = next(candidate["name"] for candidate in report.candidates if candidate["chosen"])
+        journal.note(
+            f"{choosing.CHOSEN} {name}, since nothing can be timed without a GPU. On the target, "
+            f"`trt-migrate build` measures the {len(report.candidates)} candidates and keeps the fastest."
+        )
+    return machine if machine.gpu is not None and choosing.choose(bundle, journal, runs) else None
+
+
 def prove(
     bundle: Bundle, journal: Journal, engine: Path, machine: jobs.Machine, runs: int, *, with_probes: bool
 ) -> None:
@@ -49,7 +72,8 @@ def prove(
         elif report.probes:
             journal.warn(f"This engine does not expose {', '.join(report.probes)}, so only its outputs were compared.")
         report.comparisons = [c for c in report.comparisons if c.subject != "engine"] + proof.comparisons
-        report.engine.update(gpu=machine.gpu, runs=runs, odd_runs=proof.odd_runs)
+        report.engine.update(gpu=machine.gpu, runs=runs, odd_runs=proof.odd_runs, latency_ms=proof.latency_ms)
+        bundle.engine_results = proof.results
         unsteady = (
             f"{proof.odd_runs} of {runs * len(report.samples)} runs differed from the first run on the same input."
         )
@@ -72,9 +96,9 @@ def require_match(comparisons: list[Comparison], problem: str, *advice: str) -> 
         raise MismatchError(problem, *failed[:10], *advice)
 
 
-def no_gpu(bundle: Path) -> ConversionError:
+def no_gpu(bundle: Path, doing: str = "validated") -> ConversionError:
     return ConversionError(
-        "there is no GPU here, so the engine cannot be validated.",
+        f"there is no GPU here, so the engine cannot be {doing}.",
         f"On the target, run:  {next_command(bundle)}",
         "If this machine has a GPU, `trt-migrate doctor` says what is missing.",
     )

@@ -9,14 +9,16 @@ from pathlib import Path
 import numpy as np
 
 from migrate.bundle import Bundle
-from migrate.compare import Comparison, Criteria, worst
+from migrate.compare import Comparison, Criteria, Tensors, worst
 from migrate.errors import InputError
-from migrate.target import cuda, library
+from migrate.report.record import TensorSpec
+from migrate.target import cuda, library, timing
 from migrate.target.build import build_engine
 from migrate.target.runner import Runner
 
 DIRT = (0xFF, 0x00, 0x7B, 0xC3)
 """Bytes that read as NaN, zero, a huge number and a negative one."""
+TIMED_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,10 @@ class Proof:
     comparisons: list[Comparison] = field(default_factory=list)
     odd_runs: int = 0
     """Runs whose outputs were not, bit for bit, those of the sample's first run."""
+    latency_ms: dict[str, float] = field(default_factory=dict)
+    """At the usual shapes."""
+    results: tuple[int, Tensors] | None = None
+    """A sample's number, and the engine's outputs for it."""
 
 
 def machine() -> Machine:
@@ -44,11 +50,16 @@ def build(bundle: Bundle, model: Path, engine: Path, tf32: bool) -> Machine:
     return machine()
 
 
+def try_building(model: Path, inputs: list[TensorSpec]) -> None:
+    build_engine(model, inputs)
+
+
 def prove(bundle: Bundle, engine: Path, criteria: Criteria, runs: int) -> Proof:
     """Run every sample `runs` times on dirty buffers, and compare each distinct result."""
     proof = Proof()
     with cuda.context(), closing(Runner(engine.read_bytes())) as runner:
-        for sample in bundle.samples():
+        usual = {spec.name: spec.opt_shape for spec in bundle.report.inputs}
+        for number, sample in enumerate(bundle.samples()):
             if set(runner.inputs) - set(sample.inputs):
                 raise InputError(
                     f"{engine} takes {runner.inputs}, and the bundle has {list(sample.inputs)}.",
@@ -61,6 +72,9 @@ def prove(bundle: Bundle, engine: Path, criteria: Criteria, runs: int) -> Proof:
                 if not all(np.array_equal(got[name], first[name], equal_nan=True) for name in first):
                     proof.odd_runs += 1
                     proof.comparisons += criteria.compare("engine", got, sample.outputs)
+            proof.results = proof.results or (number, first)
+            if not proof.latency_ms and all(list(sample.inputs[name].shape) == usual[name] for name in runner.inputs):
+                proof.latency_ms = timing.percentiles(timing.gpu_times(runner, TIMED_SECONDS))
     proof.comparisons = worst(proof.comparisons)
     return proof
 

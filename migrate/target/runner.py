@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from migrate.errors import ConversionError, InputError
-from migrate.target import cuda, library
+from migrate.target import caches, cuda, library
 from migrate.target.library import trt
 
 Shape: TypeAlias = tuple[int, ...]
@@ -19,6 +20,7 @@ class Runner:
     def __init__(self, plan: bytes) -> None:
         log = library.logger()
         self._runtime = trt.Runtime(log)
+        self._cache_key, self._cache_size = hashlib.sha256(plan).hexdigest(), 0
         for tf32 in (False, True):  # An engine refuses to load under another setting than it was built with.
             log.errors.clear()
             with library.tf32_setting(tf32):
@@ -55,6 +57,11 @@ class Runner:
         self._config.set_execution_context_allocation_strategy(managed)
         # By default, kernels for a new shape are swapped in later, so a validation would test others than users get.
         self._config.dynamic_shapes_kernel_specialization_strategy = rtx.DynamicShapesKernelSpecializationStrategy.EAGER
+        self._kernels = self._config.create_runtime_cache()
+        if stored := caches.load(self._cache_key):
+            self._kernels.deserialize(stored)
+        self._cache_size = len(stored)
+        self._config.set_runtime_cache(self._kernels)
         context: trt.IExecutionContext | None = engine.create_execution_context(self._config)
         return context
 
@@ -168,6 +175,8 @@ class Runner:
 
     def close(self) -> None:
         self._drop_graphs()
+        if library.is_rtx() and len(compiled := bytes(self._kernels.serialize() or b"")) > self._cache_size:
+            caches.save(self._cache_key, compiled)
         del self.context, self.engine
         for buffer in (self.scratch, *self.buffers.values()):
             buffer.free()

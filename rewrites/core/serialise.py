@@ -22,14 +22,23 @@ LARGEST_INLINE = 1_900_000_000
 class WeightFile:
     """ONNX external data. Models that are written with the same file share their equal weights."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, share_halves: bool = False) -> None:
+        """With `share_halves`, fp16 weights are written as casts of the fp32 ones that the file already holds."""
+        self.path, self._share_halves = path, share_halves
         self._offsets: dict[bytes, int] = {}
+        self._originals: dict[bytes, np.ndarray] = {}
+
+    def original(self, array: np.ndarray) -> np.ndarray | None:
+        """The stored fp32 array that rounds to this one."""
+        found = self._originals.get(_digest(array)) if self._originals and array.dtype == np.float16 else None
+        return None if found is None else found.reshape(array.shape)
 
     def store(self, tensor: onnx.TensorProto, array: np.ndarray) -> None:
         data = np.ascontiguousarray(array).view(np.uint8).reshape(-1).data
-        digest = hashlib.sha256(data).digest()
-        if digest not in self._offsets:
+        if (digest := _digest(array)) not in self._offsets:
+            if self._share_halves and array.dtype == np.float32:
+                with np.errstate(over="ignore"):
+                    self._originals[_digest(array.astype(np.float16))] = array
             with self.path.open("ab") as file:
                 file.write(bytes(-file.tell() % 64))
                 self._offsets[digest] = file.tell()
@@ -37,6 +46,10 @@ class WeightFile:
         tensor.data_location = onnx.TensorProto.EXTERNAL
         for key, value in (("location", self.path.name), ("offset", self._offsets[digest]), ("length", array.nbytes)):
             tensor.external_data.add(key=key, value=str(value))
+
+
+def _digest(array: np.ndarray) -> bytes:
+    return hashlib.sha256(np.ascontiguousarray(array).view(np.uint8).reshape(-1).data).digest()
 
 
 def constants(graph: Graph) -> list[Value]:
@@ -52,16 +65,19 @@ def to_model(graph: Graph, weights: WeightFile | None = None, hidden: Collection
     opset = helper.make_opsetid("", graph.opset)
     model = onnx.ModelProto(producer_name="trt-migrate", opset_import=[opset])
     model.ir_version = helper.find_min_ir_version_for([opset])
-    _write(graph, model.graph, _output_names(graph), hidden)
     model.graph.name = "model"
     for value in constants(graph):
-        array = value.array()
-        tensor = model.graph.initializer.add(name=value.name, dims=array.shape)
+        array, name = value.array(), value.name
+        if weights is not None and (original := weights.original(array)) is not None:
+            array, name = original, f"{name}/fp32"
+            model.graph.node.append(make_node("Cast", [name], [value.name], {"to": onnx.TensorProto.FLOAT16}))
+        tensor = model.graph.initializer.add(name=name, dims=array.shape)
         tensor.data_type = helper.np_dtype_to_tensor_dtype(array.dtype)
         if weights is not None and array.nbytes >= 1024:
             weights.store(tensor, array)
         else:
             tensor.raw_data = array.tobytes()
+    _write(graph, model.graph, _output_names(graph), hidden)
     return model
 
 

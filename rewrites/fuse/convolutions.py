@@ -59,3 +59,13 @@ def _geometry(node: Node) -> object:
     if conv is None or conv.groups > 1 or not has_own_weights(node):
         return None
     return conv.kernel, conv.strides, conv.rates, conv.pads
+
+
+@rewrite("Conv")
+def multiply_instead_of_convolving(node: Node) -> Outcome:
+    """Before: x -> Conv[1x1].  After: x -> Transpose -> MatMul -> Add -> Transpose"""
+    conv = Window.of(node)
+    if conv is None or not conv.is_pixelwise or conv.groups > 1 or not has_own_weights(node):
+        return None
+    w = np.ascontiguousarray(conv.w.reshape(conv.w.shape[:2]).T)
+    return (conv.x.move_axis(1, -1) @ w + conv.bias).move_axis(-1, 1)

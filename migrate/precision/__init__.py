@@ -1,0 +1,1 @@
+"""--precision: lower a proven fp32 graph as far as the tolerance allows."""

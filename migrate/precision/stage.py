@@ -1,0 +1,108 @@
+"""The pipeline's stage for fp16 and INT8: lower the graph, prove it again, and say what was done."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+from migrate.bundle import Bundle, Sample
+from migrate.checking import Checker
+from migrate.compare import Criteria
+from migrate.errors import ConversionError, InputError
+from migrate.options import Options
+from migrate.precision import fp16, int8
+from migrate.precision.trials import Trials
+from migrate.report.journal import Journal
+from migrate.strength import can_fail, stored
+from migrate.target.finish import require_match
+from rewrites.core.graph import Graph
+
+
+@dataclass
+class Proven:
+    """A model that matches its reference in fp32."""
+
+    graph: Graph
+    legal: Graph
+    """The same before the optional rewrites."""
+    samples: Sequence[Sample]
+    strict: Criteria
+    real: int
+    """How many of the first samples are the user's data."""
+
+    def is_telling(self, criteria: Criteria) -> bool:
+        """Whether a check by these wider criteria could fail, wherever the strict one could."""
+        names = list(stored(self.samples[0]))
+        return can_fail(self.samples, criteria, names) or not can_fail(self.samples, self.strict, names)
+
+
+def lower(proven: Proven, bundle: Bundle, options: Options, journal: Journal) -> tuple[Graph, bool]:
+    """The graph in the precision that was asked for, and whether the installed TensorRT can be expected to build it."""
+    report, precision, buildable = bundle.report, options.precision, True
+    if precision not in ("fp16", "int8"):
+        return proven.graph, buildable
+    if not proven.is_telling(report.criteria):
+        raise InputError(
+            f"within the tolerance of {precision}, one sample's answer passes for another's, so no check could fail.",
+            "Give inputs that the model responds to with --data, a smaller --rtol and --atol, or use --precision fp32.",
+        )
+    with journal.stage("precision"):
+        trials = Trials(proven.samples, report.criteria, bundle.path)
+        if precision == "fp16":
+            graph = _fp16(proven, trials, journal)
+        else:
+            is_for_here = options.build and options.target is None
+            buildable = not options.build or int8.builds_convolutions(bundle.path)
+            graph = _int8(proven, trials, buildable or not is_for_here, journal)
+            buildable = buildable or is_for_here or not any(node.op.startswith("Conv") for node in graph.walk())
+        checker = Checker(proven.samples, report.criteria, bundle.path)
+        checker(graph)
+        if checker.cannot_run:
+            raise ConversionError(
+                f"the {precision} model cannot be checked: {checker.cannot_run}", "Use --precision fp32."
+            )
+        report.comparisons, report.ops["final"] = checker.comparisons, graph.op_counts()
+        require_match(
+            checker.comparisons,
+            f"in {precision}, the values differ from {report.reference}'s.",
+            "Use --precision fp32.",
+        )
+    if not buildable:
+        journal.warn("The installed TensorRT has no INT8 convolution, so no engine was built or run.")
+    return graph, buildable
+
+
+def _fp16(proven: Proven, trials: Trials, journal: Journal) -> Graph:
+    halved = fp16.halve(proven.graph, trials)
+    journal.report.rewrites.append(asdict(halved.record))
+    share = f"{halved.lowered_layers} of the {halved.layers} convolutions and matrix products run in fp16"
+    if 2 * halved.lowered_layers >= halved.layers > 0:
+        journal.note(f"{share}. The report lists what stays in fp32, and why.")
+    elif halved.layers:
+        journal.warn(f"Only {share}: the others would overflow or leave the tolerance. --rtol and --atol widen it.")
+    else:
+        journal.warn("The model has no fp32 convolution or matrix product, so fp16 changes nothing.")
+    return halved.graph
+
+
+def _int8(proven: Proven, trials: Trials, convolutions: bool, journal: Journal) -> Graph:
+    found = int8.quantise(proven.graph, trials, proven.real, convolutions)
+    record, report = found.record, journal.report
+    report.rewrites.append(asdict(record))
+    report.accuracy = found.accuracy
+    better = "TensorRT-RTX 1.7 and tensorrt have one; for those, convert with --no-build or --target."
+    if not record.applied:
+        raise ConversionError(
+            "no layer of this model can run in INT8.",
+            *(f"{number} layer(s): {reason}." for reason, number in record.skipped.items()),
+            better if int8.NO_FORM in record.skipped else "",
+            "Use --precision fp16" + (", or a wider --rtol and --atol." if int8.COSTLY in record.skipped else "."),
+        )
+    journal.note(f"{record.applied} layers run in INT8, and {record.skipped.get(int8.COSTLY, 0)} are too sensitive.")
+    if left := record.skipped.get(int8.NO_FORM):
+        journal.warn(f"{left} convolutions stay in fp32, because {int8.NO_FORM}. {better}")
+    for name, figures in found.accuracy.items():
+        top = f", top-1 agreement {figures['top1_agreement']:.1%}" if "top1_agreement" in figures else ""
+        which = "held-out" if figures["held_out"] else "calibration"
+        journal.note(f"INT8 {name!r}: cosine {figures['cosine']:.5f}{top}, on {figures['samples']} {which} samples.")
+    return found.graph

@@ -1,0 +1,53 @@
+"""Run trial graphs on the samples, and say how much of the tolerance they use up."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from migrate.bundle import Sample
+from migrate.checking import session_for
+from migrate.compare import Criteria, Tensors, Tolerance, allowance, errors, trimmed
+from migrate.strength import stored
+from rewrites.core.graph import Graph
+
+BUDGET = 0.7
+"""The share of the tolerance that a trial may use. The GPU rounds at other places, and needs the rest."""
+
+
+@dataclass(frozen=True)
+class Trials:
+    samples: Sequence[Sample]
+    criteria: Criteria
+    scratch: Path
+
+    def outputs(self, graph: Graph) -> Iterator[Tensors]:
+        with session_for(graph, self.scratch) as session:
+            yield from (session.run(sample.inputs) for sample in self.samples)
+
+    def errors(self, graph: Graph) -> list[float]:
+        """For each sample; 1 is the limit of the tolerance."""
+        return [self._error(got, stored(sample)) for got, sample in zip(self.outputs(graph), self.samples, strict=True)]
+
+    def on_worst(self, found: Sequence[float]) -> Trials:
+        """A search runs many trials, so it looks only at the sample that did worst."""
+        return replace(self, samples=[self.samples[int(np.argmax(found))]])
+
+    def _error(self, got: Tensors, want: Tensors) -> float:
+        tolerance, worst = self.criteria.tolerance, 0.0
+        shares = (tolerance.rtol, tolerance.atol, tolerance.ties, tolerance.detections)
+        tighter = replace(self.criteria, tolerance=Tolerance(*(BUDGET * share for share in shares)))
+        for comparison in tighter.compare("onnx", got, want):
+            name = comparison.output
+            found, expected = trimmed(got, name, want), want[name]
+            if name in self.criteria.detections or found.shape != expected.shape:
+                error = 0.0 if comparison.passed else 2.0
+            elif expected.dtype.kind == "f":
+                error = float((errors(found, expected) / allowance(expected, tolerance)).max(initial=0))
+            else:
+                error = comparison.mismatched / max(tolerance.ties * expected.size, 0.5)
+            worst = max(worst, min(error, BUDGET) if comparison.passed else error)
+        return worst
