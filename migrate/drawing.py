@@ -54,9 +54,9 @@ class Sampler:
                     f"{self.reference.name} cannot run the model with {given}: {self.complaint}",
                     "Give shapes that the model accepts with --input, or values that it accepts with --data.",
                 )
-        for shapes in self._shapes_between():  # A model need not accept these.
-            if shapes not in map(self._shapes, samples):
-                add(shapes)
+        for between in self._shapes_between():  # A model need not accept these.
+            if between not in map(self._shapes, samples):
+                add(between)
         smallest_first = sorted(map(self._shapes, samples), key=lambda shapes: sum(map(np.prod, shapes)))
         again = smallest_first[min(1, len(samples) - 1)]  # The very smallest often leaves nothing to vary.
         if not any(like_pairs(samples)) or (len(samples) == len(self.data) and any(map(self._is_blank, self.inputs))):
@@ -128,7 +128,7 @@ class Sampler:
 
     def _is_blank(self, spec: Input) -> bool:
         """Zeros, as a first recurrent state is. They would leave the weights that they meet unchecked."""
-        return spec.dtype.kind == "f" and np.prod(spec.range.max) > 1 and not self._seen(spec).any()
+        return bool(spec.dtype.kind == "f" and np.prod(spec.range.max) > 1 and not self._seen(spec).any())
 
     def _like_data(self, shapes: Shapes, turn: int, coarse: bool) -> Tensors:
         feed = {}

@@ -68,7 +68,7 @@ class _Widener(Retracer):
         if node.op in QUANTISING:
             return super().node(node, args)
         if node.op == "Cast":
-            x = args[0] if dtype.kind == "f" else self._widened(args[0])
+            x: Any = args[0] if dtype.kind == "f" else self._widened(args[0])
             fits = node.x.dtype.kind != "f" and np.can_cast(node.x.dtype, dtype)
             return [x.cast(_carrier(dtype)) if fits else _wrapped(x.cast(_carrier(dtype)), dtype)]
         if node.op == "ConstantOfShape":

@@ -1,4 +1,4 @@
-"""A small SSD with the parts that the Object Detection API exports: a resizing loop, anchors and suppression by class."""
+"""A small SSD as the Object Detection API exports it: a resizing loop, anchors and suppression by class."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import migrate
 from legacy_uff_samples.common import main, weights, write_graph
 
 SIZE = 96
-SHAPES = np.float32([[0.3, 0.3], [0.2, 0.45], [0.45, 0.2]])
+SHAPES = np.array([[0.3, 0.3], [0.2, 0.45], [0.45, 0.2]], np.float32)
 """The heights and widths of the anchors in one cell."""
 
 
@@ -20,7 +20,7 @@ def model(tf: Any, classes: int = 5, threshold: float = 0.7, per_class: int = 10
     resized = tf.map_fn(lambda x: tf.image.resize_bilinear(x[None], [SIZE, SIZE])[0], tf.cast(image, tf.float32))
     boxes, scores = _raw_detections(tf, resized / 127.5 - 1, classes)
     results = tf.map_fn(
-        lambda one: _best_detections(tf, *one, threshold, per_class, total),
+        lambda one: _best_detections(tf, one[0], one[1], threshold, per_class, total),
         [boxes, scores],
         fn_output_signature=[tf.float32] * 4,
     )
@@ -42,7 +42,7 @@ def _raw_detections(tf: Any, x: Any, classes: int) -> tuple[Any, Any]:
             centres = (np.arange(cells) + 0.5) / cells
             anchors += [(y, x, *shape * (level - 1)) for y in centres for x in centres for shape in SHAPES]
     shifts, stretches, logits = tf.split(tf.concat(predictions, 1), [2, 2, 1 + classes], 2)
-    centre, size = np.split(np.float32(anchors), 2, 1)
+    centre, size = np.split(np.array(anchors, np.float32), 2, 1)
     centre, size = shifts / 10 * size + centre, tf.exp(stretches / 5) * size
     boxes = tf.concat([centre - size / 2, centre + size / 2], 2, "boxes")
     return boxes, tf.sigmoid(logits[:, :, 1:], "scores")

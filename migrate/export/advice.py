@@ -14,12 +14,16 @@ from migrate.sources.tensorflow import tf
 from rewrites.core.values import Value
 
 REASONS = {
-    r"Decode(Jpeg|Png|Gif|Bmp|Image|AndCropJpeg|Wav|Raw|Base64)|Encode(Jpeg|Png|Wav)": "an engine cannot decode or encode files",
+    r"Decode(Jpeg|Png|Gif|Bmp|Image|AndCropJpeg|Wav|Raw|Base64)|Encode(Jpeg|Png|Wav)": (
+        "an engine cannot decode or encode files"
+    ),
     r"CTCBeamSearchDecoder|GatherTree": "a beam search cannot run in an engine",
     r"Parse\w*Example\w*|ReadFile|\w+Reader\w*": "an engine cannot read or parse records",
-    r"(Stateless)?(Random\w+|Multinomial|TruncatedNormal\w*)": "random numbers cannot be proven against TensorFlow; feed them as an input",
+    r"(Stateless)?(Random\w+|Multinomial|TruncatedNormal\w*)": (
+        "random numbers cannot be proven against TensorFlow; feed them as an input"
+    ),
     r"\w*PyFunc\w*": "it calls Python",
-    r"CudnnRNN\w*": "TensorFlow cannot run it on a CPU, so there would be no reference; export with ordinary LSTM or GRU cells",
+    r"CudnnRNN\w*": "TensorFlow cannot run it on a CPU, so there is no reference; export with plain LSTM or GRU cells",
     r"Enter|NextIteration|LoopCond": "the graph is cut inside a loop",
 }
 MOST_LISTED = 6
@@ -44,7 +48,8 @@ def listing(failures: Sequence[Failure]) -> list[str]:
     for failure in failures:
         groups[failure.op, failure.reason].append(repr(failure.node))
     return [
-        f"{op} at {', '.join(nodes[:MOST_LISTED])}{f' and {len(nodes) - MOST_LISTED} more' * (len(nodes) > MOST_LISTED)}: {reason}."
+        f"{op} at {', '.join(nodes[:MOST_LISTED])}"
+        f"{f' and {len(nodes) - MOST_LISTED} more' * (len(nodes) > MOST_LISTED)}: {reason}."
         for (op, reason), nodes in groups.items()
     ]
 

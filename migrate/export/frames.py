@@ -1,4 +1,4 @@
-"""The order in which to trace a graph. A TensorFlow 1 loop, a cycle of Enter, Merge, Switch and Exit, counts as one step."""
+"""The order in which to trace a graph. A TensorFlow 1 loop (Enter, Merge, Switch, Exit) counts as one step."""
 
 from __future__ import annotations
 

@@ -37,10 +37,11 @@ TRUSTED = frozenset(
     Range RealDiv Reciprocal Relu Relu6 Rint Round Rsqrt Selu Sigmoid Sign Sin Sinh Softmax Softsign Split Sqrt Square
     SquaredDifference Sub Tan Tanh TensorScatterUpdate Tile Transpose Unpack""".split()
 )
-"""The handlers that the differential tests hold against TensorFlow. Others are tried, and only validation vouches for them."""
+"""The handlers that the differential tests hold against TensorFlow. For others, only validation vouches."""
 NEVER = frozenset(
-    """AsString CudnnRNN FIFOQueueV2 IteratorGetNext IteratorV2 Multinomial QueueDequeueManyV2 QueueDequeueUpToV2 QueueDequeueV2
-    RandomShuffle RandomStandardNormal RandomUniform RandomUniformInt SampleDistortedBoundingBox SampleDistortedBoundingBoxV2
+    """AsString CudnnRNN FIFOQueueV2 IteratorGetNext IteratorV2 Multinomial QueueDequeueManyV2 QueueDequeueUpToV2
+    QueueDequeueV2 SampleDistortedBoundingBoxV2
+    RandomShuffle RandomStandardNormal RandomUniform RandomUniformInt SampleDistortedBoundingBox
     StringLower StringToNumber StringUpper Unique UniqueWithCounts DenseToDenseSetOperation RaggedTensorToVariant
     RaggedTensorFromVariant Placeholder PlaceholderV2""".split()
 )
@@ -95,7 +96,7 @@ def _recipe(node: TfNode, inputs: Sequence[Value], shown: Sequence[np.ndarray | 
         else helper.make_node("Const", [], [name], name[:-2], value=numpy_helper.from_array(const, name))
         for name, const in zip(names, shown, strict=True)
     ]
-    attrs = {
+    attrs: dict[str, Any] = {
         key: _onnx_type(carrier(value)) if isinstance(value, tf.DType) else value
         for key, value in node.attrs.items()
         if key not in TF_IGNORED_NODE_ATTRS and value not in (None, [])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -36,8 +37,7 @@ def halve(graph: Graph, trials: Trials) -> Halved:
         found = trials.errors(simulate_half(graph, kept))
         if max(found) <= BUDGET or not (names := [node.y.name for node in half_nodes(graph, kept)]):
             break
-        worst = trials.on_worst(found)
-        kept |= sensitive(names, lambda more, on=worst: on.errors(simulate_half(graph, kept | more))[0], BUDGET)  # type: ignore[misc]
+        kept |= sensitive(names, partial(_error, graph, trials.on_worst(found), kept), BUDGET)
     reasons[COSTLY] = sorted(kept - by_rule)
     lowered, possible = half_nodes(graph, kept), {node.y.name for node in half_nodes(graph)}
     counts = {reason: number for reason, names in reasons.items() if (number := len(possible.intersection(names)))}
@@ -48,6 +48,10 @@ def halve(graph: Graph, trials: Trials) -> Halved:
         sum(node.op in HEAVY for node in lowered),
         to_half(graph, by_rule) if kept != by_rule else None,
     )
+
+
+def _error(graph: Graph, trials: Trials, kept: set[str], more: set[str]) -> float:
+    return trials.errors(simulate_half(graph, kept | more))[0]
 
 
 def _peaks(graph: Graph, trials: Trials) -> dict[str, float]:

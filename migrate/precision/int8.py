@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -45,11 +46,7 @@ def quantise(graph: Graph, trials: Trials, real: int, convolutions: bool) -> Qua
     scales = _scales(graph, {node.x.name for node in nodes}, replace(trials, samples=calibration))
     chosen = [node.y.name for node in nodes]
     while chosen and max(found := trials.errors(to_int8(graph, scales, chosen))) > BUDGET:
-
-        def error(left_out: set[str], on: Trials = trials.on_worst(found)) -> float:  # noqa: B008
-            return on.errors(to_int8(graph, scales, set(chosen) - left_out))[0]
-
-        left_out = sensitive(chosen, error, BUDGET)
+        left_out = sensitive(chosen, partial(_error, graph, scales, trials.on_worst(found), set(chosen)), BUDGET)
         chosen = [name for name in chosen if name not in left_out]
     reasons = {COSTLY: len(nodes) - len(chosen), NO_FORM: len(quantisable(graph)) - len(nodes)}
     result = to_int8(graph, scales, chosen)
@@ -58,6 +55,10 @@ def quantise(graph: Graph, trials: Trials, real: int, convolutions: bool) -> Qua
         driver.Record("to_int8", len(chosen), {reason: number for reason, number in reasons.items() if number}),
         _accuracy(result, replace(trials, samples=held_out or given), bool(held_out)),
     )
+
+
+def _error(graph: Graph, scales: dict[str, float], trials: Trials, chosen: set[str], left_out: set[str]) -> float:
+    return trials.errors(to_int8(graph, scales, chosen - left_out))[0]
 
 
 def _scales(graph: Graph, names: set[str], trials: Trials) -> dict[str, float]:

@@ -149,7 +149,8 @@ def _without_dropout(
     if not replacements:
         return whole, graph
     journal.note(
-        f"Dropout is switched off at {len(replacements)} place(s), in the reference too (first: {next(iter(replacements))!r}). "
+        f"Dropout is switched off at {len(replacements)} place(s), in the reference too "
+        f"(first: {next(iter(replacements))!r}). "
         "To keep it, feed the mask with --input."
     )
     added = {node.name: node for nodes in replacements.values() for node in nodes}
@@ -161,6 +162,6 @@ def _without_dropout(
 def _refuse_variables(names: list[str]) -> None:
     if names:
         raise InputError(
-            f"the graph is not frozen: it still has {len(names)} variable(s), such as {names[0]!r}, without their values.",
+            f"the graph is not frozen: it still has {len(names)} variable(s), such as {names[0]!r}, without values.",
             "Convert the checkpoint (its .meta file) or the SavedModel instead; trt-migrate freezes those itself.",
         )

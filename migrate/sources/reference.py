@@ -42,7 +42,7 @@ class TfReference:
             self._session.run([op for op in graph.get_operations() if op.type in TABLE_FILLERS])
         except (ValueError, tf.errors.OpError) as error:
             raise ConversionError(
-                f"TensorFlow cannot load the graph, so there is nothing to prove an engine against: {first_line(error)}",
+                f"TensorFlow cannot load the graph, so there is no reference for an engine: {first_line(error)}",
                 "Cut around that node with --input and --output.",
             ) from error
         self._changes = changes
@@ -107,7 +107,7 @@ class TfReference:
             want, tolerance = _plain(original[names[name]]), TOLERANCES["tf32"]
             if not compare_arrays("", name, _plain(again[names[name]]), want, tolerance).passed:
                 self.model.journal.warn(
-                    f"The model's {name!r} changes from call to call. The engine gives its first value, without dropout."
+                    f"{name!r} changes from call to call. The engine gives its first value, without dropout."
                 )
             elif not (found := compare_arrays("", name, frozen[name], want, tolerance)).passed:
                 raise ConversionError(

@@ -87,7 +87,9 @@ def _retired_top_k(graph: TfGraph, node: TfNode, patch: Patch) -> str | None:
 
 CHANNELS_FIRST_DATA = {
     **dict.fromkeys(
-        "Conv2D Conv3D DepthwiseConv2dNative MaxPool MaxPoolV2 AvgPool MaxPool3D AvgPool3D DepthToSpace SpaceToDepth".split(), 0
+        """Conv2D Conv3D DepthwiseConv2dNative MaxPool MaxPoolV2 AvgPool MaxPool3D AvgPool3D DepthToSpace
+        SpaceToDepth""".split(),
+        0,
     ),
     **dict.fromkeys("Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput".split(), 2),
 }

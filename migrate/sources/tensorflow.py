@@ -18,7 +18,7 @@ if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "3":
     tf.get_logger().setLevel(logging.ERROR)
 
 
-def session(graph: tf.Graph) -> v1.Session:
+def session(graph: tf.Graph) -> tf.compat.v1.Session:
     """A CPU session that runs the graph as written."""
     config = v1.ConfigProto(device_count={"GPU": 0}, allow_soft_placement=True)
     config.graph_options.rewrite_options.disable_meta_optimizer = True

@@ -37,7 +37,7 @@ class Benchmark:
     """From NumPy arrays to NumPy arrays."""
     inferences_per_second: float
     memory_bytes: dict[str, int]
-    """The engine's "file", its "scratch" memory, the "buffers" for inputs and outputs, and all that loading took on the "gpu"."""
+    """The engine's "file", its "scratch" memory, its input and output "buffers", and all it took on the "gpu"."""
     load_seconds: float
     cuda_graph: bool
     layers_ms: dict[str, float]

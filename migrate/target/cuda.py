@@ -73,7 +73,7 @@ class Buffer:
 
     def view(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
         memory = (ctypes.c_byte * self.size).from_address(self.host)
-        return np.frombuffer(memory, dtype, int(np.prod(shape))).reshape(shape)
+        return np.frombuffer(memoryview(memory), dtype, int(np.prod(shape))).reshape(shape)
 
     def free(self) -> None:
         driver().cuMemFree(self.device)
@@ -82,7 +82,7 @@ class Buffer:
 
 
 class DeviceArray:
-    """An engine's output on the GPU. `torch.as_tensor(a, device="cuda")` and `cupy.asarray(a)` take it without a copy."""
+    """An output on the GPU. `torch.as_tensor(a, device="cuda")` and `cupy.asarray(a)` take it without a copy."""
 
     def __init__(self, address: int, shape: tuple[int, ...], dtype: np.dtype[Any], owner: object) -> None:
         self.shape, self.dtype, self._owner = shape, dtype, owner

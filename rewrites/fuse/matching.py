@@ -61,7 +61,7 @@ def per_axis(array: np.ndarray, axis: int, rank: int, size: int) -> np.ndarray |
 
 
 def is_pointwise(node: Node, x: Value) -> bool:
-    """Whether the node treats every pixel of the channels-first tensor x alike, with constants for its other operands."""
+    """Whether the node treats every pixel of the channels-first tensor x alike, its other operands being constant."""
     others = [other for other in node.args if other is not None and other is not x]
     return node.op in kinds.ELEMENTWISE and all(
         other.const is not None and other.rank <= x.rank and other.const.size in (1, other.with_rank(x.rank).shape[1])

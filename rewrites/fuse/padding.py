@@ -46,7 +46,8 @@ def fold_crop(node: Node) -> Outcome:
         source = next((value for value in x.node.inputs if value.name and value.const is None), None)
         if source is None or not is_pointwise(x.node, source):
             break
-        x, between = source, [(x.node, source), *between]
+        between.insert(0, (x.node, source))
+        x = source
     conv = Window.of(x.node)
     if conv is None or not x.used_once or any(value.const is None for value in node.inputs[1:]):
         return None

@@ -29,7 +29,7 @@ def drop_flattening(last: Node) -> Outcome:
 
 @rewrite("MatMul")
 def fold_flatten_order(node: Node) -> Outcome:
-    """Before: x[N, C, H, W] -> Transpose[N, H, W, C] -> Reshape[N, H*W*C] -> MatMul.  After: the rows of w are moved."""
+    """Before: x[N, C, H, W] -> Transpose[N, H, W, C] -> Reshape[N, H*W*C] -> MatMul.  After: w's rows are moved."""
     flatten = node.x.made_by(*kinds.RESHAPES)
     swap = None if flatten is None else flatten.x.made_by("Transpose")
     if swap is None or node.x.rank != 2 or node.inputs[1].rank != 2 or not has_own_weights(node):

@@ -77,7 +77,7 @@ def _candidates(nodes: list[Node], table: dict[Node, Follows]) -> dict[Node, Ord
 
 
 def _root(value: Value, order: Order) -> tuple[Value, Order]:
-    """The tensor behind any transposes, and the layout in its terms. Axes of size 1 move for nothing, so are left out."""
+    """The tensor behind any transposes, and the layout in its terms. Axes of size 1 move freely, so are left out."""
     while (node := value.made_by("Transpose")) is not None:
         value, order = node.x, tuple(node.attrs["perm"][axis] for axis in order)
     return value, tuple(axis for axis in order if value.shape[axis] != 1)
@@ -118,7 +118,7 @@ def _cost(uses: dict[Value, list[Use]], changed: set[Node]) -> float:
 
 
 def _minimum_cut(uses: dict[Value, list[Use]], nodes: list[Node]) -> set[Node]:
-    """The source's side takes its candidate. Ties go that way too, which keeps activations beside their convolutions."""
+    """The source's side takes its candidate. Ties go that way too, which keeps activations by their convolutions."""
     from scipy.sparse import csr_array
     from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
@@ -162,7 +162,7 @@ def _minimum_cut(uses: dict[Value, list[Use]], nodes: list[Node]) -> set[Node]:
 
 
 def channel_axes(graph: Graph) -> dict[Value, tuple[int, int]]:
-    """For tensors that are linked to a convolution or the like: which axis is its channels, and the rank it has there."""
+    """For tensors linked to a convolution or the like: which axis is its channels, and the rank it has there."""
     found: dict[Value, tuple[int, int]] = {}
     anchors = [node for node in graph.walk() if node.op in CHANNELS_FIRST_OPS]
     queue = deque((value, 1, value.rank) for node in anchors for value in (node.x, node.y))

@@ -1,4 +1,4 @@
-"""Rebuild a graph with ops in their chosen layouts. Any choice gives the same values: transposes are added on demand."""
+"""Rebuild a graph with ops in their chosen layouts. Any choice gives the same values: transposes come on demand."""
 
 from __future__ import annotations
 

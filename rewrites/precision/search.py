@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 MOST_TRIALS = 36
 BRANCHES = 4
@@ -26,7 +27,7 @@ def sensitive(names: Sequence[str], error: Callable[[set[str]], float], budget: 
             singles.append((negated, start, stop))
         else:
             edges = sorted({start + (stop - start) * part // BRANCHES for part in range(BRANCHES + 1)})
-            for low, high in zip(edges, edges[1:], strict=False):
+            for low, high in pairwise(edges):
                 heapq.heappush(runs, (-error(everything.difference(names[low:high])), low, high))
                 trials += 1
         if math.hypot(*(run[0] for run in runs)) < 0.7 * budget:

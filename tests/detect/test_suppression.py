@@ -110,4 +110,6 @@ def test_memory_does_not_grow_with_the_square_of_the_anchors():
 
 def test_the_limits_are_reported():
     pair = Pair(lambda boxes, scores: VERSIONS["v3"](boxes, scores, 5), scene(0, 9))
-    assert pair.notes == ["Suppression over 1 x 9 boxes keeps up to 5 each; drops overlaps above 0.5; scores above 0.25."]
+    assert pair.notes == [
+        "Suppression over 1 x 9 boxes keeps up to 5 each; drops overlaps above 0.5; scores above 0.25."
+    ]

@@ -58,7 +58,7 @@ class Drawn:
 
 
 def explore(drawer, action, **changes):
-    """Call `action` with each drawn graph. Ops that share a function share the profile's examples, down to a quarter."""
+    """Call `action` on each drawn graph. Ops that share a function share the profile's examples, down to a quarter."""
     examples = settings().max_examples
 
     @settings(**{"max_examples": max(examples // drawer.siblings, examples // 4), **changes})

@@ -1,4 +1,4 @@
-"""Every op against TensorFlow, on drawn attributes and shapes. `--hypothesis-profile long` draws twenty times as many."""
+"""Every op against TensorFlow, on drawn attributes and shapes. `--hypothesis-profile long` draws many more."""
 
 import pytest
 

@@ -20,7 +20,8 @@ def constant(op: Op) -> Any:
 
 
 @lowers(
-    "Identity StopGradient PreventGradient Snapshot CheckNumerics CheckNumericsV2 EnsureShape Print PlaceholderWithDefault "
+    "Identity StopGradient PreventGradient Snapshot CheckNumerics CheckNumericsV2 EnsureShape Print "
+    "PlaceholderWithDefault "
     "GuaranteeConst DeepCopy DebugGradientIdentity",
     "Checks and printing are dropped.",
     any_input=True,
@@ -60,7 +61,7 @@ def cast(op: Op, x: Value) -> Value | Complex:
     if op["DstT"].is_complex:
         real = x.cast(op["DstT"].real_dtype.as_numpy_dtype)
         return Complex(real, op.b.full(x.sizes, 0, real.dtype))
-    return ~x.eq(0) if op.dtype() == bool and x.dtype != bool else x.cast(op.dtype())
+    return ~x.eq(0) if op.dtype() == np.bool_ and x.dtype != np.bool_ else x.cast(op.dtype())
 
 
 @lowers("Fill", cheap=True)

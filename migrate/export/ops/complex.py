@@ -15,7 +15,8 @@ from rewrites.core.errors import UnsupportedError
 from rewrites.core.values import Value
 
 LINEAR = frozenset(
-    "Add AddV2 AddN Sub Neg Sum Mean Reshape Squeeze ExpandDims Transpose StridedSlice Slice GatherV2 ConcatV2 Pack Unpack Split "
+    "Add AddV2 AddN Sub Neg Sum Mean Reshape Squeeze ExpandDims Transpose StridedSlice Slice GatherV2 ConcatV2 "
+    "Pack Unpack Split "
     "SplitV Pad Tile ReverseV2 Roll Select SelectV2 ZerosLike BroadcastTo".split()
 )
 """Ops that treat the real and imaginary parts alike."""

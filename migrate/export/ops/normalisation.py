@@ -28,7 +28,8 @@ def batch_norm(op: Op, x: Value, scale: Value, offset: Value, mean: Value, varia
     is_layer_norm = x.shape[0] == 1 and x.made_by("Reshape") is not None  # Keras spells its layer norm this way.
     if not is_layer_norm:
         op.remark(
-            "A batch norm was frozen in training mode, so it normalises by each batch's own statistics. The engine does "
+            "A batch norm was frozen in training mode, so it normalises by each batch's own statistics. "
+            "The engine does "
             "the same. If that is a mistake, freeze the model again with is_training=False."
         )
     centre = wide.reduce("Mean", others, True)

@@ -109,7 +109,7 @@ def dequantise(op: Op, codes: Value, low: Value, high: Value) -> Value:
 
 @functools.cache
 def _runs_on_onednn() -> bool:
-    """Its kernels, the default on x86, round differently: here the gap to the range's start, and not both ends of it."""
+    """Its kernels, the default on x86, round differently: here the gap to the range's start, not both ends of it."""
     with tf.Graph().as_default() as graph:
         x = v1.placeholder(tf.float32)
         codes = tf.raw_ops.QuantizeV2(input=x, min_range=-0.4, max_range=254.6, T=tf.quint8, mode="MIN_FIRST").output

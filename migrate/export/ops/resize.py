@@ -45,9 +45,10 @@ def resize_bilinear(op: Op, x: Value, size: Value) -> Value:
 
 def _shrinks_a_picture(x: Value, sizes: Sequence[Size]) -> bool:
     """Resize rounds positions otherwise than TensorFlow. On raw pixels that is the largest error in a whole model."""
-    (_, *old, channels), (height, width) = x.shape, sizes
-    if not all(isinstance(size, int) for size in (*old, channels, height, width)):
+    fixed = [size for size in (*x.shape[1:], *sizes) if isinstance(size, int)]
+    if len(fixed) < 5:
         return False
+    *old, channels, height, width = fixed
     return channels <= 4 and 0 < height < old[0] and 0 < width < old[1] and bool(old[0] % height or old[1] % width)
 
 
@@ -80,7 +81,7 @@ def resize_nearest(op: Op, x: Value, size: Value) -> Value:
 
 
 def _weighted(x: Value, axis: int, index: Value | None, weights: Value) -> Value:
-    """Each output pixel as a sum over taps. `index` and `weights` are [pixels, taps]; without `index`, taps are all pixels."""
+    """Each pixel as a sum over taps. `index` and `weights` are [pixels, taps]; without `index`, all pixels tap."""
     if index is None:
         return (x.move_axis(axis, -1) @ weights.transpose([1, 0])).move_axis(-1, axis)
     index = index.cast(np.int64).clip(0, x.size(axis) - 1)

@@ -21,7 +21,7 @@ def strided_slice(op: Op, x: Value, begin: Value, end: Value, strides: Value) ->
     named = sum(not flagged("ellipsis", i) and not flagged("new_axis", i) for i in range(len(steps)))
     if named > x.rank:
         raise ShapeError(f"a tensor of rank {x.rank} is sliced along {named} axes")
-    axis, added = 0, []
+    axis, added = 0, list[int]()
     for index, step in enumerate(steps):
         if flagged("ellipsis", index):
             axis += x.rank - axis - sum(not flagged("new_axis", i) for i in range(index + 1, len(steps)))

@@ -36,7 +36,7 @@ def condition(c, op):
         lambda: tf.zeros([1, 3]) if x.shape[0] is None else tf.ones_like(x),
         lambda: tf.cond(inner, lambda: tf.sin(x), lambda: -x),
     ]
-    if isinstance(outer := _test(c, x), tf.Tensor) and not outer.op.type == "Greater":
+    if isinstance(outer := _test(c, x), tf.Tensor) and outer.op.type != "Greater":
         outer = v1.placeholder_with_default(outer, [], "choice")
     return tf.cond(outer, c.pick(*branches), c.pick(*branches)), x
 
