@@ -52,7 +52,8 @@ def true_places(mask: Value) -> tuple[Value, Value]:
     """Where a boolean vector is true, in order and followed by zeros, and how often."""
     b, n = mask.builder, mask.size(0)
     ones = mask.cast(np.int32)
-    target = mask.where(ones.cumsum() - 1, b.scalar(n).cast(np.int32))
+    spare = b.scalar(n).cast(np.int32)
+    target = (ones.cumsum() - (spare + 1)) * ones + spare  # With a Where, TensorRT-RTX 1.6 can find no kernel.
     places = b.full([n + 1], 0, np.int32).apply("ScatterElements", target, b.arange(n).cast(np.int32))
     return places.slice(0, 0, n).cast(np.int64), ones.reduce("Sum").cast(np.int64)
 

@@ -123,4 +123,6 @@ class _Stacker:
 
 
 def _windows(x: Value, axis: int, places: np.ndarray) -> Lanes:
+    if x.static and np.array_equal(places.ravel(), np.arange(x.fixed(axis))):
+        return Lanes(x.reshape([*x.sizes[:axis], *places.shape, *x.sizes[axis + 1 :]]).move_axis(axis, 0))
     return Lanes(x.gather(places, axis).move_axis(axis, 0))
