@@ -16,7 +16,7 @@ from migrate.bundle import Bundle
 from migrate.compare import Tensors
 from migrate.errors import InputError, suggest
 from migrate.options import Options, ShapeLike, ShapeRange
-from migrate.target import cuda, finish, jobs, timing
+from migrate.target import cuda, finish, jobs, timing, turns
 from migrate.target.child import isolated
 from migrate.target.runner import Runner
 
@@ -92,7 +92,7 @@ def _feed(bundle: Bundle, shapes: Mapping[str, list[int]]) -> Tensors:
 
 def _measure(bundle: Bundle, shapes: dict[str, list[int]], seconds: float) -> Benchmark:
     feed, plan, machine = _feed(bundle, shapes), bundle.engine_path.read_bytes(), jobs.machine()
-    with cuda.context():
+    with cuda.context(), turns.alone():
         free, start = cuda.call("cuMemGetInfo")[0], time.perf_counter()
         with closing(Runner(plan)) as runner:
             runner.run(feed)

@@ -12,7 +12,7 @@ from migrate.bundle import Bundle
 from migrate.compare import Comparison, Criteria, Tensors, worst
 from migrate.errors import InputError
 from migrate.report.record import TensorSpec
-from migrate.target import cuda, library, timing
+from migrate.target import cuda, library, timing, turns
 from migrate.target.build import build_engine
 from migrate.target.runner import Runner
 
@@ -57,6 +57,11 @@ def try_building(model: Path, inputs: list[TensorSpec]) -> None:
 def prove(bundle: Bundle, engine: Path, criteria: Criteria, runs: int) -> Proof:
     """Run every sample `runs` times on dirty buffers, and compare each distinct result."""
     proof = Proof()
+
+    def run(feed: Tensors, index: int) -> Tensors:
+        with turns.running():
+            return runner.run(feed, DIRT[index % len(DIRT)])
+
     with cuda.context(), closing(Runner(engine.read_bytes())) as runner:
         usual = {spec.name: spec.opt_shape for spec in bundle.report.inputs}
         for number, sample in enumerate(bundle.samples()):
@@ -65,16 +70,17 @@ def prove(bundle: Bundle, engine: Path, criteria: Criteria, runs: int) -> Proof:
                     f"{engine} takes {runner.inputs}, and the bundle has {list(sample.inputs)}.",
                     f"Build the engine from {bundle.onnx_path}.",
                 )
-            first = runner.run(sample.inputs, DIRT[0])
+            first = run(sample.inputs, 0)
             proof.comparisons += criteria.compare("engine", first, sample.outputs)
             for index in range(1, runs):
-                got = runner.run(sample.inputs, DIRT[index % len(DIRT)])
+                got = run(sample.inputs, index)
                 if not all(np.array_equal(got[name], first[name], equal_nan=True) for name in first):
                     proof.odd_runs += 1
                     proof.comparisons += criteria.compare("engine", got, sample.outputs)
             proof.results = proof.results or (number, first)
             if not proof.latency_ms and all(list(sample.inputs[name].shape) == usual[name] for name in runner.inputs):
-                proof.latency_ms = timing.percentiles(timing.gpu_times(runner, TIMED_SECONDS))
+                with turns.alone():
+                    proof.latency_ms = timing.percentiles(timing.gpu_times(runner, TIMED_SECONDS))
     proof.comparisons = worst(proof.comparisons)
     return proof
 
@@ -83,6 +89,6 @@ def prove_probes(bundle: Bundle, model: Path, criteria: Criteria, tf32: bool) ->
     """Compare the inner tensors, on a second engine that has them as outputs."""
     report = bundle.report
     plan = build_engine(model, report.inputs, tf32=tf32, workspace=report.workspace, marked=report.probes)
-    with cuda.context(), closing(Runner(plan)) as runner:
+    with cuda.context(), closing(Runner(plan)) as runner, turns.running():
         results = [criteria.compare("engine", runner.run(s.inputs, DIRT[0]), s.probes) for s in bundle.samples()]
     return worst(comparison for result in results for comparison in result)

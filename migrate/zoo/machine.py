@@ -6,7 +6,6 @@ import fcntl
 import importlib.util
 import math
 import os
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from migrate.target import cuda
+from migrate.target import cuda, turns
 from migrate.versions import installed_versions
 
 USUAL_MEMORY = 2 << 30
@@ -66,8 +65,7 @@ def default_jobs(memory_each: int | None) -> int:
 def gpu_ids() -> list[str]:
     if cuda.gpu_name() is None:
         return []
-    devices = [cuda.call("cuDeviceGet", index) for index in range(cuda.call("cuDeviceGetCount"))]
-    return [bytes(cuda.call("cuDeviceGetUuid", device).bytes).hex() for device in devices]
+    return list(map(turns.gpu_id, range(cuda.call("cuDeviceGetCount"))))
 
 
 @contextmanager
@@ -78,23 +76,13 @@ def one_gpu(ids: list[str], check: Callable[[], None]) -> Iterator[str | None]:
     """
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(ids))))).split(",")
     with ExitStack() as stack:
-        locks = [_open_lock(Path(tempfile.gettempdir(), f"trt-migrate-gpu-{name}.lock")) for name in ids]
+        locks = list(map(turns.open_lock, ids))
         for lock in locks:
             stack.callback(os.close, lock)
         while (free := next((i for i, lock in enumerate(locks) if _take(lock)), None)) is None and ids:
             check()
             time.sleep(0.05)
         yield visible[free].strip() if free is not None and len(ids) > 1 else None
-
-
-def _open_lock(path: Path) -> int:
-    try:  # It may belong to another user, and Linux then refuses O_CREAT in a shared folder.
-        return os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
-    except FileNotFoundError:
-        lock = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_CREAT)
-        with suppress(OSError):
-            os.fchmod(lock, 0o444)
-        return lock
 
 
 def _take(lock: int) -> bool:

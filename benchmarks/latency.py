@@ -1,0 +1,167 @@
+"""Engine latency beside the by-hand route.
+
+python -m benchmarks.latency FOLDER --real-models DIR     both steps, on one machine
+python -m benchmarks.latency FOLDER --step prepare        where TensorFlow is
+python -m benchmarks.latency FOLDER --step run            where the GPU is
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import statistics
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import migrate
+from benchmarks import peer
+from benchmarks.cases import CASES, Case
+from migrate.bundle import Bundle
+from migrate.compare import TOLERANCES, Tensors, fault
+from migrate.errors import MigrateError
+from migrate.target import cuda, jobs, timing, turns
+from migrate.target.build import build_engine
+from migrate.target.child import isolated
+from migrate.target.runner import Runner
+
+ROUNDS, SECONDS = 7, 0.04
+CONTESTS = {"fp32": ("peer-fp32", "fp32"), "fp16": ("peer-fp16", "fp16"), "auto": ("peer-tf32", "auto")}
+"""The peer's engine and the product's. TF32 is what TensorRT builds by default."""
+Row = dict[str, dict[str, Any]]
+
+
+def prepare(case: Case, folder: Path, real_models: Path | None) -> None:
+    """The `auto` bundle holds the very models that --precision fp32 and fp16 write, as its first candidates."""
+    graph, outputs = case.graph(folder, real_models)
+    if not (folder / "peer-fp16.onnx").exists():
+        peer.tf2onnx(graph, {case.input: case.shape}, outputs, folder / "peer.onnx", list(case.pins))
+        peer.fold(folder / "peer.onnx", case.pins)
+        peer.to_half(folder / "peer.onnx", folder / "peer-fp16.onnx")
+    options: dict[str, Any] = {"inputs": {case.input: case.shape}, "outputs": outputs, "pins": case.pins}
+    migrate.convert(graph, folder / "bundle", data=case.samples(), precision="auto", build=False, **options)
+
+
+def _feed(runner: Runner, inputs: Tensors) -> Tensors:
+    return {name: inputs[name.removesuffix(":0")] for name in runner.inputs}
+
+
+def build_and_check(folder: Path, name: str, runs: int) -> str | None:
+    """Write NAME.engine, and say what is wrong with its values. Both sides are held to the same tolerance."""
+    bundle, precision = Bundle.open(folder / "bundle"), name.removeprefix("peer-")
+    model = folder / ("peer-fp16.onnx" if precision == "fp16" else "peer.onnx")
+    specs = [replace(spec, name=f"{spec.name}:0") for spec in bundle.report.inputs]
+    if name == precision:
+        model, specs = bundle.file(f"candidate-{name}.onnx"), bundle.report.inputs
+    plan = build_engine(model, specs, tf32=precision == "tf32")
+    (folder / f"{name}.engine").write_bytes(plan)
+    criteria = replace(bundle.report.criteria, tolerance=TOLERANCES["fp32" if precision == "fp32" else "fp16"])
+    with cuda.context(), closing(Runner(plan)) as runner:
+        for sample in bundle.samples():
+            before: Tensors = {}
+            for index in range(runs):
+                with turns.running():
+                    results = runner.run(_feed(runner, sample.inputs), jobs.DIRT[index % len(jobs.DIRT)])
+                got = {key.removesuffix(":0"): value for key, value in results.items()}
+                is_new = not before or any((got[key] != before[key]).any() for key in got)
+                if is_new and (problem := fault(criteria.compare("engine", got, sample.outputs))):
+                    return problem
+                before = got
+    return None
+
+
+def time_engines(folder: Path, files: dict[str, Path]) -> dict[str, list[float]]:
+    """Each engine's median in each round. The engines take turns, so that a drift of the clocks meets them all."""
+    inputs = next(Bundle.open(folder / "bundle").samples()).inputs
+    with cuda.context(), ExitStack() as stack:
+        runners = {name: stack.enter_context(closing(Runner(path.read_bytes()))) for name, path in files.items()}
+        medians: dict[str, list[float]] = {name: [] for name in runners}
+        with turns.alone():
+            for runner in runners.values():
+                runner.run(_feed(runner, inputs))
+            for _ in range(ROUNDS):
+                for name, runner in runners.items():
+                    medians[name].append(statistics.median(timing.gpu_times(runner, SECONDS)))
+    return medians
+
+
+def build_one(folder: Path, name: str, runs: int) -> dict[str, Any]:
+    try:
+        if name == "auto":
+            report = json.loads(migrate.build(folder / "bundle", runs=runs, require_gpu=True).to_json())
+            chosen = next(candidate["name"] for candidate in report["candidates"] if candidate["chosen"])
+            return {"problem": None, "built": True, "chosen": chosen, "candidates": report["candidates"]}
+        return {"problem": isolated("building", build_and_check, folder, name, runs), "built": True}
+    except (MigrateError, OSError) as error:
+        return {"problem": " ".join(str(error).split()), "built": False}
+
+
+def measure(folders: list[Path], runs: int) -> dict[str, Row]:
+    """Engines are built and checked side by side, and timed only when all of that is over."""
+    names = ["auto", "peer-fp32", "fp32", "peer-fp16", "fp16", "peer-tf32"]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        futures = {(folder, name): pool.submit(build_one, folder, name, runs) for name in names for folder in folders}
+        rows = {folder.name: {name: futures[folder, name].result() for name in names} for folder in folders}
+    for folder in folders:
+        row = rows[folder.name]
+        timed = [n for n in names if row[n]["built"] and (n.startswith("peer") or not row[n]["problem"])]
+        files = {name: folder / ("bundle/model.engine" if name == "auto" else f"{name}.engine") for name in timed}
+        for name, medians in isolated("timing", time_engines, folder, files).items():
+            row[name].update(ms=statistics.median(medians), spread=max(medians) / min(medians) - 1)
+    return rows
+
+
+def table(rows: dict[str, Row]) -> str:
+    def cell(found: dict[str, Any]) -> str:
+        if "ms" not in found:
+            return "wrong" if found["built"] else "no engine"
+        return f"{found['ms']:.3f}{'*' * bool(found['problem'])}"
+
+    lines = [["Model", *(title for name in CONTESTS for title in (CONTESTS[name][0], name, "gain")), "auto chose"]]
+    gains: dict[str, list[float]] = {name: [] for name in CONTESTS}
+    for model, row in rows.items():
+        lines.append([model])
+        for contest, (theirs, ours) in CONTESTS.items():
+            if is_pair := "ms" in row[theirs] and "ms" in row[ours]:
+                gains[contest].append(row[theirs]["ms"] / row[ours]["ms"])
+            lines[-1] += [cell(row[theirs]), cell(row[ours]), f"{gains[contest][-1]:.2f}" if is_pair else ""]
+        lines[-1].append(row["auto"].get("chosen", ""))
+    means = [f"**{statistics.geometric_mean(g):.2f}** of {len(g)}" if g else "" for g in gains.values()]
+    lines.append(["Geometric mean", *(text for mean in means for text in ("", "", mean)), ""])
+    lines.insert(1, ["---"] * len(lines[0]))
+    spreads = [found["spread"] for row in rows.values() for found in row.values() if "ms" in found] or [0.0]
+    notes = [
+        f"Milliseconds. Spread over {ROUNDS} rounds: median {statistics.median(spreads):.1%}, most {max(spreads):.1%}.",
+        "* timed, though it fails validation.",
+        *(f"{m} {n}: {found['problem']}" for m, row in rows.items() for n, found in row.items() if found["problem"]),
+    ]
+    return "\n".join([*(f"| {' | '.join(line)} |" for line in lines), "", *notes])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--step", choices=["prepare", "run"])
+    parser.add_argument("--real-models", type=Path, help="holds NAME/model.pb for each trained graph")
+    parser.add_argument("--only", nargs="+", choices=list(CASES), default=list(CASES))
+    parser.add_argument("--runs", type=int, default=100, help="validating runs on each sample")
+    args = parser.parse_args()
+    for name in args.only if args.step != "run" else ():
+        print(f"Preparing {name}", flush=True)
+        isolated("preparing", prepare, CASES[name], (args.folder / name).resolve(), args.real_models)
+    if args.step != "prepare":
+        machine = isolated("starting", jobs.machine)
+        if machine.gpu is None:
+            raise SystemExit(f"There is no GPU here. Copy {args.folder} to one, and use --step run.")
+        rows = measure([args.folder / name for name in args.only], args.runs)
+        (args.folder / "latency.json").write_text(json.dumps({"format_version": 1, **vars(machine), "models": rows}))
+        print(f"{machine.gpu}, {machine.library}\n\n{table(rows)}")
+
+
+if __name__ == "__main__":
+    from benchmarks import latency  # Child processes find the functions under the module's own name.
+
+    latency.main()
