@@ -59,7 +59,9 @@ def _empty_range(graph: TfGraph, node: TfNode, patch: Patch) -> str | None:
     if node.op != "Dequantize" or node.attrs["mode"] != "MIN_FIRST":
         return None
     low, high = _constant(graph, node, 1), _constant(graph, node, 2)
-    if low is None or high is None or low.size > 1 or low != high or (codes := _constant(graph, node, 0)) is None:
+    if low is None or high is None or low.size > 1 or (codes := _constant(graph, node, 0)) is None:
+        return None
+    if high - low > 256 * np.finfo(np.float32).tiny:  # Below that, the step between two codes is flushed to zero.
         return None
     patch.constant(np.full(codes.shape, low), tf.float32)
     return "weights that were quantised over an empty range take its minimum, where TensorFlow gives NaN"

@@ -76,7 +76,7 @@ def _step(dtype: Any, low: Value, high: Value) -> Value:
 def _to_float(codes: Value, low: Value, high: Value) -> Value:
     """MIN_FIRST, the scheme of all the Quantized ops."""
     step = _step(codes.dtype, low, high)
-    start = high.eq(low).where(low, _round(low / step) * step)
+    start = (abs(step) < np.finfo(np.float32).tiny).where(low, _round(low / step) * step)
     return codes.cast(np.float32) * step + (start - step * float(_limits(codes.dtype)[0]))
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from migrate.export.registry import Op, lowers
@@ -31,11 +33,48 @@ def partition(op: Op, x: Value, owners: Value) -> list[Value]:
 @lowers("DynamicStitch ParallelDynamicStitch", "The indices must cover the result without gaps, as a partition's do.")
 def stitch(op: Op, *operands: Value) -> Value:
     places, parts = operands[: op["N"]], operands[op["N"] :]
+    if (joined := _from_one_table(places, parts)) is not None:
+        return joined
     rest = parts[0].sizes[places[0].rank :]
     index = op.b.concat([place.reshape([-1]) for place in places]).cast(np.int64)
     rows = op.b.concat([part.reshape([-1, *rest]) for part in parts])
     size = fixed_size(index.reduce("Max") + 1) if index.const is not None else index.size(0)
     return op.b.full([size, *rest], 0, rows.dtype).apply("ScatterND", index.unsqueeze(1), rows)
+
+
+def _partitioned(value: Value, part: int) -> tuple[Value, Value] | None:
+    """(x, owners), if the tensor is this part of a DynamicPartition of the vector x."""
+    gather = value.made_by("Gather")
+    inner = None if gather is None or gather.x.rank != 1 else gather.inputs[1]
+    for kind in ("Squeeze", "NonZero"):
+        inner = None if inner is None or (node := inner.made_by(kind)) is None else node.x
+    test = None if inner is None else inner.made_by("Equal")
+    if gather is None or test is None or test.inputs[1].const is None or test.inputs[1].ints() != [part]:
+        return None
+    return gather.x, test.x
+
+
+def _from_one_table(places: Sequence[Value], parts: Sequence[Value]) -> Value | None:
+    """A lookup in a sharded embedding, as one lookup in the joined shards. Hundreds of shards are not rare."""
+    tables, sources = [], set()
+    for index, (place, part) in enumerate(zip(places, parts, strict=True)):
+        lookup = part.made_by("Gather")
+        if lookup is None or lookup.x.const is None or lookup.attrs.get("axis", 0):
+            return None
+        tables.append(lookup.x.const)
+        sources.add((_partitioned(place, index), _partitioned(lookup.inputs[1], index)))
+    positions, ids = sources.pop()
+    if sources or positions is None or ids is None or positions[1] is not ids[1] or not _counts_up(positions[0]):
+        return None
+    starts = ids[0].builder.constant(np.cumsum([0, *map(len, tables[:-1])]), np.int64)
+    return parts[0].like(np.concatenate(tables)).gather(starts.gather(ids[1]) + ids[0].cast(np.int64))
+
+
+def _counts_up(vector: Value) -> bool:
+    if vector.const is not None:
+        return np.array_equal(vector.const, np.arange(vector.const.size))
+    node = (vector if (cast := vector.made_by("Cast")) is None else cast.x).made_by("Range")
+    return node is not None and [v.ints() for v in node.inputs[::2] if v.const is not None] == [[0], [1]]
 
 
 @lowers("Unique UniqueWithCounts", f"{LIMITS} Where the input has a range of lengths, memory grows with their square.")

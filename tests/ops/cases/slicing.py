@@ -137,3 +137,11 @@ def batches(c, op):
 def unravel(c, op):
     sizes, dtype = c.integers(c.integer(1, 3), 1, 5), c.pick(*INTEGERS)
     return raw(op, c.tensor(c.shape(0, 1), dtype, 0, np.prod(sizes) - 1), np.array(sizes, dtype))
+
+
+@draws("DynamicPartition DynamicStitch")
+def sharded_embedding(c, op):
+    shards, rows = c.integer(2, 4), c.integer(9, 12)
+    tables = [tf.constant(c.weights(len(range(shard, rows, shards)), 3)) for shard in range(shards)]
+    ids = c.tensor(c.shape(1, 2), c.pick("int32", "int64"), 0, rows - 1)
+    return tf.compat.v1.nn.embedding_lookup(tables, ids, c.pick("mod", "div"))
