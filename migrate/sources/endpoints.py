@@ -17,6 +17,8 @@ TRAINING = re.compile(
 WEIGHTED = re.compile(
     r"Conv\dD|DepthwiseConv2dNative|(Batch)?MatMul(V\d)?|Einsum|\w*PartitionedCall|Gather(V2)?|ResourceGather"
 )
+SIZED_BY_DATA = re.compile(r"NonMaxSuppression\w*|Where|Unique\w*|DynamicPartition")
+"""After these, a size says something of the data, as a count of detections does."""
 PLUMBING = frozenset(
     "Shape ShapeN Size Rank Switch RefSwitch Enter Exit NextIteration LoopCond NoOp TensorArraySizeV3 ZerosLike".split()
 )
@@ -41,9 +43,8 @@ def likely_outputs(graph: TfGraph, cuts: list[Ref]) -> list[Ref]:
     )
     if any("gradients" in name or "Apply" in nodes[name].op or "CrossEntropy" in nodes[name].op for name in training):
         dropped |= graph.downstream(_labels(graph, feeds, dropped))
-    alive = (
-        graph.downstream(starts, lambda node: node.op not in ("Shape", "ShapeN", "Size", "Rank", "ZerosLike")) - dropped
-    )
+    alive = graph.downstream(starts, lambda node: node.op not in ("Shape", "ShapeN", "Size", "Rank", "ZerosLike"))
+    alive = (alive | graph.downstream(name for name in alive if SIZED_BY_DATA.fullmatch(nodes[name].op))) - dropped
     awaited = {
         name for node in nodes.values() for name in node.controls if node.op != "NoOp" or node.name in graph.consumers
     }
