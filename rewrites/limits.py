@@ -6,6 +6,7 @@ import numpy as np
 
 from rewrites.core.values import Node, Value
 from rewrites.driver import Outcome, rewrite
+from rewrites.pieces import join_pieces
 
 LARGEST_K = 3840
 
@@ -72,4 +73,48 @@ def search_vectors_as_rows(node: Node) -> Outcome:
     return node.x.unsqueeze(0).apply(node.op, **{**node.attrs, "axis": 1}).squeeze(0)
 
 
-LIMITS = [search_vectors_as_rows, split_large_top_k, spell_out_integer_ops, carry_booleans_as_integers]
+@rewrite("Softmax", "LogSoftmax")
+def mend_softmax(node: Node) -> Outcome:
+    """TensorRT's layer needs two dimensions, and its LogSoftmax is -inf wherever the softmax rounds to zero."""
+    x, axis = node.x, node.attrs.get("axis", -1)
+    if node.op == "LogSoftmax":
+        shifted = x - x.reduce("Max", axis, True)
+        return shifted - shifted.apply("Exp").reduce("Sum", axis, True).apply("Log")
+    return x.unsqueeze(0).apply("Softmax", axis=1).squeeze(0) if x.rank == 1 else None
+
+
+@rewrite("Pow")
+def multiply_out_integer_powers(node: Node) -> Outcome:
+    """TensorRT computes them in floats, which end at 2**24."""
+    x, exponent = node.inputs
+    if x.is_float or exponent.is_float:
+        return None
+    exponent = exponent.minimum(exponent % 2 + 62)  # Beyond this, only 0, 1 and -1 do not overflow.
+    bits = 6 if exponent.const is None else int(exponent.const.max(initial=1)).bit_length()
+    y = x * 0 + 1
+    for _ in range(max(bits, 1)):
+        y, x, exponent = y * (exponent % 2).eq(1).where(x, 1), x * x, exponent / 2
+    return y
+
+
+@rewrite("ConvTranspose")
+def drop_idle_strides(node: Node) -> Outcome:
+    """Along an axis of one pixel a stride changes nothing, and can leave TensorRT-RTX without a kernel at load time."""
+    given = node.attrs.get("strides", [])
+    extras = node.attrs.get("output_padding", [0] * len(given))
+    strides = [1 if size == 1 and not e else s for s, e, size in zip(given, extras, node.x.shape[2:], strict=False)]
+    if strides == list(given) or node.attrs.get("auto_pad", "NOTSET") != "NOTSET" or "output_shape" in node.attrs:
+        return None
+    return node.x.apply(node.op, *node.args[1:], **{**node.attrs, "strides": strides})
+
+
+LIMITS = [
+    search_vectors_as_rows,
+    split_large_top_k,
+    spell_out_integer_ops,
+    multiply_out_integer_powers,
+    carry_booleans_as_integers,
+    mend_softmax,
+    drop_idle_strides,
+    join_pieces,
+]

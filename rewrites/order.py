@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from rewrites import reshapes
 from rewrites.driver import Rewrite
-from rewrites.fuse import activations, affine, convolutions, dilation, norms, padding, products
+from rewrites.fuse import activations, affine, convolutions, dilation, norms, padding, products, recurrent
 from rewrites.layout import choose_layout
+from rewrites.pieces import join_pieces
 from rewrites.shapes import flatten_shape_tensors
 
 DEFAULT: list[Rewrite] = [
@@ -18,6 +19,8 @@ DEFAULT: list[Rewrite] = [
     activations.fuse_clip,
     activations.fuse_leaky_relu,
     activations.fuse_gates,
+    recurrent.fuse_lstm,
+    join_pieces,
     reshapes.merge_transposes,
     affine.fold_into_producer,
     choose_layout,

@@ -14,7 +14,7 @@ from rewrites.core.sizes import Dim, product
 from rewrites.core.values import Node, Value
 from rewrites.driver import Outcome, Record, Rewrite, rewrite
 
-MOST_UNROLLED_PICKS = 128
+MOST_UNROLLED_PICKS = 16
 MOST_UNROLLED_BOXES = 1 << 20
 """Every unrolled step reads the boxes of all groups."""
 BLOCK_PAIRS = 1 << 21

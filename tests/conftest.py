@@ -18,6 +18,8 @@ if importlib.util.find_spec("hypothesis"):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("long") and item.config.getoption("--hypothesis-profile", None) != "long":
+        pytest.skip("it takes minutes; pass --hypothesis-profile long")
     if item.get_closest_marker("gpu"):
         from migrate.target.cuda import gpu_name
 

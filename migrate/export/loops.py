@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from migrate.export.lists import TensorList, select
 from migrate.export.traced import Failed, merge_failures
 from rewrites.core.builder import Builder
@@ -171,6 +173,9 @@ class _Loop:
         if (failed := merge_failures(plan.following[i] for i in alive)) is not None:
             return [x if fixed else failed for x, fixed in zip(state, self.fixed, strict=True)]
         changing = [i for i in alive if not self.fixed[i] and plan.following[i] is not plan.trial[i]]
+        keeps_shape = all(isinstance(state[i], Value) and state[i].shape == plan.following[i].shape for i in changing)
+        if plan.other_tests and keeps_shape:  # Its count is only a cap, and may be far more steps than it takes.
+            plan = replace(plan, trips=None, data_trips=None)
         stacked = [i for i in changing if plan.limit is not None and self._is_filled_in_order(state, plan, i)]
         counted = list(plan.steps) if plan.limit is not None and not plan.may_stop_early else []
         carried = [i for i in changing if i not in (*stacked, *counted)]
@@ -194,12 +199,13 @@ class _Loop:
             if plan.limit is None:
                 return self.condition(after).reshape([]), following, results
             if plan.may_stop_early:
-                active = values[-1] & self.condition(before).reshape([])
-                following = [*(active.where(new, old) for new, old in zip(following, values, strict=False)), active]
+                active = (values[-1] > 0) & self.condition(before).reshape([])
+                following = [active.where(new, old) for new, old in zip(following, values, strict=False)]
+                following.append(active.cast(np.int32))
                 results = [active.where(result, 0) for result in results]
             return None, following, results
 
-        flag = [b.constant(True)] if plan.limit is not None and plan.may_stop_early else []
+        flag = [b.constant(1, np.int32)] if plan.limit is not None and plan.may_stop_early else []
         outputs = b.loop(
             plan.limit, [*first, *flag], step, self.condition(state).reshape([]) if plan.limit is None else None
         )
@@ -207,7 +213,7 @@ class _Loop:
         for i in counted:
             final[i] = state[i] + b.scalar(0 if plan.limit is None else plan.limit).cast(state[i].dtype) * plan.steps[i]
         for i, value in zip(stacked, outputs[len(first) + len(flag) :], strict=True):
-            size = larger(state[i].size, value.size(0)) if state[i].grows else state[i].size
+            size = larger(state[i].size, value.size(0)) if plan.following[i].grows else state[i].size
             final[i] = state[i].holding(value.pad_axis(0, 0, size - value.size(0)))
         return final
 

@@ -13,7 +13,7 @@ from onnx import helper
 
 from rewrites.core.graph import Graph
 from rewrites.core.infer import make_node
-from rewrites.core.values import Value
+from rewrites.core.values import Node, Value
 
 LARGEST_INLINE = 1_900_000_000
 """Bytes of weights that fit in one protobuf message, with room for the graph."""
@@ -71,6 +71,9 @@ def to_model(graph: Graph, weights: WeightFile | None = None, hidden: Collection
         if weights is not None and (original := weights.original(array)) is not None:
             array, name = original, f"{name}/fp32"
             model.graph.node.append(make_node("Cast", [name], [value.name], {"to": onnx.TensorProto.FLOAT16}))
+        elif array.dtype == np.uint8 and value in graph.results.values():  # TensorRT reads such constants as int32.
+            array, name = array.astype(np.float32), f"{name}/fp32"
+            model.graph.node.append(make_node("Cast", [name], [value.name], {"to": onnx.TensorProto.UINT8}))
         tensor = model.graph.initializer.add(name=name, dims=array.shape)
         tensor.data_type = helper.np_dtype_to_tensor_dtype(array.dtype)
         if weights is not None and array.nbytes >= 1024:
@@ -90,6 +93,12 @@ def _output_names(graph: Graph) -> dict[Value, str]:
     return names
 
 
+def _only_counts(loop: Node) -> bool:
+    """Given a condition, even one that is always true, TensorRT waits for the GPU to answer it at every step."""
+    body, start = loop.attrs["body"], loop.inputs[1].const
+    return loop.arg(0) is not None and start is not None and bool(start) and body.outputs[0].node.x is body.inputs[1]
+
+
 def _write(graph: gs.Graph, proto: onnx.GraphProto, names: dict[Value, str], hidden: Collection[str]) -> None:
     def name(value: Value) -> str:
         return names.get(value, value.name)
@@ -97,11 +106,14 @@ def _write(graph: gs.Graph, proto: onnx.GraphProto, names: dict[Value, str], hid
     for node in graph.nodes:
         if node.op == "Identity" and name(node.x) == node.y.name:
             continue
-        attrs = dict(node.attrs)
+        attrs, inputs = dict(node.attrs), list(map(name, node.inputs))
         if node.op == "Loop":
             attrs["body"] = onnx.GraphProto(name=node.attrs["body"].name)
             _write(node.attrs["body"], attrs["body"], names, ())
-        written = make_node(node.op, list(map(name, node.inputs)), list(map(name, node.outputs)), attrs)
+            if _only_counts(node):
+                ending = next(inner for inner in attrs["body"].node if attrs["body"].output[0].name in inner.output)
+                ending.input[0], inputs[1] = inputs[1], ""
+        written = make_node(node.op, inputs, list(map(name, node.outputs)), attrs)
         written.name, written.domain = node.name, node.domain or ""
         proto.node.append(written)
     for values, listed in ((graph.inputs, proto.input), (graph.outputs, proto.output)):

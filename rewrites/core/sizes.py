@@ -110,7 +110,9 @@ def floor_divide(a: Dim, b: Dim) -> Dim:
         return opaque("div", a, b, signed=not (never_negative(a) and never_negative(b)))
     whole = _from_terms({names: f // b for names, f in _terms(a).items() if not names or f % b == 0})
     rest = a - whole * b
-    return whole if isinstance(rest, int) else whole + opaque("div", rest, b, signed=not never_negative(rest))
+    if isinstance(rest, int):
+        return whole
+    return whole + opaque("slice_div" if may_be_empty(rest) else "div", rest, b, signed=not never_negative(rest))
 
 
 def minimum(a: Dim, b: Dim) -> Dim:

@@ -13,7 +13,7 @@ from rewrites.core.graph import Graph
 from rewrites.core.retrace import Retracer
 from rewrites.core.values import Node, Value
 
-HEAVY = frozenset("Conv ConvTranspose Einsum Gemm MatMul".split())
+HEAVY = frozenset("Conv ConvTranspose Einsum Gemm LSTM MatMul".split())
 """The ops that fp16 speeds up. Any other op runs in fp16 only if an input of it already is."""
 FOLLOWERS = (kinds.ELEMENTWISE - {"Cast", "IsInf", "IsNaN"}) | kinds.MOVES | kinds.REDUCTIONS
 FOLLOWERS |= frozenset(

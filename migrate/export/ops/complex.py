@@ -119,6 +119,7 @@ def transform(op: Op, z: Complex) -> Complex:
 @lowers("RFFT RFFT2D", LIMITS)
 def real_transform(op: Op, x: Value, lengths: Value) -> Complex:
     *outer, points = lengths.ints("the length of the transform")
+    x = x.slice(-2, 0, outer[0]) if outer else x  # TensorRT-RTX 1.6 gets a slice between the two products wrong.
     z = _transform(x, -1, points, False, points // 2 + 1)
     return _transform(z, -2, outer[0], False) if outer else z
 

@@ -95,7 +95,10 @@ def patches(op: Op, x: Value) -> Value:
     extents = [(k - 1) * rate + 1 for k, rate in zip(kernel, rates, strict=True)]
     x = x.pad([(0, 0), *padding(op, Layout.of(op, x, n + 2), x.sizes[1:-1], extents, strides), (0, 0)])
     for i in reversed(range(n)):
-        starts = op.b.arange((x.size(1 + i) - extents[i]) // strides[i] + 1) * strides[i]
+        room = x.size(1 + i) - extents[i]
+        starts = op.b.arange(room // strides[i] + 1) * strides[i]
+        if n == 3 and op["padding"] == "SAME":  # For volumes alone, TensorFlow centres windows that leave pixels over.
+            starts += room % strides[i] // 2
         x = x.gather(starts.unsqueeze(1) + np.arange(kernel[i]) * rates[i], 1 + i)
     x = x.transpose([0, *range(1, 2 * n, 2), *range(2, 2 * n + 1, 2), -1])
     return x.reshape([*x.sizes[: n + 1], count(x.sizes[n + 1 :])])

@@ -121,11 +121,11 @@ def resize_area(op: Op, x: Value, size: Value) -> Value:
     x = x.cast(np.float32)
     for axis, new in enumerate(size.items(), 1):
         scale, last = pixel_ratio(op, x.size(axis), new), _float(op, x.size(axis)) - 1
+        scale = scale.eq(0).where(1, scale)  # One pixel, with its corners aligned.
         start, stop = (_places(op, new) * scale).unsqueeze(1), ((_places(op, new) + 1) * scale).unsqueeze(1)
         index, pixel = _span(op, x.size(axis), start.squeeze(1).apply("Floor"), scale)
-        end = (
-            pixel + 1 if index is not None else pixel.eq(last).where(np.inf, pixel + 1)
-        )  # The last pixel extends outwards.
+        # The last pixel extends outwards.
+        end = pixel + 1 if index is not None else pixel.eq(last).where(np.inf, pixel + 1)
         x = _weighted(x, axis, index, (stop.minimum(end) - start.maximum(pixel)).maximum(0) / scale)
     return x
 

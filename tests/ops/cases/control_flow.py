@@ -65,7 +65,7 @@ def counted_loop(c, op):
     x, w = c.tensor([c.size(), 3]), c.weights(3, 3)
     stop = c.pick(c.integer(0, 4), tf.shape(x)[0], c.tensor([], "int32", 0, 5), 9000)
     start, step, test = c.integer(0, 1), c.integer(1, 2), c.pick(tf.less, tf.less_equal)
-    w = w * 0.3
+    w = w / (1.2 * tf.norm(w))  # A map that contracts: thousands of steps of any other amplify rounding errors.
 
     def body(i, y):
         y = tf.cond(i % 2 > 0, lambda: y + 1, lambda: y) if branches else y

@@ -1,3 +1,5 @@
+from hypothesis import reject
+
 from migrate.sources.tensorflow import tf, v1
 from tests.ops.cases import raw
 from tests.ops.drawing import draws
@@ -28,9 +30,11 @@ class Window:
     def laid(self, batch, spatial, channels):
         return [batch, channels, *spatial] if self.first else [batch, *spatial, channels]
 
-    def shape(self, channels):
+    def shape(self, channels, least_width=1):
+        """TensorFlow's oneDNN kernels give zeros for some transposed convolutions that are one pixel wide."""
         same = self.attrs["padding"] == "SAME"
         least = [1 if same else (k - 1) * rate + 1 for k, rate in zip(self.kernel, self.rates, strict=True)]
+        least[-1] = max(least[-1], least_width)
         return self.laid(self.c.size(1, 2), [self.c.size(low, low + 6) for low in least], channels)
 
 
@@ -41,19 +45,28 @@ def _convolution(c, op, grouped):
     each, groups = c.integer(1, 3), c.integer(1, 3) if grouped and not depthwise else 1
     kernel = [*w.kernel, each, c.integer(1, 3) * groups]
     kernel = c.weights(*kernel) if n == 3 or c.integer(0, 3) < 3 else c.tensor(kernel)
-    return c.tensor(w.shape(each * groups)), kernel, {**w.attrs, "dilations": w.laid(1, w.rates, 1)}
+    return (
+        c.tensor(w.shape(each * groups, least_width=1 if grouped else 2)),
+        kernel,
+        {**w.attrs, "dilations": w.laid(1, w.rates, 1)},
+    )
 
 
 @draws("Conv2D Conv3D DepthwiseConv2dNative")
 def forward(c, op):
     x, kernel, attrs = _convolution(c, op, True)
-    y = raw(op, x, kernel, **attrs)
+    try:
+        y = raw(op, x, kernel, **attrs)
+    except ValueError:  # TensorFlow's shape function swaps the dilations of a 3-D convolution.
+        reject()
     return tf.nn.relu(tf.nn.bias_add(y, c.weights(y.shape[-1]))) if attrs["data_format"][1] != "C" else y
 
 
 @draws("Conv")
 def any_rank(c, op):
     w = Window(c, c.integer(2, 3), dilates=False, layouts=False)
+    if len(w.kernel) == 3:  # With a stride beyond the kernel, TensorFlow's own kernels disagree with one another.
+        w.kernel = list(map(max, w.kernel, w.strides))
     return raw(op, c.tensor(w.shape(2)), c.weights(*w.kernel, 2, 3), **w.attrs)
 
 

@@ -139,7 +139,7 @@ def unravel(c, op):
     return raw(op, c.tensor(c.shape(0, 1), dtype, 0, np.prod(sizes) - 1), np.array(sizes, dtype))
 
 
-@draws("DynamicPartition DynamicStitch")
+@draws("DynamicPartition ParallelDynamicStitch")
 def sharded_embedding(c, op):
     shards, rows = c.integer(2, 4), c.integer(9, 12)
     tables = [tf.constant(c.weights(len(range(shard, rows, shards)), 3)) for shard in range(shards)]

@@ -1,0 +1,170 @@
+"""Unrolled LSTM steps, as one LSTM node. TensorRT builds that in seconds, and the steps in minutes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from rewrites.core.graph import Graph, replace, sorted_nodes
+from rewrites.core.values import Node, Value
+from rewrites.driver import whole_graph
+
+FEWEST_STEPS = 4
+DEEPEST = 8
+Block = tuple[Value, int, int]
+"""A constant matrix, and the row and column at which a part of it starts."""
+
+
+@dataclass
+class _Step:
+    """c = f * before + i * Tanh(g), and h = o * Tanh(c), where each gate is an affine function of some tensors."""
+
+    h: Value
+    c: Value
+    before: Value
+    terms: dict[Value, tuple[Block, ...]]
+    """For each tensor, its weights in ONNX's order of the gates: i, o, f, g."""
+    bias: np.ndarray
+    activation: tuple[str, float, float]
+
+    def inputs(self, recurrent: tuple[Block, ...]) -> list[Value]:
+        return [x for x, blocks in self.terms.items() if blocks != recurrent]
+
+    def signature(self, recurrent: tuple[Block, ...]) -> object:
+        weights = [(self.terms[x], x.shape) for x in self.inputs(recurrent)]
+        return weights, self.bias.tobytes(), self.activation, self.h.shape, self.h.scope
+
+
+@whole_graph
+def fuse_lstm(graph: Graph) -> Graph | None:
+    """Before: for each t, MatMul -> Split -> gates -> c[t], h[t].  After: Concat(x[t]) -> LSTM -> Gather[t]"""
+    graph.builder.in_order, fused = False, False
+    while found := next((pair for pair in _chains(graph) if not _feeds_itself(*pair)), None):
+        _fuse(*found)
+        graph.tidy()
+        fused = True
+    return graph if fused else None
+
+
+def _chains(graph: Graph) -> Iterator[tuple[list[_Step], tuple[Block, ...]]]:
+    """Runs of steps with the same weights, and the recurrent ones among those."""
+    steps = {step.c: step for node in graph.walk() if node.op == "Mul" and (step := _step(node))}
+    taken: set[Value] = set()
+    for last in reversed(steps.values()):
+        previous = steps.get(last.before)
+        if last.c in taken or previous is None or (recurrent := last.terms.get(previous.h)) is None:
+            continue
+        chain = [last]
+        while previous and chain[-1].terms.get(previous.h) == recurrent:
+            if previous.signature(recurrent) != last.signature(recurrent):
+                break
+            chain.append(previous)
+            previous = steps.get(previous.before)
+        taken.update(step.c for step in chain)
+        is_plain = all(list(step.terms.values()).count(recurrent) <= 1 for step in chain)
+        if len(chain) >= FEWEST_STEPS and is_plain and last.inputs(recurrent):
+            yield chain[::-1], recurrent
+
+
+def _feeds_itself(chain: list[_Step], recurrent: tuple[Block, ...]) -> bool:
+    """As a decoder does, whose next input is its last output."""
+    return chain[0].c.node in set(sorted_nodes([x for step in chain for x in step.inputs(recurrent)]))
+
+
+def _fuse(chain: list[_Step], recurrent: tuple[Block, ...]) -> None:
+    first, b = chain[0], chain[0].h.builder
+    b.label, width = chain[-1].h.name.partition("#")[0], first.h.fixed(1)
+
+    def weights(blocks: tuple[Block, ...], rows: int) -> np.ndarray:
+        return np.concatenate([w.array()[row : row + rows, at : at + width].T for w, row, at in blocks])[None]
+
+    def state(value: Value | None) -> Value | None:
+        is_zero = value is None or (value.const is not None and not value.const.any())
+        return None if value is None or is_zero else value.expand(first.h.sizes).unsqueeze(0)
+
+    columns = zip(*(step.inputs(recurrent) for step in chain), strict=True)
+    x = b.concat([b.stack(column) for column in columns], 2)
+    w = np.concatenate([weights(first.terms[part], part.fixed(1)) for part in first.inputs(recurrent)], 2)
+    constants = map(x.like, (w, weights(recurrent, width), np.pad(first.bias, (0, 4 * width))[None]))
+    hidden = next((value for value, blocks in first.terms.items() if blocks == recurrent), None)
+    attrs: dict[str, object] = {"hidden_size": width}
+    if (gate := first.activation)[0] != "Sigmoid":
+        attrs |= {"activations": [gate[0], "Tanh", "Tanh"], "activation_alpha": [gate[1]], "activation_beta": [gate[2]]}
+    every, _, cell = b.ops("LSTM", [x, *constants, None, state(hidden), state(first.before)], attrs, 3)
+    for time, step in enumerate(chain):
+        replace(step.h, every.squeeze(1).gather(time))
+    replace(chain[-1].c, cell.squeeze(0))
+
+
+def _orders(node: Node | None) -> list[list[Value]]:
+    return [] if node is None else [list(node.inputs), list(node.inputs)[::-1]]
+
+
+def _step(product: Node) -> _Step | None:
+    if product.y.rank != 2 or not isinstance(product.y.shape[1], int):
+        return None
+    for o, squashed in _orders(product):
+        cell = squashed.made_by("Tanh")
+        for kept, added in _orders(cell and cell.x.made_by("Add")):
+            for f, before in _orders(kept.made_by("Mul")):
+                for i, g in _orders(added.made_by("Mul")):
+                    if cell and (step := _with_gates(product.y, cell.x, before, [i, o, f], g)):
+                        return step
+    return None
+
+
+def _with_gates(h: Value, c: Value, before: Value, gates: list[Value], g: Value) -> _Step | None:
+    nodes = [node for gate in gates if (node := gate.made_by("Sigmoid", "HardSigmoid"))]
+    kinds = {(node.op, node.attrs.get("alpha", 0.2), node.attrs.get("beta", 0.5)) for node in nodes}
+    if len(nodes) < 3 or len(kinds) > 1 or (candidate := g.made_by("Tanh")) is None:
+        return None
+    terms: dict[Value, tuple[Block, ...]] = {}
+    biases = np.zeros((4, h.fixed(1)))
+    for index, node in enumerate([*nodes, candidate]):
+        found: list[tuple[Value, Block]] = []
+        if node.x.shape != h.shape or not _expand(node.x, 0, found, biases[index], DEEPEST):
+            return None
+        for x, block in found:
+            terms[x] = (*terms.get(x, ()), block)
+        if any(len(blocks) != index + 1 for blocks in terms.values()):
+            return None
+    return _Step(h, c, before, terms, biases.ravel(), kinds.pop())
+
+
+def _expand(value: Value, at: int, terms: list[tuple[Value, Block]], bias: np.ndarray, depth: int) -> bool:
+    """Add what the columns from `at` on are made of to `terms` and `bias`. False if they are no affine function."""
+    if value.const is not None:
+        rows = value.const.reshape(-1, value.const.shape[-1] if value.rank else 1)
+        bias += rows[0, 0] if rows.shape[1] == 1 else rows[0, at : at + len(bias)]
+        return bool((rows == rows[0]).all())
+    if (node := value.node) is None or not depth or value.rank != 2:
+        return False
+    if node.op == "Add":
+        fits = all(x.const is not None or x.shape == value.shape for x in node.inputs)
+        return fits and all(_expand(x, at, terms, bias, depth - 1) for x in node.inputs)
+    if node.op == "MatMul" and (w := node.inputs[1]).const is not None and w.rank == 2:
+        join = node.x.made_by("Concat")
+        parts, row = join.inputs if join and join.attrs["axis"] % 2 else [node.x], 0
+        if not all(isinstance(part.shape[1], int) for part in parts):
+            return False
+        for part in parts:
+            terms.append((part, (w, row, at)))
+            row += part.fixed(1)
+        return True
+    start = _first_column(node, value)
+    return start is not None and _expand(node.x, at + start, terms, bias, depth - 1)
+
+
+def _first_column(node: Node, value: Value) -> int | None:
+    """Where a Split's or Slice's result starts in its operand, if it is a run of whole columns."""
+    if node.op not in ("Split", "Slice") or node.x.shape[0] != value.shape[0] or not isinstance(node.x.shape[1], int):
+        return None
+    if node.op == "Split":
+        earlier = node.outputs[: node.outputs.index(value)]
+        return sum(part.fixed(1) for part in earlier) if node.attrs.get("axis", 0) % 2 else None
+    if len(node.inputs) < 5 or any(x.const is None or x.const.size != 1 for x in node.inputs[1:]):
+        return None
+    start, _, axis, step = (x.ints()[0] for x in node.inputs[1:])
+    return range(node.x.fixed(1))[start:].start if axis % 2 and step == 1 else None
