@@ -56,7 +56,9 @@ def blocked(conv: Window, y: Value, taken: Sequence[int], given: Sequence[int]) 
         w[i, j][:, :, places[0][i][:, None], places[1][j]] = conv.w
     w = w.reshape(-1, inputs, kernel[0], taken[0], kernel[1], taken[1]).transpose(0, 3, 5, 1, 2, 4)
     bias = np.tile(conv.bias, math.prod(given))
-    cells = Window(to_blocks(conv.x, taken), w.reshape(len(bias), -1, *kernel), bias, strides, [1, 1], pads, 1)
+    rates = [max(math.gcd(*(place // size).ravel().tolist()), 1) for place, size in zip(places, taken, strict=True)]
+    w = w.reshape(len(bias), -1, *kernel)[:, :, :: rates[0], :: rates[1]]
+    cells = Window(to_blocks(conv.x, taken), np.ascontiguousarray(w), bias, strides, rates, pads, 1)
     return from_blocks(cells.convolve(), given)
 
 

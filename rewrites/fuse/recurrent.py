@@ -10,6 +10,7 @@ import numpy as np
 from rewrites.core.graph import Graph, replace, sorted_nodes
 from rewrites.core.values import Node, Value
 from rewrites.driver import whole_graph
+from rewrites.fuse.matching import scalar_affine
 
 FEWEST_STEPS = 4
 DEEPEST = 8
@@ -117,14 +118,18 @@ def _step(product: Node) -> _Step | None:
 
 def _with_gates(h: Value, c: Value, before: Value, gates: list[Value], g: Value) -> _Step | None:
     nodes = [node for gate in gates if (node := gate.made_by("Sigmoid", "HardSigmoid"))]
-    kinds = {(node.op, node.attrs.get("alpha", 0.2), node.attrs.get("beta", 0.5)) for node in nodes}
+    sums = [scalar_affine(node.x) if node.op == "HardSigmoid" else (node.x, 1.0, 0.0) for node in nodes]
+    kinds = {
+        (node.op, (alpha := node.attrs.get("alpha", 0.2)) * scale, node.attrs.get("beta", 0.5) + alpha * shift)
+        for node, (_, scale, shift) in zip(nodes, sums, strict=True)
+    }
     if len(nodes) < 3 or len(kinds) > 1 or (candidate := g.made_by("Tanh")) is None:
         return None
     terms: dict[Value, tuple[Block, ...]] = {}
     biases = np.zeros((4, h.fixed(1)))
-    for index, node in enumerate([*nodes, candidate]):
+    for index, total in enumerate([*(x for x, _, _ in sums), candidate.x]):
         found: list[tuple[Value, Block]] = []
-        if node.x.shape != h.shape or not _expand(node.x, 0, found, biases[index], DEEPEST):
+        if total.shape != h.shape or not _expand(total, 0, found, biases[index], DEEPEST):
             return None
         for x, block in found:
             terms[x] = (*terms.get(x, ()), block)

@@ -61,3 +61,24 @@ def classifier(folder, *, bias=0.0, fault=0.0):
     }"""
     feeds = [{"x": noise(batch, 8, seed=seed)} for seed, batch in enumerate([1, 4, 4])]
     return write_bundle(folder, text, reference, feeds, {"matrix": matrix, "offset": offset}, ["logits"] * bool(bias))
+
+
+def with_candidates(folder, *faults):
+    """An `auto` bundle. The first candidate is right and slow, and each further one has its fault in one weight."""
+    onnx = pytest.importorskip("onnx")
+    bundle = Bundle.open(classifier(folder))
+    slow = onnx.load(bundle.onnx_path)
+    slow.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(40, dtype=np.float32), "same"))
+    for step in range(60):
+        source = f"detour{step - 1}" if step else "logits"
+        slow.graph.node.insert(2 + step, onnx.helper.make_node("MatMul", [source, "same"], [f"detour{step}"]))
+    slow.graph.node[-1].input[0] = "detour59"
+    models = [slow, *(onnx.load(classifier(folder.with_name(f"f{f}"), fault=f) / "model.onnx") for f in faults)]
+    for name, model in zip(["slow", *map(str, faults)], models, strict=True):
+        onnx.save(model, folder / f"candidate-{name}.onnx")
+        entry = {"name": name, "file": f"candidate-{name}.onnx", "precision": "fp32", "chosen": model is slow}
+        bundle.report.candidates.append({**entry, "latency_ms": None, "passed": None})
+    onnx.save(slow, bundle.onnx_path)
+    bundle.report.precision, bundle.report.onnx_sha256 = "auto", bundle.model_hash()
+    bundle.write_report()
+    return folder
