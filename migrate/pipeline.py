@@ -13,7 +13,7 @@ from migrate.bundle import WEIGHTS, Bundle, Sample
 from migrate.checking import Checker
 from migrate.compare import TOLERANCES, Criteria, Tensors, Tolerance
 from migrate.data import read_data
-from migrate.errors import ConversionError
+from migrate.errors import ConversionError, MismatchError
 from migrate.legalising import legal_form
 from migrate.options import Options, parse_bytes
 from migrate.precision.candidates import write_candidates
@@ -28,11 +28,12 @@ from migrate.sources.read import read
 from migrate.target import finish
 from migrate.targets.releases import Target
 from migrate.targets.stage import for_target
+from migrate.tuning import tune
 from migrate.versions import installed_versions
 from rewrites import driver
 from rewrites.core.graph import Graph
 from rewrites.core.serialise import LARGEST_INLINE, WeightFile, to_model, weight_bytes
-from rewrites.order import variants
+from rewrites.order import DEFAULT
 
 
 def run(source: Any, bundle: Bundle, destination: Path, options: Options, journal: Journal) -> None:
@@ -44,17 +45,42 @@ def run(source: Any, bundle: Bundle, destination: Path, options: Options, journa
     proven = prove_in_fp32(source, bundle, options, journal)
     graph, buildable = lower(proven, bundle, options, journal)
     graph = for_target(graph, bundle, journal)
+    plainer = [graph, proven.legal] if options.precision in ("fp32", "tf32") and not options.target else [graph]
     if options.precision == "auto":
         write_candidates(proven, graph, bundle, journal)
     else:
+        graph = tune(graph, proven, bundle, journal)
         with journal.stage("write"):
             write_model(bundle, graph)
-    del graph, proven
     report.status, report.verdict = "checked", f"ONNX matches {report.reference}; engine not built"
     if options.require_gpu and not buildable:
         raise ConversionError("the engine cannot be built here, so it has not run.", "Leave out --require-gpu.")
     if options.build and buildable:
-        finish.build_and_prove(bundle, journal, destination, runs=options.runs, require_gpu=options.require_gpu)
+        others = [] if report.candidates else [other for other in plainer if other is not graph]
+        _build(bundle, destination, options, journal, proven, others)
+
+
+def _build(
+    bundle: Bundle, destination: Path, options: Options, journal: Journal, proven: Proven, plainer: list[Graph]
+) -> None:
+    """TensorRT fails on a few valid graphs, or computes them wrongly. A form with fewer rewrites may then work."""
+    while True:
+        try:
+            return finish.build_and_prove(
+                bundle, journal, destination, runs=options.runs, require_gpu=options.require_gpu
+            )
+        except (ConversionError, MismatchError) as error:
+            checker = Checker(proven.samples, bundle.report.criteria, bundle.path)
+            if not plainer or bundle.report.stages[-1].ok or checker(graph := plainer.pop(0)) is not None:
+                raise
+            journal.warn(f"A form with fewer rewrites is used, since with them {str(error).splitlines()[0]}")
+            bundle.report.comparisons, bundle.report.ops["final"] = checker.comparisons, graph.op_counts()
+            dropped = {step.name for step in (DEFAULT if graph is proven.legal else [])}
+            for record in bundle.report.rewrites:
+                if record.get("tuning") or record["name"] in dropped:
+                    record.update(applied=0, rolled_back="TensorRT failed on the result")
+            (bundle.path / WEIGHTS).unlink(missing_ok=True)
+            write_model(bundle, graph)
 
 
 def prove_in_fp32(source: Any, bundle: Bundle, options: Options, journal: Journal) -> Proven:
@@ -93,8 +119,7 @@ def prove_in_fp32(source: Any, bundle: Bundle, options: Options, journal: Journa
         graph, samples, moved = io_layout.apply(
             options.io_layout, graph, samples, report.probes, criteria.detections, journal
         )
-        steps = variants(options.precision)[""]
-        legal, graph = _rewritten(graph, steps, samples, criteria, bundle, model, exported, moved, journal)
+        legal, graph = _rewritten(graph, DEFAULT, samples, criteria, bundle, model, exported, moved, journal)
     return Proven(graph, legal, samples, criteria, len(data))
 
 

@@ -45,13 +45,13 @@ class Rewrite:
     """May change the graph that it is given, and returns the one to go on with."""
 
 
-def rewrite(*ops: str) -> Callable[[Callable[[Node], Outcome]], Rewrite]:
+def rewrite(*ops: str, sweeps: int = MOST_SWEEPS) -> Callable[[Callable[[Node], Outcome]], Rewrite]:
     """Declare a rewrite that is tried on every node of these ops, until it changes nothing."""
 
     def declare(function: Callable[[Node], Outcome]) -> Rewrite:
         def run(graph: Graph, record: Record) -> Graph:
             graph.builder.in_order = False
-            for _ in range(MOST_SWEEPS):
+            for _ in range(sweeps):
                 if not _sweep(graph, [node for node in graph.walk() if node.op in ops], function, record):
                     break
             return graph

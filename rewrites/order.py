@@ -37,10 +37,3 @@ DEFAULT: list[Rewrite] = [
     reshapes.merge_reshapes,
     flatten_shape_tensors,
 ]
-AS_PRODUCTS: list[Rewrite] = [convolutions.multiply_instead_of_convolving, reshapes.merge_transposes, choose_layout]
-"""For a TensorRT whose matrix products can do what its convolutions cannot."""
-
-
-def variants(precision: str) -> dict[str, list[Rewrite]]:
-    """The usual rewrites for a precision under the name "", then lists that are faster only for some models."""
-    return {"": DEFAULT}

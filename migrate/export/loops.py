@@ -16,10 +16,13 @@ from rewrites.core.graph import sorted_nodes
 from rewrites.core.kinds import PRIVATE
 from rewrites.core.sizes import Dim, product
 from rewrites.core.values import Node, Scope, Size, Value, fixed_size, larger, smaller
+from rewrites.fuse.recurrent import is_lstm_state
 
 State: TypeAlias = list[Any]
+MOST_SHORT_NODES = 1500
+"""Unrolled steps fold and fuse better, but the time to build grows faster than the nodes."""
 MOST_UNROLLED_NODES = 12_000
-"""Unrolled steps run faster, as they fuse and fit in a CUDA graph, but the time to build grows with the nodes."""
+"""For an LSTM, whose steps become one node again, and for a loop whose count shows only as it is unrolled."""
 MOST_FORCED_NODES = 200_000
 """For a loop that has no other form, because its state changes shape."""
 
@@ -49,7 +52,9 @@ def trace_loop(
         if isinstance(first := condition(state), Failed):
             return [first] * len(state)
         plan = loop.plan(state)
-    is_short = isinstance(plan.trips, int) and plan.trips * plan.step_nodes <= MOST_UNROLLED_NODES
+    is_lstm = not plan.may_stop_early and any(isinstance(x, Value) and is_lstm_state(x) for x in plan.following)
+    most = MOST_UNROLLED_NODES if is_lstm else MOST_SHORT_NODES
+    is_short = isinstance(plan.trips, int) and plan.trips * plan.step_nodes <= most
     is_short = plan.trips == 1 or (is_short and not loop.maps_detections(state, plan))
     if is_short or plan.trips is None:
         state, finished = loop.unroll(state, plan)

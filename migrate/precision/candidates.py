@@ -16,10 +16,11 @@ from migrate.precision.trials import Trials
 from migrate.report.journal import Journal
 from migrate.targets.fitting import fit
 from migrate.targets.releases import Target
+from migrate.tuning import tune, usual_steps
 from rewrites import driver
-from rewrites.core.graph import Graph, sorted_nodes
+from rewrites.core.graph import Graph
 from rewrites.core.serialise import WeightFile, to_model
-from rewrites.order import variants
+from rewrites.fuse.convolutions import merge_siblings
 
 INT8_FROM = 0.03
 """INT8 is tried where the user gives data, and an atol of at least this."""
@@ -29,17 +30,22 @@ Form = tuple[str, str, Graph]
 
 def write_candidates(proven: Proven, default: Graph, bundle: Bundle, journal: Journal) -> None:
     """`default` is the proven fp32 graph as fitted to the target. It is model.onnx until a GPU has chosen."""
-    report, weights = bundle.report, WeightFile(bundle.path / WEIGHTS, share_halves=True)
+    report, weights = bundle.report, WeightFile(bundle.path / WEIGHTS)
     if not proven.is_telling(report.criteria):
         report.criteria = proven.strict
         journal.note("Within the fp16 tolerance no check could fail on these samples, so the fp32 tolerance applies.")
+    tuned = tune(default, proven, bundle, journal)
     with journal.stage("precision"):
-        _write(("fp32", "fp32", default), bundle, weights)
-        checker = Checker(proven.samples, report.criteria, bundle.path)
+        weights.share(proven.graph)
+        _write(("fp32", "fp32", tuned), bundle, weights)
+        checker, seen = Checker(proven.samples, report.criteria, bundle.path), {("fp32", _fingerprint(tuned))}
         for name, precision, graph in _forms(proven, bundle):
+            if (key := (precision, _fingerprint(graph))) in seen:
+                continue
+            seen.add(key)
             with suppress(ConversionError):  # The target may lack what only this form needs.
                 fitted = graph if report.target is None else fit(graph, Target.parse(report.target))[0]
-                if graph is proven.graph or checker(fitted) is None:
+                if fitted is proven.graph or checker(fitted) is None:
                     _write((name, precision, fitted), bundle, weights)
     shutil.copyfile(bundle.file(report.candidates[0]["file"]), bundle.onnx_path)
     report.candidates[0]["chosen"] = True
@@ -47,29 +53,17 @@ def write_candidates(proven: Proven, default: Graph, bundle: Bundle, journal: Jo
 
 
 def _forms(proven: Proven, bundle: Bundle) -> Iterator[Form]:
-    trials = Trials(proven.samples, bundle.report.criteria, bundle.path)
-    strict, seen = Checker(proven.samples, proven.strict, bundle.path), set[str]()
-    is_all_half = False
-    for name, steps in variants("fp16").items():
-        if (fingerprint := _fingerprint(graph := driver.run(proven.legal, steps).graph)) in seen:
-            continue
-        is_first = not seen
-        seen.add(fingerprint)
-        if strict(graph) is not None or not (halved := fp16.halve(graph, trials)).lowered_layers:
-            continue
-        yield f"fp16{name}", "fp16", halved.graph
-        if is_first:
-            is_all_half = halved.lowered_layers == halved.layers
-            if halved.bolder is not None:
-                yield "fp16-bold", "fp16", halved.bolder
-    if not is_all_half:  # Otherwise no other fp32 form has a chance.
+    trials, steps = Trials(proven.samples, bundle.report.criteria, bundle.path), usual_steps(bundle.report)
+    halved = fp16.halve(proven.graph, trials)
+    if halved.lowered_layers:
+        yield "fp16", "fp16", driver.run(halved.graph, steps).graph
+        yield "fp16-plain", "fp16", halved.graph
+        yield "fp16-merged", "fp16", driver.run(halved.graph, [merge_siblings, *steps]).graph
+        if halved.bolder is not None:
+            yield "fp16-bold", "fp16", driver.run(halved.bolder, steps).graph
+    if not halved.layers or halved.lowered_layers < halved.layers:  # Otherwise no fp32 form has a chance.
         yield "tf32", "tf32", proven.graph
-        seen = {_fingerprint(proven.graph)}
-        for name, steps in variants("fp32").items():
-            if (fingerprint := _fingerprint(graph := driver.run(proven.legal, steps).graph)) not in seen:
-                seen.add(fingerprint)
-                if strict(graph) is None:
-                    yield f"fp32{name}", "fp32", graph
+        yield "fp32-plain", "fp32", proven.graph
     if proven.real and bundle.report.criteria.tolerance.atol >= INT8_FROM:
         convolutions = bundle.report.target is not None or int8.builds_convolutions(bundle.path)
         if (found := int8.quantise(proven.graph, trials, proven.real, convolutions)).record.applied:
@@ -78,8 +72,8 @@ def _forms(proven: Proven, bundle: Bundle) -> Iterator[Form]:
 
 
 def _fingerprint(graph: Graph) -> str:
-    """Equal for graphs that differ only in their names."""
-    parts = [(node.op, [value.shape for value in node.inputs]) for node in sorted_nodes(graph.outputs)]
+    """Equal for graphs that differ only in their names, or in the order of their nodes."""
+    parts = sorted(repr((node.op, [(value.dtype, value.shape) for value in node.inputs])) for node in graph.walk())
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 

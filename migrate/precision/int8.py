@@ -19,10 +19,10 @@ from rewrites import driver
 from rewrites.core.builder import Builder
 from rewrites.core.graph import Graph
 from rewrites.core.serialise import to_model
-from rewrites.order import AS_PRODUCTS
 from rewrites.precision import measure
 from rewrites.precision.int8 import draw, quantisable, scale_from, to_int8
 from rewrites.precision.search import sensitive
+from rewrites.tuning import AS_PRODUCTS
 
 FEWEST_TO_HOLD_OUT = 8
 COSTLY, NO_FORM = "costs too much of the tolerance in INT8", "this TensorRT has no INT8 convolution"

@@ -12,6 +12,8 @@ from migrate.report.journal import Journal
 from migrate.target import choosing, jobs
 from migrate.target.child import isolated
 
+OTHER_FORMS = "With --precision auto, the bundle holds several forms of the model, and `build` keeps one that passes."
+
 
 def build_and_prove(bundle: Bundle, journal: Journal, shown_as: Path, *, runs: int, require_gpu: bool) -> None:
     report = bundle.report
@@ -81,7 +83,8 @@ def prove(
             proof.comparisons,
             f"the engine's values differ from {report.reference}'s on the {machine.gpu}.",
             unsteady if proof.odd_runs else "",
-            "Try --precision fp32." if report.precision != "fp32" else "Do not use this engine.",
+            "Do not use this engine. `trt-migrate diagnose` finds the node.",
+            "Convert with --precision fp32." if report.precision != "fp32" else OTHER_FORMS,
         )
     if proof.odd_runs:
         journal.warn(f"{unsteady} All of them were within the tolerance.")

@@ -7,8 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from rewrites.core.values import Node, Value
-from rewrites.driver import Outcome, rewrite
+from rewrites.driver import Outcome, Skipped, rewrite
 from rewrites.fuse.matching import Window, has_own_weights, readers
+
+MOST_MERGED = 1 << 17
 
 
 @rewrite("Conv")
@@ -42,6 +44,8 @@ def merge_siblings(node: Node) -> Outcome:
     if _geometry(node) is None or len(siblings) < 2:
         return None
     weights = [other.inputs[1].array() for other in siblings]
+    if sum(w.size for w in weights) > MOST_MERGED:
+        return Skipped("each is large enough to keep a GPU busy")
     parts: list[Value]
     if node.op == "MatMul":
         parts = (node.x @ np.concatenate(weights, 1)).split([w.shape[1] for w in weights], -1)
@@ -59,13 +63,3 @@ def _geometry(node: Node) -> object:
     if conv is None or conv.groups > 1 or not has_own_weights(node):
         return None
     return conv.kernel, conv.strides, conv.rates, conv.pads
-
-
-@rewrite("Conv")
-def multiply_instead_of_convolving(node: Node) -> Outcome:
-    """Before: x -> Conv[1x1].  After: x -> Transpose -> MatMul -> Add -> Transpose"""
-    conv = Window.of(node)
-    if conv is None or not conv.is_pixelwise or conv.groups > 1 or not has_own_weights(node):
-        return None
-    w = np.ascontiguousarray(conv.w.reshape(conv.w.shape[:2]).T)
-    return (conv.x.move_axis(1, -1) @ w + conv.bias).move_axis(-1, 1)

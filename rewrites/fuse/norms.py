@@ -56,6 +56,11 @@ def _normalised(found: Statistics) -> Value | Skipped:
         ones, order = np.ones(x.fixed(kept[1])), [*kept, *axes]
         y = x.transpose(order).apply("InstanceNormalization", x.like(ones), x.like(0 * ones), epsilon=found.epsilon)
         return y.transpose(np.argsort(order))
+    if len(kept) == 1 and x.rank == 4 and x.static and axes[0] == 0:  # A batch norm on the batch's own statistics.
+        rows, ones = x.transpose([*axes, *kept]), np.ones(x.fixed(kept[0]))
+        image = rows.reshape([1, -1, *rows.sizes[2:]]).move_axis(-1, 1)
+        y = image.apply("InstanceNormalization", x.like(ones), x.like(0 * ones), epsilon=found.epsilon)
+        return y.move_axis(1, -1).reshape(rows.sizes).move_axis(-1, kept[0])
     if all(isinstance(x.shape[axis], int) for axis in axes) and (len(axes) == 1 or axes[0] == len(kept)):
         ones, order = np.ones([x.fixed(axis) for axis in axes]), [*kept, *axes]
         arguments = (x.like(ones), x.like(0 * ones))

@@ -49,6 +49,12 @@ def fuse_lstm(graph: Graph) -> Graph | None:
     return graph if fused else None
 
 
+def is_lstm_state(value: Value) -> bool:
+    """Whether the tensor is the output of a step that `fuse_lstm` would join with others like it."""
+    node = value.made_by("Mul")
+    return node is not None and _step(node) is not None
+
+
 def _chains(graph: Graph) -> Iterator[tuple[list[_Step], tuple[Block, ...]]]:
     """Runs of steps with the same weights, and the recurrent ones among those."""
     steps = {step.c: step for node in graph.walk() if node.op == "Mul" and (step := _step(node))}

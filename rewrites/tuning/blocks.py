@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from rewrites.core.values import Value
 from rewrites.fuse.matching import Window
+
+Finish = Callable[[Value], Value]
+"""An activation, applied while the pixels are still in their blocks."""
 
 
 def to_blocks(x: Value, block: Sequence[int]) -> Value:
@@ -33,7 +36,7 @@ def from_blocks(x: Value, block: Sequence[int]) -> Value:
     return cells.reshape([-1, height * i, width * j, channels]).transpose([0, 3, 1, 2])
 
 
-def blocked(conv: Window, y: Value, taken: Sequence[int], given: Sequence[int]) -> Value | None:
+def blocked(conv: Window, y: Value, taken: Sequence[int], given: Sequence[int], finish: Finish) -> Value | None:
     """The convolution that makes y, reading blocks of `taken` pixels and writing blocks of `given`."""
     sizes = [(conv.x.shape[2 + a], y.shape[2 + a]) for a in (0, 1)]
     kernel, strides, pads, places = [], [], [0] * 4, []
@@ -59,10 +62,10 @@ def blocked(conv: Window, y: Value, taken: Sequence[int], given: Sequence[int]) 
     rates = [max(math.gcd(*(place // size).ravel().tolist()), 1) for place, size in zip(places, taken, strict=True)]
     w = w.reshape(len(bias), -1, *kernel)[:, :, :: rates[0], :: rates[1]]
     cells = Window(to_blocks(conv.x, taken), np.ascontiguousarray(w), bias, strides, rates, pads, 1)
-    return from_blocks(cells.convolve(), given)
+    return from_blocks(finish(cells.convolve()), given)
 
 
-def subpixel(conv: Window, y: Value) -> Value | None:
+def subpixel(conv: Window, y: Value, finish: Finish) -> Value | None:
     """The transposed convolution that makes y, as a plain one that writes each block of pixels into its channels."""
     stride, (inputs, outputs) = conv.strides[0], conv.w.shape[:2]
     taps, pads, crops = [], [0] * 4, []
@@ -80,7 +83,7 @@ def subpixel(conv: Window, y: Value) -> Value | None:
     w = np.pad(conv.w, [(0, 0), (0, 0), (0, 1), (0, 1)])[:, :, taps[0][:, None, :, None], taps[1][None, :, None, :]]
     w = w.transpose(2, 3, 1, 0, 4, 5).reshape(stride * stride * outputs, inputs, *w.shape[4:])
     cells = Window(conv.x, w, np.tile(conv.bias, stride * stride), [1, 1], [1, 1], pads, 1).convolve()
-    result = from_blocks(cells, [stride, stride])
+    result = from_blocks(finish(cells), [stride, stride])
     for axis, crop in enumerate(crops, 2):
         result = result.slice(axis, 0, -crop) if crop else result
     return result

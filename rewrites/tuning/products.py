@@ -1,0 +1,41 @@
+"""A convolution as a matrix product on channels-last pixels."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+
+import numpy as np
+
+from rewrites.core.values import END, Value
+from rewrites.fuse.matching import Window
+
+
+def _taps(conv: Window, x: Value) -> list[Value]:
+    """For each place in the window, what every window of a channels-last tensor has there."""
+    n = len(conv.kernel)
+    padded, taps = x.pad([(0, 0), *zip(conv.pads[:n], conv.pads[n:], strict=True), (0, 0)]), []
+    for place in itertools.product(*map(range, conv.kernel)):
+        tap = padded
+        for axis, (at, k, rate, stride) in enumerate(zip(place, conv.kernel, conv.rates, conv.strides, strict=True), 1):
+            tap = tap.slice(axis, at * rate, (at + 1 - k) * rate or END, stride)
+        taps.append(tap)
+    return taps
+
+
+def gather_first(conv: Window) -> Value:
+    """Each window is laid out as a row, and the rows are multiplied."""
+    rows, w = conv.x.builder.concat(_taps(conv, conv.x.move_axis(1, -1)), -1), np.moveaxis(conv.w, (0, 1), (-1, -2))
+    w = w.reshape(-1, len(conv.w))
+    spare = -len(w) % 8 if len(w) > conv.w.shape[1] else 0  # Whole groups of eight reach the matrix units.
+    w = np.pad(w, [(0, spare), (0, 0)]) if spare else np.ascontiguousarray(w)
+    return (rows.pad_axis(-1, 0, spare) @ w + conv.bias).move_axis(-1, 1)
+
+
+def multiply_first(conv: Window) -> Value:
+    """Each pixel is multiplied for all places of the window at once, and the results are shifted and added."""
+    outputs, inputs = conv.w.shape[:2]
+    products = conv.x.move_axis(1, -1) @ np.ascontiguousarray(np.moveaxis(conv.w, 0, -1)).reshape(inputs, -1)
+    parts = [tap.slice(-1, i * outputs, (i + 1) * outputs) for i, tap in enumerate(_taps(conv, products))]
+    return (functools.reduce(operator.add, parts) + conv.bias).move_axis(-1, 1)
