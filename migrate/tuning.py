@@ -20,20 +20,24 @@ def usual_steps(report: Report) -> list[driver.Rewrite]:
     return tuning.CHANNELS_FIRST if report.io_layout == "nchw" else tuning.TUNING
 
 
+def respelled(graph: Graph, steps: list[driver.Rewrite]) -> driver.Result:
+    """The graph itself, unless some layer has a faster spelling."""
+    result = driver.run(graph, steps)
+    records = [record for record in result.records if record.name not in tuning.TIDYING]
+    return driver.Result(result.graph if any(record.applied for record in records) else graph, records)
+
+
 def tune(graph: Graph, proven: Proven, bundle: Bundle, journal: Journal) -> Graph:
     report, steps = bundle.report, usual_steps(bundle.report)
     if not steps:
         return graph
     checker = Checker(proven.samples, report.criteria if report.precision == "fp16" else proven.strict, bundle.path)
-    respelled = {step.name for step in steps} & tuning.RESPELLING
     with journal.stage("tune"):
-        result = driver.run(graph, steps)
-        if not any(record.applied for record in result.records if record.name in respelled):
+        if (result := respelled(graph, steps)).graph is graph:
             return graph
         if (fault := checker(result.graph)) is not None:
             result = driver.Result(graph, [driver.Record("tuning", rolled_back=f"it changed the values: {fault}")])
         else:
             report.comparisons, report.ops["final"] = checker.comparisons, result.graph.op_counts()
-    kept = (record for record in result.records if record.name in respelled or record.rolled_back)
-    report.rewrites += [{**asdict(record), "tuning": True} for record in kept]
+    report.rewrites += [{**asdict(record), "tuning": True} for record in result.records]
     return result.graph

@@ -16,8 +16,7 @@ from migrate.precision.trials import Trials
 from migrate.report.journal import Journal
 from migrate.targets.fitting import fit
 from migrate.targets.releases import Target
-from migrate.tuning import tune, usual_steps
-from rewrites import driver
+from migrate.tuning import respelled, tune, usual_steps
 from rewrites.core.graph import Graph
 from rewrites.core.serialise import WeightFile, to_model
 from rewrites.fuse.convolutions import merge_siblings
@@ -56,11 +55,11 @@ def _forms(proven: Proven, bundle: Bundle) -> Iterator[Form]:
     trials, steps = Trials(proven.samples, bundle.report.criteria, bundle.path), usual_steps(bundle.report)
     halved = fp16.halve(proven.graph, trials)
     if halved.lowered_layers:
-        yield "fp16", "fp16", driver.run(halved.graph, steps).graph
+        yield "fp16", "fp16", respelled(halved.graph, steps).graph
         yield "fp16-plain", "fp16", halved.graph
-        yield "fp16-merged", "fp16", driver.run(halved.graph, [merge_siblings, *steps]).graph
+        yield "fp16-merged", "fp16", respelled(halved.graph, [merge_siblings, *steps]).graph
         if halved.bolder is not None:
-            yield "fp16-bold", "fp16", driver.run(halved.bolder, steps).graph
+            yield "fp16-bold", "fp16", respelled(halved.bolder, steps).graph
     if not halved.layers or halved.lowered_layers < halved.layers:  # Otherwise no fp32 form has a chance.
         yield "tf32", "tf32", proven.graph
         yield "fp32-plain", "fp32", proven.graph

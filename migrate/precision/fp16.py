@@ -33,11 +33,15 @@ def halve(graph: Graph, trials: Trials) -> Halved:
     reasons = islands(graph, _peaks(graph, trials))
     by_rule = {name for names in reasons.values() for name in names}
     kept = set(by_rule)
-    for _ in range(len(trials.samples)):  # Mending the worst sample usually mends the others.
-        found = trials.errors(simulate_half(graph, kept))
-        if max(found) <= BUDGET or not (names := [node.y.name for node in half_nodes(graph, kept)]):
+    for budget in (BUDGET, BUDGET / 2, 0.0):
+        for _ in range(len(trials.samples)):  # Mending the worst sample usually mends the others.
+            found = trials.errors(simulate_half(graph, kept))
+            if max(found) <= budget or not (names := [node.y.name for node in half_nodes(graph, kept)]):
+                break
+            kept |= sensitive(names, partial(_error, graph, trials.on_worst(found), kept), budget)
+        # A search stops at the first choice that passes, and may have been lucky in its rounding.
+        if kept == by_rule or max(trials.errors(to_half(graph, kept))) <= (1 + BUDGET) / 2:
             break
-        kept |= sensitive(names, partial(_error, graph, trials.on_worst(found), kept), BUDGET)
     reasons[COSTLY] = sorted(kept - by_rule)
     lowered, possible = half_nodes(graph, kept), {node.y.name for node in half_nodes(graph)}
     counts = {reason: number for reason, names in reasons.items() if (number := len(possible.intersection(names)))}

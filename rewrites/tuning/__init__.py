@@ -21,4 +21,4 @@ CHANNELS_FIRST: list[Rewrite] = [choices.convolve_into_subpixels]
 """The part that adds no transpose."""
 AS_PRODUCTS: list[Rewrite] = [choices.multiply_pixels, *_TIDY]
 """For a TensorRT whose matrix products can do what its convolutions cannot."""
-RESPELLING = frozenset(step.name for step in TUNING if step not in _TIDY)
+TIDYING = frozenset(step.name for step in _TIDY)
