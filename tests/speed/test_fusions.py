@@ -1,0 +1,143 @@
+"""Each pattern ends as the op that TensorRT runs fastest. The conversion itself proves the values."""
+
+import json
+
+import numpy as np
+import pytest
+
+import migrate
+from tests.helpers import graph_def, weights
+
+SHAPE = (2, 12, 10, 8)
+ARITHMETIC = {"Add", "Sub", "Mul", "Div"}
+
+
+def conv(tf, x, seed=0, padding="SAME", size=3):
+    return tf.nn.conv2d(x, weights(size, size, 8, 8, seed=seed), 1, padding)
+
+
+def normalised(tf, x, axes):
+    mean, variance = tf.nn.moments(x, axes, keepdims=True)
+    return (x - mean) / tf.sqrt(variance + 1e-3)
+
+
+def sandwich(tf, x):
+    inner = tf.nn.relu(conv(tf, tf.space_to_batch_nd(x, [2, 2], [[2, 2], [2, 2]]), padding="VALID") + weights(8))
+    return tf.batch_to_space_nd(inner, [2, 2], [[0, 0], [0, 0]])
+
+
+def batch_norm(tf, x):
+    statistics = (weights(8, seed=1), weights(8, seed=2), weights(8, seed=3), abs(weights(8, seed=4)) + 0.5)
+    return tf.nn.fused_batch_norm(conv(tf, x), *statistics, is_training=False)[0]
+
+
+def recurrent(step):
+    def build(tf, x):
+        h = c = tf.zeros([2, 8])
+        for frame in tf.unstack(tf.reshape(x, [2, 6, 160]), axis=1):
+            h, c = step(tf, frame, h, c)
+        return h
+
+    return build
+
+
+def lstm_step(tf, frame, h, c):
+    i, j, f, o = tf.split(tf.matmul(tf.concat([frame, h], 1), weights(168, 32) / 4) + weights(32), 4, 1)
+    c = c * tf.sigmoid(f + 1) + tf.sigmoid(i) * tf.tanh(j)
+    return tf.tanh(c) * tf.sigmoid(o), c
+
+
+def plain_step(tf, frame, h, c):
+    return tf.tanh(tf.matmul(tf.concat([frame, h], 1), weights(168, 8) / 4)), c
+
+
+CASES = {
+    "atrous": (sandwich, "dilate_convolutions", {"Pad", "Reshape", "DepthToSpace", "SpaceToDepth"}),
+    "instance norm": (lambda tf, x: normalised(tf, conv(tf, x), [1, 2]) * weights(8), "fuse_norm", {"ReduceMean"}),
+    "layer norm": (lambda tf, x: normalised(tf, x, [3]) * weights(8) + weights(8), "fuse_norm", {"ReduceMean", "Add"}),
+    "group norm": (
+        lambda tf, x: tf.reshape(normalised(tf, tf.reshape(conv(tf, x), [2, 12, 10, 2, 4]), [1, 2, 4]), SHAPE),
+        "fuse_norm",
+        {"ReduceMean"},
+    ),
+    "gelu": (lambda tf, x: 0.5 * x * tf.erfc(-x / np.sqrt(2)), "fuse_gates", {"Sub", "Neg"}),
+    "swish": (lambda tf, x: x / (1 + tf.exp(-x)), "fuse_gates", {"Exp"}),
+    "hard swish": (lambda tf, x: x * tf.nn.relu6(x + 3) / 6, "fuse_gates", {"Clip", "Add"}),
+    "prelu": (lambda tf, x: tf.nn.relu(x) - weights(8) * tf.nn.relu(-x), "fuse_leaky_relu", {"Relu", *ARITHMETIC}),
+    "clip": (lambda tf, x: tf.minimum(tf.maximum(x, 0.0), 0.5), "fuse_clip", {"Min", "Max"}),
+    "pad": (lambda tf, x: conv(tf, tf.pad(x, [[0, 0], [1, 2], [2, 1], [0, 0]]), 0, "VALID"), "fold_pad", {"Pad"}),
+    "batch norm": (batch_norm, "fold_into_producer", {"BatchNormalization", *ARITHMETIC}),
+    "input scale": (lambda tf, x: conv(tf, (x - weights(8)) / 3, 0, "VALID"), "fold_into_consumer", ARITHMETIC),
+    "chain": (lambda tf, x: conv(tf, conv(tf, x), 1, size=1), "merge_chained", set()),
+    "lstm": (recurrent(lstm_step), "fuse_lstm", {"Sigmoid", "Tanh"}),
+    "projection": (recurrent(plain_step), "hoist_input_projection", {"Concat"}),
+}
+
+
+def report_of(folder, build, shape=SHAPE, **options):
+    graph = graph_def(lambda tf: tf.identity(build(tf, tf.placeholder(tf.float32, shape, "x")), "y"))
+    report = json.loads(migrate.convert(graph, folder / "out", outputs=["y"], **{"build": False, **options}).to_json())
+    assert not [record for record in report["rewrites"] if record["rolled_back"]]
+    return report, {record["name"] for record in report["rewrites"] if record["applied"]}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_pattern_is_fused(tmp_path, name):
+    build, rewrite, gone = CASES[name]
+    report, applied = report_of(tmp_path, build)
+    assert rewrite in applied
+    assert not gone & report["ops"]["final"].keys()
+
+
+@pytest.mark.parametrize(
+    ("build", "kept"),
+    [
+        (lambda tf, x: conv(tf, tf.pad(x, [[0, 0], [1, 1], [1, 1], [0, 0]], "REFLECT"), 0, "VALID"), "Pad"),
+        (lambda tf, x: conv(tf, x + weights(8)), "Add"),
+        (lambda tf, x: (x - tf.reduce_mean(x, 3, True)) / tf.sqrt(tf.reduce_mean(x * x, 3, True) + 1), "ReduceMean"),
+    ],
+    ids=["a mirrored border", "a shift before zero padding", "an uncentred variance"],
+)
+def test_a_near_miss_is_left_alone(tmp_path, build, kept):
+    assert kept in report_of(tmp_path, build)[0]["ops"]["final"]
+
+
+def layer(kernel, inputs, outputs, stride=1, rate=1):
+    w = weights(kernel, kernel, inputs, outputs) / kernel
+    return lambda tf, x: tf.nn.relu(tf.nn.conv2d(x, w, stride, "SAME", dilations=rate) + weights(outputs))
+
+
+def transposed(kernel, size):
+    return lambda tf, x: tf.nn.conv2d_transpose(x, weights(kernel, kernel, 4, 8), [1, size, size, 4], 2)
+
+
+@pytest.mark.parametrize(
+    ("build", "shape", "rewrite"),
+    [
+        (layer(1, 256, 64), (2, 7, 7, 256), "multiply_instead_of_convolving"),
+        (layer(3, 128, 128), (1, 7, 9, 128), "multiply_instead_of_convolving"),
+        (layer(3, 128, 192, 2), (1, 8, 9, 128), "multiply_instead_of_convolving"),
+        (layer(7, 3, 64, 2), (1, 256, 264, 3), "convolve_in_blocks"),
+        (layer(9, 32, 3), (1, 384, 384, 32), "convolve_in_blocks"),
+        (transposed(3, 131), (1, 66, 66, 8), "convolve_into_subpixels"),
+        (transposed(4, 132), (1, 66, 66, 8), "convolve_into_subpixels"),
+    ],
+)
+def test_a_convolution_is_respelled(tmp_path, build, shape, rewrite):
+    assert rewrite in report_of(tmp_path, build, shape)[1]
+    assert rewrite not in report_of(tmp_path, build, shape, target="10")[1]
+
+
+def test_a_plainer_form_is_built_if_the_tuned_one_is_not(tmp_path, monkeypatch):
+    from migrate import pipeline
+
+    def write_model(bundle, graph, write=pipeline.write_model):
+        write(bundle, graph)
+        if "MatMul" in graph.op_counts():
+            bundle.onnx_path.write_bytes(b"what TensorRT cannot parse")
+
+    monkeypatch.setattr(pipeline, "write_model", write_model)
+    graph = graph_def(lambda tf: layer(1, 256, 64)(tf, tf.placeholder(tf.float32, (2, 7, 7, 256), "x")))
+    result = migrate.convert(graph, tmp_path / "out")
+    assert "fewer rewrites" in result.warnings[0]
+    assert result.engine_path.stat().st_size

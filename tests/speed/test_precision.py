@@ -1,0 +1,89 @@
+"""fp16, INT8 and auto keep the boundary's types and stay within their tolerance."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+import migrate
+from migrate.target import caches
+from tests.helpers import graph_def, weights
+from tests.spine.graphs import noise, run_onnx
+
+
+def perceptron(tf, width=64):
+    x = tf.placeholder(tf.float32, [16, width], "x")
+    for layer in range(3):
+        x = tf.nn.relu(tf.matmul(x, weights(width, width, seed=layer) * 3 / width**0.5))
+    tf.matmul(x, weights(width, 10) / 4, name="y")
+
+
+def overflowing(tf):
+    x = tf.matmul(tf.placeholder(tf.float32, [16, 64], "x"), weights(64, 64)) * 300
+    tf.matmul(x / tf.sqrt(tf.reduce_sum(x * x, 1, True)), weights(64, 10), name="y")
+
+
+def report_of(result):
+    return json.loads(result.to_json())
+
+
+def tensor_types(path):
+    return {value.type.tensor_type.elem_type for value in onnx.shape_inference.infer_shapes(onnx.load(path)).graph.value_info}
+
+
+@pytest.mark.parametrize("model", [perceptron, overflowing])
+def test_fp16_keeps_the_types_at_the_boundary(tmp_path, model):
+    result = migrate.convert(graph_def(model), tmp_path / "out", precision="fp16")
+    assert [spec.dtype for spec in (*result.inputs, *result.outputs)] == ["float32", "float32"]
+    assert onnx.TensorProto.FLOAT16 in tensor_types(result.onnx_path)
+    assert 1e-5 < result.comparisons[0].relative_error < 1e-2
+    (record,) = (record for record in report_of(result)["rewrites"] if record["name"] == "to_half")
+    assert ("has values too large for fp16" in record["skipped"]) == (model is overflowing)
+
+
+def test_int8_is_calibrated_and_reports_its_accuracy(tmp_path):
+    data = [noise(16, 64, seed=seed) for seed in range(8)]
+    result = migrate.convert(graph_def(perceptron), tmp_path / "out", precision="int8", data=data)
+    report = report_of(result)
+    assert report["ops"]["final"]["QuantizeLinear"] >= 2
+    accuracy = report["accuracy"]["y"]
+    assert (accuracy["held_out"], accuracy["samples"]) == (True, 2)
+    assert 0.995 < accuracy["cosine"] < 1 - 1e-6
+    assert accuracy["top1_agreement"] > 0.8
+    assert result.engine_path.stat().st_size
+
+
+def test_int8_needs_data(tmp_path):
+    with pytest.raises(migrate.InputError, match="--data"):
+        migrate.convert(graph_def(perceptron), tmp_path / "out", precision="int8")
+
+
+def test_the_candidates_of_auto_share_their_weights(tmp_path):
+    result = migrate.convert(graph_def(lambda tf: perceptron(tf, 512)), tmp_path / "out", precision="auto", build=False)
+    candidates = report_of(result)["candidates"]
+    assert [(c["name"], c["chosen"]) for c in candidates[:2]] == [("fp32", True), ("fp16", False)]
+    stored = sum(path.stat().st_size for path in result.path.iterdir() if path.suffix in (".onnx", ".weights"))
+    assert stored < 1.1 * 4 * 3 * 512 * 512
+    x = noise(16, 512)
+    exact, half = (run_onnx(result.path / candidate["file"], x=x)["y"] for candidate in candidates[:2])
+    assert 0 < np.abs(exact - half).max() < 1e-2 * np.abs(exact).max()
+    assert any(note.startswith("--precision auto chose") for note in migrate.build(result.path).notes)
+
+
+def test_large_weights_go_into_a_file_of_their_own(tmp_path, monkeypatch):
+    for module in ("pipeline", "checking"):
+        monkeypatch.setattr(f"migrate.{module}.LARGEST_INLINE", 1000)
+    result = migrate.convert(graph_def(lambda tf: perceptron(tf, 256)), tmp_path / "out")
+    assert result.onnx_path.stat().st_size < (result.path / "model.weights").stat().st_size / 10
+    moved = result.path.rename(tmp_path / "moved")
+    assert migrate.build(moved).engine_path.stat().st_size > 3 * 4 * 256 * 256
+
+
+def test_a_damaged_cache_is_done_without(tmp_path, monkeypatch):
+    monkeypatch.setenv(caches.VARIABLE, str(tmp_path))
+    caches.save("key", b"kernels")
+    assert (caches.load("key"), caches.load("other")) == (b"kernels", b"")
+    (file,) = tmp_path.iterdir()
+    file.write_bytes(file.read_bytes()[:-1])
+    assert caches.load("key") == b""
