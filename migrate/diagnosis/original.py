@@ -21,6 +21,8 @@ from migrate.sources.read import read
 from rewrites.core.graph import sorted_nodes
 from rewrites.core.values import Value
 
+PASSING = ("Identity", "IdentityN", "Switch", "Merge", "Enter", "Exit", "PlaceholderWithDefault")
+
 
 def recorded_source(bundle: Bundle) -> Path:
     recorded = bundle.report.model.get("path")
@@ -67,7 +69,7 @@ class Original:
         self._specs = {spec.name: spec for spec in report.inputs}
         for spec in self._model.inputs:
             spec.given = _range(self._specs[spec.name])
-        self.origins, self.labels = _trace(self._model)
+        self.origins, self.labels, self._vanished = _trace(self._model)
         self._reference = self._model.reference()
 
     def inner(self, sample: Sample) -> Tensors:
@@ -75,7 +77,13 @@ class Original:
             spec.name: sample.inputs[spec.name].transpose(_as_declared(self._specs[spec.name])).astype(spec.dtype)
             for spec in self._model.inputs
         }
-        return self._fetch(feed, list(self.origins))
+        values = self._fetch(feed, [*self.origins, *self._vanished])
+        for tensor, (node, op, kept) in self._vanished.items():
+            own = values.pop(tensor, None)
+            if own is not None and kept in values and not np.array_equal(own, values[kept], equal_nan=True):
+                # The node does something after all, so what stands in its place should hold the node's result.
+                values[kept], self.origins[kept].node, self.origins[kept].op = own, node, op
+        return values
 
     def _fetch(self, feed: Tensors, names: Sequence[str]) -> Tensors:
         """A tensor in a branch that is not taken cannot be fetched, and is left out."""
@@ -88,8 +96,11 @@ class Original:
         return {name: results[name if name in results else aliases[name]] for name in names}
 
 
-def _trace(model: Model) -> tuple[dict[str, Origin], dict[str, str]]:
-    """The tensors that depend on the inputs, producers first, and the label that the export gave to each."""
+def _trace(model: Model) -> tuple[dict[str, Origin], dict[str, str], dict[str, tuple[str, str, str]]]:
+    """The tensors that depend on the inputs, producers first, and the label that the export gave to each.
+
+    Last come those whose node was converted to nothing, each with the node, its op and the tensor in its place.
+    """
     exported = model.export()
     named: dict[Value, tuple[str, str, str]] = {}
     for tensor, node, op in _tensors(model):
@@ -110,7 +121,13 @@ def _trace(model: Model) -> tuple[dict[str, Origin], dict[str, str]]:
                 tensor, node, op = named[value]
                 origins[tensor] = Origin(node, op, before, 1 + max((origins[p].depth for p in before), default=0))
                 nearest[value], labels[tensor] = [tensor], _label(value)
-    return origins, labels
+    vanished = {
+        tensor: (node, op, kept)
+        for tensor, node, op in _tensors(model)
+        if op not in PASSING and (found := exported.find(tensor)) is not None and found in named
+        if (kept := named[found][0]) != tensor and kept in origins
+    }
+    return origins, labels, vanished
 
 
 def _label(value: Value) -> str:

@@ -58,6 +58,8 @@ def likely_outputs(graph: TfGraph, cuts: list[Ref]) -> list[Ref]:
             origin = graph.source_of(Ref(node.name))
             if not only_checked and (origin.op not in PLUMBING or (origin.op == "Exit" and node is not origin)):
                 found.append(node)
+    found = [node for node in found if node.output_types[0] not in (tf.variant, tf.resource)]
+    found = [node for node in found if not _is_loop_state(graph, node)] or found
     unread = [node for node in found if not graph.consumers.get(node.name)]
     chosen = (
         unread
@@ -65,6 +67,12 @@ def likely_outputs(graph: TfGraph, cuts: list[Ref]) -> list[Ref]:
         or [n for n in nodes.values() if n.inputs and n.output_types and not graph.consumers.get(n.name)]
     )
     return [Ref(node.name, port) for node in chosen for port in range(_result_count(node))]
+
+
+def _is_loop_state(graph: TfGraph, node: TfNode) -> bool:
+    """TensorFlow 2 puts an Identity on every variable of a loop, whether or not anything reads it."""
+    source = graph.nodes[node.inputs[0].node] if node.op == "Identity" else node
+    return source.op in ("While", "StatelessWhile") and node.name.startswith(f"{source.name}/Identity")
 
 
 def _not_merge(node: TfNode) -> bool:

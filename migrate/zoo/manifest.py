@@ -64,7 +64,7 @@ def read(path: Path) -> Manifest:
         defaults, rows = {"yaml": _yaml, "toml": _toml, "csv": _csv}[SUFFIXES.get(path.suffix.lower(), "csv")](content)
         manifest = Manifest(_values(defaults, path.parent), [Entry(n, _values(c, path.parent)) for n, c in rows])
         for cell in defaults:
-            if settings.plain_key(cell.key) in ("model", "name"):
+            if settings.plain_key(cell.key) in ("model", "name") and cell.value:
                 raise _LineError(cell.line, f"{cell.key!r} belongs to one model, and cannot be a default.")
         for entry in manifest.entries:
             if "model" not in entry.values:

@@ -65,7 +65,11 @@ def _top_k(c: Context, x: Padded, k: Padded) -> list[Padded]:
     axis, wanted = c.axis(-1, x.value.rank), k.value.items()[0]
     keys = x.filled(extreme(x.value, not c.node.attrs.get("largest", 1)), [axis])
     room = smaller(c.room(wanted, axis, keys.size(axis)), keys.size(axis))
-    return [Padded(y, {**x.counts, axis: c.b.scalar(wanted)}) for y in c.same_op(keys, c.b.vector([room]))]
+    values, indices = c.same_op(keys, c.b.vector([room]))
+    ends = [] if values.is_float else [c.intervals.bound(x.value, upper, fixed=True) for upper in (False, True)]
+    if len(known := [end for end in ends if end is not None]) == 2:  # Sorted labels may size something later on.
+        values = values.clip(known[0].reduce("Min"), known[1].reduce("Max"))
+    return [Padded(y, {**x.counts, axis: c.b.scalar(wanted)}) for y in (values, indices)]
 
 
 def _matmul(c: Context, a: Padded, b: Padded) -> Padded:

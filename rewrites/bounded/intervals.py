@@ -132,11 +132,14 @@ class Intervals:
 
     def _product(self, node: Node, upper: bool, fixed: bool) -> Value | None:
         operands = node.inputs[: 1 if node.op == "ReduceProd" else 2]
-        if not all(map(self.never_negative, operands)):
+        signed = [i for i, x in enumerate(operands) if not self.never_negative(x)]
+        if signed and (not upper or signed not in {"Mul": ([0], [1]), "Div": ([0],)}.get(node.op, ())):
             return None
         limits = [self.bound(x, upper != (node.op == "Div" and i == 1), fixed) for i, x in enumerate(operands)]
         if any(limit is None for limit in limits):
             return None
+        # Where one operand is negative, the result is at most 0.
+        limits = [x.maximum(0) if x is not None and i in signed else x for i, x in enumerate(limits)]
         if node.op == "Div" and limits[1] is not None and not node.y.is_float:
             limits[1] = limits[1].maximum(1)
         wide = [x if x is None or x.is_float else x.cast(np.int64) for x in limits]

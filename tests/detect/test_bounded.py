@@ -81,7 +81,10 @@ OTHERS = {
     "bincount": lambda x, y: [tf.math.bincount(labels(x)), tf.math.bincount(labels(x), x[:, 1], minlength=3)],
     "booleans": lambda x, y: [tf.reduce_any(x > 1), tf.reduce_all(x > -1, 0), tf.concat([x > 0, y > 0], 0)],
     "broadcast one row": lambda x, y: tf.cond(length(x) > 1, lambda: x[:1], lambda: x) * y,
-    "convolve crops": lambda x, y: tf.nn.conv2d(tf.reshape(x, [-1, 3, 1, 1]), weights(2, 1, 1, 2), 1, "SAME"),
+    # TensorFlow gives an empty batch the wrong number of channels, so the result is reshaped.
+    "convolve crops": lambda x, y: tf.reshape(
+        tf.nn.conv2d(tf.reshape(x, [-1, 3, 1, 1]), weights(2, 1, 1, 2), 1, "SAME"), [-1, 6]
+    ),
     "from the end": lambda x, y: [x[-1], x[-length(x)], x[best(x) - length(x)]],
     "gather_nd": lambda x, y: tf.gather_nd(x, tf.where(x > 0)),
     "grow by the data": lambda x, y: keep_rising(x),

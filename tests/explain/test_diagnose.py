@@ -26,7 +26,9 @@ def test_a_planted_fault_is_found(bundle, layer):
     run = cli("diagnose", bundle, "--json")
     found = json.loads(run.stdout)
     assert (run.exit_code, found["node"], found["op"]) == (1, f"conv{layer}", "Conv2D")
-    assert [point["passed"] for point in found["points"]] == sorted((p["passed"] for p in found["points"]), reverse=True)
+    assert [point["passed"] for point in found["points"]] == sorted(
+        (p["passed"] for p in found["points"]), reverse=True
+    )
     minimal = bundle / "diagnosis/minimal"
     assert [node.op_type for node in onnx.load(minimal / "model.onnx").graph.node].count("Conv") == 1
     assert cli("build", minimal).exit_code == 1
@@ -53,7 +55,7 @@ def test_a_wrong_conversion_is_found_from_the_failed_run(tmp_path):
 
     with pytest.raises(migrate.MismatchError) as failure:
         migrate.convert(save(tmp_path, deep), tmp_path / "out", lowerings={"Tanh": forgetful})
-    assert "tanh2" in migrate.diagnose(failure.value.failed_dir).nodes
+    assert migrate.diagnose(failure.value.failed_dir).node == "tanh2"
 
 
 @pytest.mark.parametrize("name", ["squeezenet", "mobilenet_v2_keras"])

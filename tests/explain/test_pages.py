@@ -18,7 +18,9 @@ MARKUP = "<img src=x onerror=document.title='run'>"
 @pytest.fixture(scope="module")
 def browser():
     playwright = pytest.importorskip("playwright.sync_api")
-    if (program := next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)) is None:
+    if (
+        program := next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    ) is None:
         pytest.skip("there is no Chromium on the PATH")
     with playwright.sync_playwright() as driver:
         yield driver.chromium.launch(executable_path=program)

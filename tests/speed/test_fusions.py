@@ -31,24 +31,25 @@ def batch_norm(tf, x):
     return tf.nn.fused_batch_norm(conv(tf, x), *statistics, is_training=False)[0]
 
 
-def recurrent(step):
+def recurrent(step, columns):
     def build(tf, x):
         h = c = tf.zeros([2, 8])
+        w = tf.constant(weights(168, columns) / 4)
         for frame in tf.unstack(tf.reshape(x, [2, 6, 160]), axis=1):
-            h, c = step(tf, frame, h, c)
+            h, c = step(tf, tf.matmul(tf.concat([frame, h], 1), w), c)
         return h
 
     return build
 
 
-def lstm_step(tf, frame, h, c):
-    i, j, f, o = tf.split(tf.matmul(tf.concat([frame, h], 1), weights(168, 32) / 4) + weights(32), 4, 1)
+def lstm_step(tf, product, c):
+    i, j, f, o = tf.split(product + weights(32), 4, 1)
     c = c * tf.sigmoid(f + 1) + tf.sigmoid(i) * tf.tanh(j)
     return tf.tanh(c) * tf.sigmoid(o), c
 
 
-def plain_step(tf, frame, h, c):
-    return tf.tanh(tf.matmul(tf.concat([frame, h], 1), weights(168, 8) / 4)), c
+def plain_step(tf, product, c):
+    return tf.tanh(product), c
 
 
 CASES = {
@@ -69,8 +70,8 @@ CASES = {
     "batch norm": (batch_norm, "fold_into_producer", {"BatchNormalization", *ARITHMETIC}),
     "input scale": (lambda tf, x: conv(tf, (x - weights(8)) / 3, 0, "VALID"), "fold_into_consumer", ARITHMETIC),
     "chain": (lambda tf, x: conv(tf, conv(tf, x), 1, size=1), "merge_chained", set()),
-    "lstm": (recurrent(lstm_step), "fuse_lstm", {"Sigmoid", "Tanh"}),
-    "projection": (recurrent(plain_step), "hoist_input_projection", {"Concat"}),
+    "lstm": (recurrent(lstm_step, 32), "fuse_lstm", {"Sigmoid", "Tanh"}),
+    "projection": (recurrent(plain_step, 8), "hoist_input_projection", set()),
 }
 
 

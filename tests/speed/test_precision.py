@@ -29,7 +29,10 @@ def report_of(result):
 
 
 def tensor_types(path):
-    return {value.type.tensor_type.elem_type for value in onnx.shape_inference.infer_shapes(onnx.load(path)).graph.value_info}
+    return {
+        value.type.tensor_type.elem_type
+        for value in onnx.shape_inference.infer_shapes(onnx.load(path)).graph.value_info
+    }
 
 
 @pytest.mark.parametrize("model", [perceptron, overflowing])
@@ -67,7 +70,8 @@ def test_the_candidates_of_auto_share_their_weights(tmp_path):
     assert stored < 1.1 * 4 * 3 * 512 * 512
     x = noise(16, 512)
     exact, half = (run_onnx(result.path / candidate["file"], x=x)["y"] for candidate in candidates[:2])
-    assert 0 < np.abs(exact - half).max() < 1e-2 * np.abs(exact).max()
+    assert np.abs(exact - half).max() < 1e-2 * np.abs(exact).max()
+    assert onnx.TensorProto.FLOAT16 in tensor_types(result.path / candidates[1]["file"])
     assert any(note.startswith("--precision auto chose") for note in migrate.build(result.path).notes)
 
 

@@ -69,7 +69,8 @@ def test_the_report_records_the_run(originals):
     assert any(record["applied"] for record in report["rewrites"])
     assert ("onnx", "scores", True) in [(c["subject"], c["output"], c["passed"]) for c in report["comparisons"]]
     assert "matches TensorFlow" in report["verdict"]
-    assert str(originals) not in text
+    assert report["model"].pop("path") == str(originals / "model.pb")
+    assert str(originals) not in json.dumps(report)
 
 
 def test_the_samples_hold_both_ends_of_the_range_and_no_pickle(plain):

@@ -19,6 +19,8 @@ ODD_AND_EVEN = [(15, 16), (16, 17), (17, 19), (18, 18), (33, 50), (64, 63)]
 @pytest.fixture
 def recipe(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    Path(HOME.name).symlink_to(HOME)
 
     def run(name):
         result = importlib.import_module(f"legacy_uff_samples.{name}.recipe").run(Path("out", name))
@@ -89,3 +91,28 @@ def test_expand_dims(recipe):
     assert_close(got["added_as_nhwc"], want)
     assert_close(got["added_as_nchw"], want)
     assert np.ptp(want) > 1
+
+
+def test_ssd(recipe):
+    result = recipe("ssd")
+    feed = {"image_tensor": np.random.default_rng(0).integers(0, 256, (2, 120, 160, 3), np.uint8)}
+    got = run_onnx(result.onnx_path, **feed)
+    assert set(got) == {"detection_boxes", "detection_scores", "detection_classes", "num_detections"}
+    assert got["num_detections"].min() > 0
+    for name, value in got.items():
+        assert_close(value, run_tensorflow(result.path.parent / "frozen_inference_graph.pb", name, feed))
+
+
+def test_uff_file(recipe):
+    result, image = recipe("uff_file"), noise(1, 28, 28, 1)
+    assert "UFF graph" in result.verdict
+    want = run_tensorflow(result.path.parent / "model.pb", "digits", {"image": image})
+    assert_close(run_onnx(result.onnx_path, image=image.transpose(0, 3, 1, 2))["digits"], want)
+
+
+def test_old_script(recipe):
+    result, image = recipe("old_script"), noise(1, 24, 32, 3)
+    assert "TensorFlow" in result.verdict
+    assert (result.path.parent / "script.engine").stat().st_size
+    want = run_tensorflow(result.path.parent / "model.pb", "heatmap", {"image": image})
+    assert_close(run_onnx(result.onnx_path, image=image.transpose(0, 3, 1, 2))["heatmap"], want)

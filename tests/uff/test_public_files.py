@@ -8,7 +8,7 @@ from tests.uff.files import with_seeded_weights
 BINARIES = {
     "all_cnn": {"input_layer_1": "1x28x28x1"},
     "all_cnn_test": {"input_image": "1x28x28x1"},
-    "dehazenet_b": {"input": "1x48x64x3"},
+    "dehazenet_b": {"input": "1x48x64x1"},
     "lenet5_tkkhuu": None,
     "thanusan_cnn": None,
     "thanusan_model": None,

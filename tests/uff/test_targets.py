@@ -76,6 +76,8 @@ def test_the_checker_stands_alone(tmp_path):
     imported = {alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names}
     imported |= {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
     assert imported - sys.stdlib_module_names == {"numpy"}
-    run = subprocess.run([sys.executable, result.path / "check.py", "--engine", "absent"], capture_output=True, text=True)
+    run = subprocess.run(
+        [sys.executable, result.path / "check.py", "--engine", "absent"], capture_output=True, text=True
+    )
     assert run.returncode in (2, 3)
     assert "Traceback" not in run.stderr

@@ -99,7 +99,9 @@ def tar_of(path, members):
 
 def test_a_tree_with_archives_then_its_bundles(tmp_path):
     zoo, graph = zoo_of(tmp_path / "zoo", 1), graph_def(dense(5)).SerializeToString()
-    tar_of(zoo / "ssd.tar.gz", {"ssd/frozen_inference_graph.pb": graph, "ssd/model.ckpt.meta": b"\0", "ssd/a.txt": b"a"})
+    tar_of(
+        zoo / "ssd.tar.gz", {"ssd/frozen_inference_graph.pb": graph, "ssd/model.ckpt.meta": b"\0", "ssd/a.txt": b"a"}
+    )
     with zipfile.ZipFile(zoo / "packed.zip", "w") as archive:
         archive.writestr("deep/model.pb", graph)
     first = migrate.batch(zoo, tmp_path / "out", build=False)
