@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import argparse
 import json
+import multiprocessing
 import os
 import statistics
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,8 +23,8 @@ import migrate
 from benchmarks import peer
 from benchmarks.cases import CASES, Case
 from migrate.bundle import Bundle
-from migrate.compare import TOLERANCES, Tensors, fault
-from migrate.errors import MigrateError
+from migrate.compare import Tensors, fault
+from migrate.errors import MigrateError, MismatchError
 from migrate.target import cuda, jobs, timing, turns
 from migrate.target.build import build_engine
 from migrate.target.child import isolated
@@ -35,30 +37,26 @@ Row = dict[str, dict[str, Any]]
 
 
 def prepare(case: Case, folder: Path, real_models: Path | None) -> None:
-    """The `auto` bundle holds the very models that --precision fp32 and fp16 write, as its first candidates."""
     graph, outputs = case.graph(folder, real_models)
     if not (folder / "peer-fp16.onnx").exists():
         peer.tf2onnx(graph, {case.input: case.shape}, outputs, folder / "peer.onnx", list(case.pins))
         peer.fold(folder / "peer.onnx", case.pins)
         peer.to_half(folder / "peer.onnx", folder / "peer-fp16.onnx")
     options: dict[str, Any] = {"inputs": {case.input: case.shape}, "outputs": outputs, "pins": case.pins}
-    migrate.convert(graph, folder / "bundle", data=case.samples(), precision="auto", build=False, **options)
+    for precision in CONTESTS:
+        migrate.convert(graph, folder / precision, data=case.samples(), precision=precision, build=False, **options)
 
 
 def _feed(runner: Runner, inputs: Tensors) -> Tensors:
     return {name: inputs[name.removesuffix(":0")] for name in runner.inputs}
 
 
-def build_and_check(folder: Path, name: str, runs: int) -> str | None:
-    """Write NAME.engine, and say what is wrong with its values. Both sides are held to the same tolerance."""
-    bundle, precision = Bundle.open(folder / "bundle"), name.removeprefix("peer-")
-    model = folder / ("peer-fp16.onnx" if precision == "fp16" else "peer.onnx")
+def build_peer(folder: Path, name: str, runs: int) -> str | None:
+    """Write NAME.engine, and say what is wrong with its values, by the rules that its rival is held to."""
+    bundle = Bundle.open(folder / next(ours for theirs, ours in CONTESTS.values() if theirs == name))
     specs = [replace(spec, name=f"{spec.name}:0") for spec in bundle.report.inputs]
-    if name == precision:
-        model, specs = bundle.file(f"candidate-{name}.onnx"), bundle.report.inputs
-    plan = build_engine(model, specs, tf32=precision == "tf32")
+    plan = build_engine(folder / f"{name if name == 'peer-fp16' else 'peer'}.onnx", specs, tf32=name == "peer-tf32")
     (folder / f"{name}.engine").write_bytes(plan)
-    criteria = replace(bundle.report.criteria, tolerance=TOLERANCES["fp32" if precision == "fp32" else "fp16"])
     with cuda.context(), closing(Runner(plan)) as runner:
         for sample in bundle.samples():
             before: Tensors = {}
@@ -67,57 +65,72 @@ def build_and_check(folder: Path, name: str, runs: int) -> str | None:
                     results = runner.run(_feed(runner, sample.inputs), jobs.DIRT[index % len(jobs.DIRT)])
                 got = {key.removesuffix(":0"): value for key, value in results.items()}
                 is_new = not before or any((got[key] != before[key]).any() for key in got)
-                if is_new and (problem := fault(criteria.compare("engine", got, sample.outputs))):
+                if is_new and (problem := fault(bundle.report.criteria.compare("engine", got, sample.outputs))):
                     return problem
                 before = got
     return None
 
 
-def time_engines(folder: Path, files: dict[str, Path]) -> dict[str, list[float]]:
-    """Each engine's median in each round. The engines take turns, so that a drift of the clocks meets them all."""
-    inputs = next(Bundle.open(folder / "bundle").samples()).inputs
-    with cuda.context(), ExitStack() as stack:
-        runners = {name: stack.enter_context(closing(Runner(path.read_bytes()))) for name, path in files.items()}
-        medians: dict[str, list[float]] = {name: [] for name in runners}
-        with turns.alone():
-            for runner in runners.values():
-                runner.run(_feed(runner, inputs))
-            for _ in range(ROUNDS):
-                for name, runner in runners.items():
-                    medians[name].append(statistics.median(timing.gpu_times(runner, SECONDS)))
-    return medians
-
-
 def build_one(folder: Path, name: str, runs: int) -> dict[str, Any]:
     try:
-        if name == "auto":
-            report = json.loads(migrate.build(folder / "bundle", runs=runs, require_gpu=True).to_json())
-            chosen = next(candidate["name"] for candidate in report["candidates"] if candidate["chosen"])
-            return {"problem": None, "built": True, "chosen": chosen, "candidates": report["candidates"]}
-        return {"problem": isolated("building", build_and_check, folder, name, runs), "built": True}
+        if name not in CONTESTS:
+            problem = isolated("building", build_peer, folder, name, runs)
+            return {"problem": problem, "built": True, "engine": f"{name}.engine", "tf32": name == "peer-tf32"}
+        report = json.loads(migrate.build(folder / name, runs=runs, require_gpu=True).to_json())
     except (MigrateError, OSError) as error:
-        return {"problem": " ".join(str(error).split()), "built": False}
+        return {"problem": " ".join(str(error).split())[:200], "built": isinstance(error, MismatchError)}
+    chosen = next((candidate["name"] for candidate in report["candidates"] if candidate["chosen"]), name)
+    found = {"engine": f"{name}/model.engine", "tf32": report["engine"]["tf32"], "candidates": report["candidates"]}
+    return {"problem": None, "built": True, "chosen": chosen, **found}
+
+
+_runners: dict[str, Runner] = {}
+"""Those of the timing process in which this module runs."""
+
+
+def load(folder: Path, files: dict[str, str]) -> None:
+    inputs = next(Bundle.open(folder / "fp32").samples()).inputs
+    with cuda.context():
+        while _runners:
+            _runners.popitem()[1].close()
+        for name, file in files.items():
+            runner = _runners[name] = Runner((folder / file).read_bytes())
+            runner.run(_feed(runner, inputs))
+
+
+def time_round() -> dict[str, float]:
+    with cuda.context(), turns.alone():
+        return {name: statistics.median(timing.gpu_times(runner, SECONDS)) for name, runner in _runners.items()}
 
 
 def measure(folders: list[Path], runs: int) -> dict[str, Row]:
-    """Engines are built and checked side by side, and timed only when all of that is over."""
-    names = ["auto", "peer-fp32", "fp32", "peer-fp16", "fp16", "peer-tf32"]
+    """Engines are built and checked side by side, and timed only when all of that is over.
+
+    They take turns, so that a drift of the clocks meets them all. TF32 engines need a process of their own.
+    """
+    names = [*reversed(CONTESTS), *(theirs for theirs, _ in CONTESTS.values())]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         futures = {(folder, name): pool.submit(build_one, folder, name, runs) for name in names for folder in folders}
         rows = {folder.name: {name: futures[folder, name].result() for name in names} for folder in folders}
-    for folder in folders:
-        row = rows[folder.name]
-        timed = [n for n in names if row[n]["built"] and (n.startswith("peer") or not row[n]["problem"])]
-        files = {name: folder / ("bundle/model.engine" if name == "auto" else f"{name}.engine") for name in timed}
-        for name, medians in isolated("timing", time_engines, folder, files).items():
-            row[name].update(ms=statistics.median(medians), spread=max(medians) / min(medians) - 1)
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn) as strict, ProcessPoolExecutor(1, spawn) as loose:
+        for folder in folders:
+            row, medians = rows[folder.name], defaultdict(list)
+            groups = [{n: f["engine"] for n, f in row.items() if f.get("tf32") is tf32} for tf32 in (False, True)]
+            for loading in [strict.submit(load, folder, groups[0]), loose.submit(load, folder, groups[1])]:
+                loading.result()
+            for process in (strict, loose) * ROUNDS:
+                for name, median in process.submit(time_round).result().items():
+                    medians[name].append(median)
+            for name, times in medians.items():
+                row[name].update(ms=statistics.median(times), spread=max(times) / min(times) - 1)
     return rows
 
 
 def table(rows: dict[str, Row]) -> str:
     def cell(found: dict[str, Any]) -> str:
         if "ms" not in found:
-            return "wrong" if found["built"] else "no engine"
+            return "refused" if found["built"] else "no engine"
         return f"{found['ms']:.3f}{'*' * bool(found['problem'])}"
 
     lines = [["Model", *(title for name in CONTESTS for title in (CONTESTS[name][0], name, "gain")), "auto chose"]]

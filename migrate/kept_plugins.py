@@ -71,7 +71,7 @@ def run(source: Any, bundle: Bundle, destination: Path, options: Options, journa
     around = dataclasses.replace(
         options, inputs=shapes, outputs=outputs, plugins=(), reference=None, data=None, build=False, require_gpu=False
     )
-    pipeline.run(graph, bundle, destination, around, journal)
+    pipeline.run(graph, bundle, destination, around, journal, one_form=True)
     _put_back(bundle, openings)
     has_reference = _store_true_samples(bundle, model, [feed for _, feed in data])
     write_board_files(bundle, Target.parse(options.target or "10"), libraries)

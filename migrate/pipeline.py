@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,13 @@ import numpy as np
 
 from migrate import editing, io_layout
 from migrate.bundle import WEIGHTS, Bundle, Sample
+from migrate.candidates import write_forms, write_model
 from migrate.checking import Checker
 from migrate.compare import TOLERANCES, Criteria, Tensors, Tolerance
 from migrate.data import read_data
 from migrate.errors import ConversionError, MismatchError
 from migrate.legalising import legal_form
 from migrate.options import Options, parse_bytes
-from migrate.precision.candidates import write_candidates
 from migrate.precision.stage import Proven, lower
 from migrate.report.journal import Journal
 from migrate.report.record import TensorSpec
@@ -28,15 +29,15 @@ from migrate.sources.read import read
 from migrate.target import finish
 from migrate.targets.releases import Target
 from migrate.targets.stage import for_target
-from migrate.tuning import tune
 from migrate.versions import installed_versions
 from rewrites import driver
 from rewrites.core.graph import Graph
-from rewrites.core.serialise import LARGEST_INLINE, WeightFile, to_model, weight_bytes
 from rewrites.order import DEFAULT
 
 
-def run(source: Any, bundle: Bundle, destination: Path, options: Options, journal: Journal) -> None:
+def run(
+    source: Any, bundle: Bundle, destination: Path, options: Options, journal: Journal, *, one_form: bool = False
+) -> None:
     """Fill the bundle, or raise. What a failed run has written stays in it."""
     report = bundle.report
     report.versions, report.precision, report.io_layout = installed_versions(), options.precision, options.io_layout
@@ -44,43 +45,36 @@ def run(source: Any, bundle: Bundle, destination: Path, options: Options, journa
     report.target = None if options.target is None else Target.parse(options.target).name
     proven = prove_in_fp32(source, bundle, options, journal)
     graph, buildable = lower(proven, bundle, options, journal)
-    graph = for_target(graph, bundle, journal)
-    plainer = [graph, proven.legal] if options.precision in ("fp32", "tf32") and not options.target else [graph]
-    if options.precision == "auto":
-        write_candidates(proven, graph, bundle, journal)
-    else:
-        graph = tune(graph, proven, bundle, journal)
-        with journal.stage("write"):
-            write_model(bundle, graph)
+    write_forms(proven, for_target(graph, bundle, journal), bundle, journal, alone=one_form)
     report.status, report.verdict = "checked", f"ONNX matches {report.reference}; engine not built"
     if options.require_gpu and not buildable:
         raise ConversionError("the engine cannot be built here, so it has not run.", "Leave out --require-gpu.")
     if options.build and buildable:
-        others = [] if report.candidates else [other for other in plainer if other is not graph]
-        _build(bundle, destination, options, journal, proven, others)
+        _build(bundle, destination, options, journal, proven)
 
 
-def _build(
-    bundle: Bundle, destination: Path, options: Options, journal: Journal, proven: Proven, plainer: list[Graph]
-) -> None:
-    """TensorRT fails on a few valid graphs, or computes them wrongly. A form with fewer rewrites may then work."""
-    while True:
-        try:
-            return finish.build_and_prove(
-                bundle, journal, destination, runs=options.runs, require_gpu=options.require_gpu
-            )
-        except (ConversionError, MismatchError) as error:
-            checker = Checker(proven.samples, bundle.report.criteria, bundle.path)
-            if not plainer or bundle.report.stages[-1].ok or checker(graph := plainer.pop(0)) is not None:
-                raise
-            journal.warn(f"A form with fewer rewrites is used, since with them {str(error).splitlines()[0]}")
-            bundle.report.comparisons, bundle.report.ops["final"] = checker.comparisons, graph.op_counts()
-            dropped = {step.name for step in (DEFAULT if graph is proven.legal else [])}
-            for record in bundle.report.rewrites:
-                if record.get("tuning") or record["name"] in dropped:
-                    record.update(applied=0, rolled_back="TensorRT failed on the result")
-            (bundle.path / WEIGHTS).unlink(missing_ok=True)
-            write_model(bundle, graph)
+def _build(bundle: Bundle, destination: Path, options: Options, journal: Journal, proven: Proven) -> None:
+    """TensorRT fails on a few valid graphs, or computes them wrongly. The graph before the rewrites may then work."""
+    report = bundle.report
+    attempt = partial(
+        finish.build_and_prove, bundle, journal, destination, runs=options.runs, require_gpu=options.require_gpu
+    )
+    try:
+        attempt()
+    except (ConversionError, MismatchError) as error:
+        checker = Checker(proven.samples, report.criteria, bundle.path)
+        has_another = options.precision in ("fp32", "tf32") and not options.target and proven.legal is not proven.graph
+        if not has_another or report.stages[-1].ok or checker(proven.legal) is not None:
+            raise
+        journal.warn(f"A form with fewer rewrites is used, since with them {str(error).splitlines()[0]}")
+        report.comparisons, report.ops["final"], report.candidates = checker.comparisons, proven.legal.op_counts(), []
+        for record in report.rewrites:
+            if record["name"] in {step.name for step in DEFAULT}:
+                record.update(applied=0, rolled_back="TensorRT failed on the result")
+        for path in (bundle.path / WEIGHTS, *bundle.path.glob("candidate-*.onnx")):
+            path.unlink(missing_ok=True)
+        write_model(bundle, proven.legal)
+        attempt()
 
 
 def prove_in_fp32(source: Any, bundle: Bundle, options: Options, journal: Journal) -> Proven:
@@ -211,10 +205,3 @@ def _describe(
     for spec in (*report.inputs, *report.outputs):
         if types.get(spec.name, spec.dtype) != spec.dtype:
             journal.warn(f"TensorRT has no {types[spec.name]}: {spec.name!r} is {spec.dtype} in the engine.")
-
-
-def write_model(bundle: Bundle, graph: Graph) -> None:
-    weights = WeightFile(bundle.path / WEIGHTS) if weight_bytes(graph) > LARGEST_INLINE else None
-    hidden = {value.name for value in graph.outputs} - {spec.name for spec in bundle.report.outputs}
-    bundle.onnx_path.write_bytes(to_model(graph, weights, hidden).SerializeToString())
-    bundle.report.onnx_sha256 = bundle.model_hash()

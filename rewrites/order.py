@@ -17,6 +17,7 @@ DEFAULT: list[Rewrite] = [
     products.drop_flattening,
     norms.fuse_norm,
     activations.fuse_clip,
+    activations.drop_idle_relu,
     activations.fuse_leaky_relu,
     activations.fuse_gates,
     recurrent.fuse_lstm,

@@ -16,6 +16,8 @@ from rewrites.precision.islands import islands
 from rewrites.precision.search import sensitive
 
 COSTLY = "costs too much of the tolerance in fp16"
+CAREFUL = 0.3
+"""On a style net, an H100's errors were more than twice the simulated ones."""
 
 
 @dataclass
@@ -25,8 +27,7 @@ class Halved:
     layers: int
     lowered_layers: int
     """Of the convolutions and matrix products."""
-    bolder: Graph | None
-    """The graph without the islands that only the error asked for, if there are any."""
+    kept: set[str]
 
 
 def halve(graph: Graph, trials: Trials) -> Halved:
@@ -50,8 +51,19 @@ def halve(graph: Graph, trials: Trials) -> Halved:
         Record("to_half", len(lowered), counts),
         sum(node.op in HEAVY and node.y.dtype == np.float32 for node in graph.walk()),
         sum(node.op in HEAVY for node in lowered),
-        to_half(graph, by_rule) if kept != by_rule else None,
+        kept,
     )
+
+
+def careful(graph: Graph, trials: Trials, halved: Halved) -> Graph | None:
+    """With more islands, for a GPU whose errors are larger than the simulated ones. None if those are small."""
+    found = trials.errors(simulate_half(graph, halved.kept))
+    if max(found) <= CAREFUL:
+        return None
+    kept = halved.kept | {node.y.name for node in graph.walk() if node.op.endswith("Normalization")}
+    names = [node.y.name for node in half_nodes(graph, kept)]
+    kept |= sensitive(names, partial(_error, graph, trials.on_worst(found), kept), CAREFUL)
+    return to_half(graph, kept) if any(node.op in HEAVY for node in half_nodes(graph, kept)) else None
 
 
 def _error(graph: Graph, trials: Trials, kept: set[str], more: set[str]) -> float:

@@ -29,6 +29,7 @@ class Proven:
     strict: Criteria
     real: int
     """How many of the first samples are the user's data."""
+    halved: fp16.Halved | None = None
 
     def is_telling(self, criteria: Criteria) -> bool:
         """Whether a check by these wider criteria could fail, wherever the strict one could."""
@@ -73,7 +74,7 @@ def lower(proven: Proven, bundle: Bundle, options: Options, journal: Journal) ->
 
 
 def _fp16(proven: Proven, trials: Trials, journal: Journal) -> Graph:
-    halved = fp16.halve(proven.graph, trials)
+    halved = proven.halved = fp16.halve(proven.graph, trials)
     journal.report.rewrites.append(asdict(halved.record))
     share = f"{halved.lowered_layers} of the {halved.layers} convolutions and matrix products run in fp16"
     if 2 * halved.lowered_layers >= halved.layers > 0:

@@ -23,7 +23,7 @@ STAGES = {
     "rewrite": "Rewriting and checking the graph",
     "check": "Checking the ONNX model",
     "precision": "Choosing each layer's precision",
-    "tune": "Respelling layers for TensorRT-RTX",
+    "candidates": "Writing other forms for the GPU to choose from",
     "choose": "Building and timing the candidates",
     "write": "Writing the bundle",
     "build": "Building the engine",

@@ -1,18 +1,18 @@
-"""--precision auto on the target: build, prove and time each candidate, and keep the fastest that passes."""
+"""On the target: build, prove and time each form of the model, and keep the fastest that passes."""
 
 from __future__ import annotations
 
-import shutil
 from pathlib import Path
 from typing import Any
 
-from migrate.bundle import Bundle
+from migrate.bundle import ONNX, Bundle
 from migrate.compare import fault
 from migrate.errors import ConversionError
 from migrate.report.journal import Journal
 from migrate.target import jobs
 from migrate.target.child import isolated
 
+CHOSEN = "The engine is built from the form"
 MARGIN = 1.02
 """A later candidate must be this much faster, so that the noise of a timing does not decide."""
 
@@ -23,30 +23,39 @@ def choose(bundle: Bundle, journal: Journal, runs: int) -> bool:
     best: dict[str, Any] | None = None
     with journal.stage("choose"):
         for candidate in report.candidates:
-            candidate.update(chosen=False, latency_ms=None, passed=False, problem=None, steady=None)
+            candidate.update(latency_ms=None, passed=None, problem=None, steady=None)
+        for candidate in report.candidates:
+            peers = (other for other in report.candidates if other["precision"] == candidate["precision"])
+            if candidate.get("reserve") and any(other["passed"] for other in peers):
+                continue
             try:
                 _try(bundle, candidate, trial, runs)
             except ConversionError as error:
-                candidate["problem"] = str(error).splitlines()[0]
+                candidate.update(passed=False, problem=str(error).splitlines()[0])
             if candidate["passed"] and (best is None or _beats(candidate, best)):
                 best = candidate
                 trial.replace(bundle.engine_path)
             trial.unlink(missing_ok=True)
-    chosen = best or report.candidates[0]
-    chosen["chosen"] = True
-    bundle.onnx_path.unlink()
-    shutil.copyfile(bundle.file(chosen["file"]), bundle.onnx_path)
-    report.onnx_sha256 = bundle.model_hash()
+    _promote(bundle, best or report.candidates[0])
     if best is not None:
         figures = [
             f"{c['name']} {c['latency_ms']['median']:.3g} ms" if c["passed"] else f"{c['name']} failed"
             for c in report.candidates
+            if c["passed"] is not None
         ]
         journal.note(f"{CHOSEN} {best['name']}. Measured: {', '.join(figures)}.")
     return best is not None
 
 
-CHOSEN = "--precision auto chose"
+def _promote(bundle: Bundle, chosen: dict[str, Any]) -> None:
+    """The chosen form's file is model.onnx."""
+    report = bundle.report
+    for old in [candidate for candidate in report.candidates if candidate["chosen"] and candidate is not chosen]:
+        old.update(chosen=False, file=f"candidate-{old['name']}.onnx")
+        bundle.onnx_path.replace(bundle.file(old["file"]))
+    bundle.file(chosen["file"]).replace(bundle.onnx_path)
+    chosen.update(chosen=True, file=ONNX)
+    report.ops["final"], report.onnx_sha256 = chosen.get("ops", {}), bundle.model_hash()
 
 
 def _try(bundle: Bundle, candidate: dict[str, Any], engine: Path, runs: int) -> None:

@@ -13,7 +13,7 @@ from migrate.options import Options, check_numbers, parse_bytes
 from migrate.report.journal import Journal, Progress
 from migrate.result import Result
 from migrate.staging import staged
-from migrate.target import finish, jobs, trust
+from migrate.target import choosing, finish, jobs, trust
 from migrate.target.child import isolated
 
 
@@ -94,6 +94,7 @@ def _check_again(bundle: Bundle, journal: Journal) -> None:
     report.comparisons = []
     if any(candidate["chosen"] for candidate in report.candidates):
         report.precision = next(candidate["precision"] for candidate in report.candidates if candidate["chosen"])
+        report.notes = [note for note in report.notes if not note.startswith(choosing.CHOSEN)]
         report.candidates = []  # Choosing among them would overwrite the change.
     if isolated("starting", jobs.machine).gpu is not None:
         return

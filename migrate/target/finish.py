@@ -12,7 +12,7 @@ from migrate.report.journal import Journal
 from migrate.target import choosing, jobs
 from migrate.target.child import isolated
 
-OTHER_FORMS = "With --precision auto, the bundle holds several forms of the model, and `build` keeps one that passes."
+OTHER_FORMS = "`trt-migrate convert` on this GPU also tries the model without its rewrites. Or try another TensorRT."
 
 
 def build_and_prove(bundle: Bundle, journal: Journal, shown_as: Path, *, runs: int, require_gpu: bool) -> None:
@@ -57,7 +57,7 @@ def _choose(bundle: Bundle, journal: Journal, runs: int) -> jobs.Machine | None:
         name = next(candidate["name"] for candidate in report.candidates if candidate["chosen"])
         journal.note(
             f"{choosing.CHOSEN} {name}, since nothing can be timed without a GPU. On the target, "
-            f"`trt-migrate build` measures the {len(report.candidates)} candidates and keeps the fastest."
+            f"`trt-migrate build` measures the {len(report.candidates)} forms, and keeps the fastest that passes."
         )
     return machine if machine.gpu is not None and choosing.choose(bundle, journal, runs) else None
 

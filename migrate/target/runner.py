@@ -30,6 +30,7 @@ class Runner:
                 break
         if context is None:
             raise _not_loadable(log.errors)
+        library.note_loaded(tf32)
         self.context: trt.IExecutionContext = context
         names = [self.engine.get_tensor_name(index) for index in range(self.engine.num_io_tensors)]
         self.inputs = [name for name in names if self.engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]

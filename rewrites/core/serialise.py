@@ -26,21 +26,22 @@ class WeightFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._offsets: dict[bytes, int] = {}
-        self._originals: dict[tuple[str, bytes], tuple[np.ndarray, list[int]]] = {}
+        self._originals: dict[bytes, np.ndarray] = {}
 
     def share(self, graph: Graph) -> None:
-        """From now on, a rounded or transposed copy of one of the graph's weights is written as ops on the original."""
+        """From now on, a float16 copy of one of the graph's weights is written as a Cast of the original.
+
+        A transposed copy is not shared: TensorRT-RTX 1.6 computes MatMul(x, Reshape(Transpose(w))) wrongly.
+        """
         arrays = (value.array() for value in constants(graph) if value.dtype == np.float32)
         for array in (array for array in arrays if array.nbytes >= SMALLEST_EXTERNAL):
-            axes = list(range(array.ndim))
-            for order in [axes, *([[*axes[1:], 0], [*axes[2:], 1, 0]] if array.ndim > 2 else [])]:
-                with np.errstate(over="ignore"):
-                    for copy in (moved := np.ascontiguousarray(array.transpose(order)), moved.astype(np.float16)):
-                        self._originals.setdefault((copy.dtype.name, _digest(copy)), (array, order))
+            with np.errstate(over="ignore"):
+                self._originals.setdefault(_digest(array.astype(np.float16)), array)
 
-    def original(self, array: np.ndarray) -> tuple[np.ndarray, list[int]] | None:
-        """The shared array that this one is a copy of, and the order of its axes in the copy."""
-        return self._originals.get((array.dtype.name, _digest(array))) if self._originals and array.size else None
+    def original(self, array: np.ndarray) -> np.ndarray | None:
+        """The shared array that this one is a rounded copy of."""
+        found = self._originals.get(_digest(array)) if array.dtype == np.float16 and array.size else None
+        return None if found is None else found.reshape(array.shape)
 
     def store(self, tensor: onnx.TensorProto, array: np.ndarray) -> None:
         data = np.ascontiguousarray(array).view(np.uint8).reshape(-1).data
@@ -75,7 +76,8 @@ def to_model(graph: Graph, weights: WeightFile | None = None, hidden: Collection
     for value in constants(graph):
         array, name = value.array(), value.name
         if weights is not None and (original := weights.original(array)) is not None:
-            array, name = _derive(model.graph, value, *original)
+            array, name = original, f"{name}/fp32"
+            model.graph.node.append(make_node("Cast", [name], [value.name], {"to": onnx.TensorProto.FLOAT16}))
         elif array.dtype == np.uint8 and value in graph.results.values():  # TensorRT reads such constants as int32.
             array, name = array.astype(np.float32), f"{name}/fp32"
             model.graph.node.append(make_node("Cast", [name], [value.name], {"to": onnx.TensorProto.UINT8}))
@@ -87,23 +89,6 @@ def to_model(graph: Graph, weights: WeightFile | None = None, hidden: Collection
             tensor.raw_data = array.tobytes()
     _write(graph, model.graph, _output_names(graph), hidden)
     return model
-
-
-def _derive(proto: onnx.GraphProto, copy: Value, original: np.ndarray, order: list[int]) -> tuple[np.ndarray, str]:
-    """Add the ops that make the copy, and give the array that they start from, with its name."""
-    steps: list[tuple[str, list[str], dict[str, object]]] = []
-    if order == sorted(order):
-        original = original.reshape(copy.array().shape)
-    else:
-        shape = onnx.numpy_helper.from_array(np.array(copy.shape, np.int64), f"{copy.name}/shape")
-        proto.initializer.append(shape)
-        steps += [("Transpose", [], {"perm": order}), ("Reshape", [shape.name], {})]
-    if copy.dtype == np.float16:
-        steps.append(("Cast", [], {"to": onnx.TensorProto.FLOAT16}))
-    names = [*(f"{copy.name}/before_{op}" for op, _, _ in steps), copy.name]
-    for (op, more, attrs), source, result in zip(steps, names, names[1:], strict=False):
-        proto.node.append(make_node(op, [source, *more], [result], attrs))
-    return original, names[0]
 
 
 def _output_names(graph: Graph) -> dict[Value, str]:

@@ -27,6 +27,16 @@ def fuse_clip(node: Node) -> Outcome:
     return x.apply("Clip", x.like(low), x.like(high)) if math.isfinite(high - low) else None
 
 
+@rewrite("Relu")
+def drop_idle_relu(node: Node) -> Outcome:
+    """Before: Clip[0, 6] -> Relu, or Relu -> Relu.  After: the first alone."""
+    before = node.x.made_by("Clip", "Relu")
+    if before is None or before.op == "Relu":
+        return before and node.x
+    ends = [number(end) if end is not None else None for end in before.args[1:]]
+    return node.x if len(ends) == 2 and all(end is not None and end >= 0 for end in ends) else None
+
+
 def _bound(node: Node | None) -> tuple[Value, float, float] | None:
     if node is not None and node.op == "Relu":
         return node.x, 0, math.inf

@@ -100,6 +100,11 @@ def _is_short_stem(conv: Window) -> bool:
     return conv.w.shape[1] <= FEW_CHANNELS and len(conv.w) > NARROW and conv.w[0].size <= 32
 
 
+def _is_joined(y: Value) -> bool:
+    """Models in which such products fed a Concat came out wrong on the GPU."""
+    return any(r.op == "Concat" or (r.op in ACTIVATIONS and _is_joined(r.y)) for r in readers(y))
+
+
 def _multiplies_first(conv: Window) -> bool:
     return max(conv.strides) == 1 and len(conv.w) <= conv.w.shape[1] and max(conv.kernel) > 1
 
@@ -126,7 +131,7 @@ def multiply_instead_of_convolving(node: Node) -> Outcome:
     else:
         gain = pixels and costs.convolution(pixels, taps, inputs, outputs) - _product_cost(conv, pixels)
         is_faster = (gain or 0) > LEAST_GAIN
-    if not is_faster:
+    if not is_faster or _is_joined(node.y):
         return None
     return products.multiply_first(conv) if _multiplies_first(conv) else products.gather_first(conv)
 

@@ -75,10 +75,9 @@ def with_candidates(folder, *faults):
     slow.graph.node[-1].input[0] = "detour59"
     models = [slow, *(onnx.load(classifier(folder.with_name(f"f{f}"), fault=f) / "model.onnx") for f in faults)]
     for name, model in zip(["slow", *map(str, faults)], models, strict=True):
-        onnx.save(model, folder / f"candidate-{name}.onnx")
-        entry = {"name": name, "file": f"candidate-{name}.onnx", "precision": "fp32", "chosen": model is slow}
+        onnx.save(model, folder / (file := "model.onnx" if model is slow else f"candidate-{name}.onnx"))
+        entry = {"name": name, "file": file, "precision": "fp32", "chosen": model is slow}
         bundle.report.candidates.append({**entry, "latency_ms": None, "passed": None})
-    onnx.save(slow, bundle.onnx_path)
     bundle.report.precision, bundle.report.onnx_sha256 = "auto", bundle.model_hash()
     bundle.write_report()
     return folder

@@ -35,7 +35,8 @@ def test_a_wrong_candidate_is_never_chosen(tmp_path):
     assert {name: entry["passed"] for name, entry in candidates.items()} == {"slow": True, "1.0": False, "0.0": True}
     (chosen,) = (entry for entry in candidates.values() if entry["chosen"])
     assert chosen["latency_ms"]["median"] <= 1.02 * min(candidates[n]["latency_ms"]["median"] for n in ("slow", "0.0"))
-    assert result.onnx_path.read_bytes() == (result.path / chosen["file"]).read_bytes()
+    assert chosen["file"] == "model.onnx"
+    assert sorted(path.name for path in result.path.glob("*.onnx")) == sorted(c["file"] for c in candidates.values())
     assert result.status == "validated"
 
 

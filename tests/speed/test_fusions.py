@@ -7,6 +7,7 @@ import pytest
 
 import migrate
 from tests.helpers import graph_def, weights
+from tests.spine.graphs import assert_close, noise, run_onnx
 
 SHAPE = (2, 12, 10, 8)
 ARITHMETIC = {"Add", "Sub", "Mul", "Div"}
@@ -66,6 +67,7 @@ CASES = {
     "hard swish": (lambda tf, x: x * tf.nn.relu6(x + 3) / 6, "fuse_gates", {"Clip", "Add"}),
     "prelu": (lambda tf, x: tf.nn.relu(x) - weights(8) * tf.nn.relu(-x), "fuse_leaky_relu", {"Relu", *ARITHMETIC}),
     "clip": (lambda tf, x: tf.minimum(tf.maximum(x, 0.0), 0.5), "fuse_clip", {"Min", "Max"}),
+    "relu after relu6": (lambda tf, x: tf.nn.relu(tf.nn.relu6(x * 9)), "drop_idle_relu", {"Relu"}),
     "pad": (lambda tf, x: conv(tf, tf.pad(x, [[0, 0], [1, 2], [2, 1], [0, 0]]), 0, "VALID"), "fold_pad", {"Pad"}),
     "batch norm": (batch_norm, "fold_into_producer", {"BatchNormalization", *ARITHMETIC}),
     "input scale": (lambda tf, x: conv(tf, (x - weights(8)) / 3, 0, "VALID"), "fold_into_consumer", ARITHMETIC),
@@ -75,10 +77,10 @@ CASES = {
 }
 
 
-def report_of(folder, build, shape=SHAPE, **options):
-    graph = graph_def(lambda tf: tf.identity(build(tf, tf.placeholder(tf.float32, shape, "x")), "y"))
+def report_of(folder, model, shape=SHAPE, may_roll_back=False, **options):
+    graph = graph_def(lambda tf: tf.identity(model(tf, tf.placeholder(tf.float32, shape, "x")), "y"))
     report = json.loads(migrate.convert(graph, folder / "out", outputs=["y"], **{"build": False, **options}).to_json())
-    assert not [record for record in report["rewrites"] if record["rolled_back"]]
+    assert may_roll_back or not [record for record in report["rewrites"] if record["rolled_back"]]
     return report, {record["name"] for record in report["rewrites"] if record["applied"]}
 
 
@@ -125,20 +127,23 @@ def transposed(kernel, size):
     ],
 )
 def test_a_convolution_is_respelled(tmp_path, build, shape, rewrite):
-    assert rewrite in report_of(tmp_path, build, shape)[1]
-    assert rewrite not in report_of(tmp_path, build, shape, target="10")[1]
+    report, _ = report_of(tmp_path, build, shape)
+    plain, tuned = report["candidates"]
+    assert rewrite in [record["name"] for record in tuned["rewrites"]]
+    assert (plain["file"], plain["chosen"], plain["rewrites"]) == ("model.onnx", True, [])
+    x = noise(*shape)
+    assert_close(*(run_onnx(tmp_path / "out" / form["file"], x=x)["y"] for form in (tuned, plain)))
+    assert not report_of(tmp_path, build, shape, target="10")[0]["candidates"]
 
 
-def test_a_plainer_form_is_built_if_the_tuned_one_is_not(tmp_path, monkeypatch):
-    from migrate import pipeline
+def test_the_graph_before_the_rewrites_is_built_if_the_one_after_is_not(tmp_path, monkeypatch):
+    from migrate import candidates, pipeline  # noqa: F401 - it keeps the real function
 
-    def write_model(bundle, graph, write=pipeline.write_model):
-        write(bundle, graph)
-        if "MatMul" in graph.op_counts():
-            bundle.onnx_path.write_bytes(b"what TensorRT cannot parse")
+    def write_badly(bundle, graph, weights=None, file="model.onnx"):
+        bundle.file(file).write_bytes(b"what TensorRT cannot parse")
 
-    monkeypatch.setattr(pipeline, "write_model", write_model)
-    graph = graph_def(lambda tf: layer(1, 256, 64)(tf, tf.placeholder(tf.float32, (2, 7, 7, 256), "x")))
-    result = migrate.convert(graph, tmp_path / "out")
-    assert "fewer rewrites" in result.warnings[0]
-    assert result.engine_path.stat().st_size
+    monkeypatch.setattr(candidates, "write_model", write_badly)
+    report, applied = report_of(tmp_path, batch_norm, build=True, may_roll_back=True)
+    assert "fewer rewrites" in report["warnings"][0]
+    assert "fold_into_producer" not in applied
+    assert (tmp_path / "out/model.engine").stat().st_size

@@ -72,11 +72,14 @@ def test_the_candidates_of_auto_share_their_weights(tmp_path):
     exact, half = (run_onnx(result.path / candidate["file"], x=x)["y"] for candidate in candidates[:2])
     assert np.abs(exact - half).max() < 1e-2 * np.abs(exact).max()
     assert onnx.TensorProto.FLOAT16 in tensor_types(result.path / candidates[1]["file"])
-    assert any(note.startswith("--precision auto chose") for note in migrate.build(result.path).notes)
+    assert any(
+        "form fp32, since nothing can be timed" in note or "Measured" in note
+        for note in migrate.build(result.path).notes
+    )
 
 
 def test_large_weights_go_into_a_file_of_their_own(tmp_path, monkeypatch):
-    for module in ("pipeline", "checking"):
+    for module in ("candidates", "checking"):
         monkeypatch.setattr(f"migrate.{module}.LARGEST_INLINE", 1000)
     result = migrate.convert(graph_def(lambda tf: perceptron(tf, 256)), tmp_path / "out")
     assert result.onnx_path.stat().st_size < (result.path / "model.weights").stat().st_size / 10

@@ -1,0 +1,145 @@
+"""Write the model, and beside it the other forms that might be faster, for `build` to prove and time on the target.
+
+TensorRT computes some valid graphs wrongly. So a form that only serves speed becomes model.onnx only on a GPU.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from migrate.bundle import ONNX, WEIGHTS, Bundle
+from migrate.checking import Checker
+from migrate.errors import ConversionError
+from migrate.precision import fp16, int8
+from migrate.precision.stage import Proven
+from migrate.precision.trials import Trials
+from migrate.report.journal import Journal
+from migrate.report.record import Report
+from migrate.targets.fitting import fit
+from migrate.targets.releases import Target
+from rewrites import driver, tuning
+from rewrites.core.graph import Graph
+from rewrites.core.serialise import LARGEST_INLINE, WeightFile, to_model, weight_bytes
+from rewrites.fuse.convolutions import merge_siblings
+
+INT8_FROM = 0.03
+"""INT8 is tried where the user gives data, and an atol of at least this."""
+
+
+@dataclass
+class Form:
+    name: str
+    precision: str
+    graph: Graph
+    records: list[driver.Record] = field(default_factory=list)
+    reserve: bool = False
+    """It is tried only if no earlier form of its precision passes."""
+
+
+def write_model(bundle: Bundle, graph: Graph, weights: WeightFile | None = None, file: str = ONNX) -> None:
+    if weights is None and weight_bytes(graph) > LARGEST_INLINE:
+        weights = WeightFile(bundle.path / WEIGHTS)
+    hidden = {value.name for value in graph.outputs} - {spec.name for spec in bundle.report.outputs}
+    bundle.file(file).write_bytes(to_model(graph, weights, hidden).SerializeToString())
+    if file == ONNX:
+        bundle.report.onnx_sha256 = bundle.model_hash()
+
+
+def write_forms(proven: Proven, default: Graph, bundle: Bundle, journal: Journal, *, alone: bool) -> None:
+    """`default` is proven, and fitted to the target. With `alone`, no other form is written."""
+    report, is_auto = bundle.report, bundle.report.precision == "auto"
+    if is_auto and not proven.is_telling(report.criteria):
+        report.criteria = proven.strict
+        journal.note("Within the fp16 tolerance no check could fail on these samples, so the fp32 tolerance applies.")
+    weights = WeightFile(bundle.path / WEIGHTS) if is_auto or weight_bytes(default) > LARGEST_INLINE else None
+    precision = "fp32" if is_auto else report.precision
+    entries = [_entry(Form(precision, precision, default), ONNX)]
+    with journal.stage("write"):
+        if is_auto and weights is not None:
+            weights.share(default)
+        write_model(bundle, default, weights)
+    if alone:
+        return
+    with journal.stage("candidates"):
+        checker, seen = Checker(proven.samples, report.criteria, bundle.path), {(precision, _fingerprint(default))}
+        for form in _forms(proven, default, bundle):
+            if (key := (form.precision, _fingerprint(form.graph))) in seen:
+                continue
+            seen.add(key)
+            with suppress(ConversionError):  # The target may lack what only this form needs.
+                form.graph = form.graph if report.target is None else fit(form.graph, Target.parse(report.target))[0]
+                if form.graph is proven.graph or checker(form.graph) is None:
+                    if is_auto and weights is not None:
+                        weights.share(form.graph)
+                    entries.append(_entry(form, f"candidate-{form.name}.onnx"))
+                    write_model(bundle, form.graph, weights, entries[-1]["file"])
+    report.candidates = entries if len(entries) > 1 or is_auto else []
+    if weights is not None:
+        report.onnx_sha256 = bundle.model_hash()
+
+
+def _forms(proven: Proven, default: Graph, bundle: Bundle) -> Iterator[Form]:
+    report, steps = bundle.report, _usual_steps(bundle.report)
+    if report.precision in ("fp32", "auto") and steps:
+        yield _respelled("fp32-tuned", "fp32", default, steps)
+    if report.precision not in ("fp16", "auto") or (report.precision == "fp16" and report.target is not None):
+        return
+    trials = Trials(proven.samples, report.criteria, bundle.path)
+    halved = proven.halved or fp16.halve(proven.graph, trials)
+    if halved.lowered_layers:
+        yield Form("fp16", "fp16", halved.graph)
+        yield _respelled("fp16-tuned", "fp16", halved.graph, steps)
+        if report.precision == "auto":
+            yield _respelled("fp16-merged", "fp16", halved.graph, [merge_siblings, *steps])
+        if (careful := fp16.careful(proven.graph, trials, halved)) is not None:
+            yield _respelled("fp16-careful-tuned", "fp16", careful, steps, reserve=True)
+            yield Form("fp16-careful", "fp16", careful, reserve=True)
+    if report.precision != "auto":
+        return
+    if not halved.layers or halved.lowered_layers < halved.layers:  # Otherwise TF32 has no chance.
+        yield Form("tf32", "tf32", proven.graph)
+    if proven.real and report.criteria.tolerance.atol >= INT8_FROM:
+        convolutions = report.target is not None or int8.builds_convolutions(bundle.path)
+        if (found := int8.quantise(proven.graph, trials, proven.real, convolutions)).record.applied:
+            report.accuracy = found.accuracy
+            yield Form("int8", "int8", found.graph)
+
+
+def _usual_steps(report: Report) -> list[driver.Rewrite]:
+    """`tensorrt` times its own kernels, and nothing here was measured with it, so it gets plain convolutions."""
+    if report.target is not None or "tensorrt" in report.versions:
+        return []
+    return tuning.CHANNELS_FIRST if report.io_layout == "nchw" else tuning.TUNING
+
+
+def _respelled(name: str, precision: str, graph: Graph, steps: list[driver.Rewrite], reserve: bool = False) -> Form:
+    """With the graph itself, unless some layer has a faster spelling."""
+    result = driver.run(graph, steps)
+    records = [record for record in result.records if record.applied and record.name not in tuning.TIDYING]
+    if not records:
+        return Form(name.removesuffix("-tuned"), precision, graph, reserve=reserve)
+    return Form(name, precision, result.graph, records, reserve)
+
+
+def _fingerprint(graph: Graph) -> str:
+    """Equal for graphs that differ only in their names, or in the order of their nodes."""
+    parts = sorted(repr((node.op, [(value.dtype, value.shape) for value in node.inputs])) for node in graph.walk())
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def _entry(form: Form, file: str) -> dict[str, Any]:
+    return {
+        "name": form.name,
+        "file": file,
+        "precision": form.precision,
+        "reserve": form.reserve,
+        "rewrites": list(map(asdict, form.records)),
+        "ops": form.graph.op_counts(),
+        "latency_ms": None,
+        "passed": None,
+        "chosen": file == ONNX,
+    }
