@@ -19,6 +19,8 @@ MOST_UNROLLED_BOXES = 1 << 20
 """Every unrolled step reads the boxes of all groups."""
 BLOCK_PAIRS = 1 << 21
 """About how many pairs of boxes a block compares, over all groups."""
+NARROWEST = 32
+"""TensorRT unrolls a reduction over a few boxes, once for each of the sweeps before it: 19 MB of code for three."""
 SWEEPS = 8
 """How long a chain of "A suppresses B, which spares C" one block resolves. A longer one goes on in the next block."""
 
@@ -174,7 +176,7 @@ def _in_blocks(node: Node) -> tuple[Value, Value]:
     sides, (_, scores, overlap, _), limit, b = _sides(node.x), node.inputs, node.attrs["limit"], node.y.builder
     groups, n = scores.sizes
     width = int(np.clip(np.sqrt(BLOCK_PAIRS / _at_least(scores.shape[0])) // 32 * 32, 64, 1024))
-    width = min(width, n) if isinstance(n, int) else width
+    width = min(width, max(n, NARROWEST)) if isinstance(n, int) else width
     rank, slot = (b.arange(length).cast(np.int32).unsqueeze(0) for length in (width, limit))
 
     def covers(rows: Sequence[Value], columns: Sequence[Value]) -> Value:
@@ -201,7 +203,7 @@ def _in_blocks(node: Node) -> tuple[Value, Value]:
         waiting = waiting.apply("ScatterElements", order, decided.where(-np.inf, best), axis=1)
         return ((waiting.reduce("Max", 1, True) > -np.inf) & (found < limit)).any(), [waiting, kept, found], []
 
-    waiting = scores if isinstance(n, int) else scores.pad_axis(1, 0, width, -np.inf)
+    waiting = scores if isinstance(n, int) and n >= width else scores.pad_axis(1, 0, width, -np.inf)
     slots = max(limit + 1, width)  # One takes the losers, and TensorRT scatters only into as much room as it writes.
     start = [waiting, b.full([groups, slots], 0, np.int32), b.full([groups, 1], 0, np.int32)]
     _, kept, found = b.loop(None, start, step)

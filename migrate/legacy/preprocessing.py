@@ -42,15 +42,16 @@ def _run_config(path: Path, graph: gs.DynamicGraph) -> None:
     try:
         with _old_packages(path.resolve().parent):
             exec(compile(source, str(path), "exec"), scope)
-            if callable(scope.get("preprocess")):
-                scope["preprocess"](graph)
+            # The configs that descend from the Jetson SSD demo call it add_plugin.
+            if callable(edit := scope.get("preprocess", scope.get("add_plugin"))):
+                edit(graph)
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         raise InputError(
             f"{path} failed{f' at line {lines[-1]}' if lines else ''}: {type(error).__name__}: {first_line(error)}",
             "Check that it was written for this graph. Without -p, most graphs convert as they are.",
         ) from error
-    if not callable(scope.get("preprocess")):
+    if not callable(edit):
         raise InputError(f"{path} defines no preprocess(dynamic_graph).", "Name the config.py that does.")
 
 

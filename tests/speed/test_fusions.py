@@ -105,6 +105,17 @@ def test_a_near_miss_is_left_alone(tmp_path, build, kept):
     assert kept in report_of(tmp_path, build)[0]["ops"]["final"]
 
 
+def test_a_long_chain_of_lookups_gives_a_small_engine(tmp_path):
+    def backtrace(tf, x):
+        index = tf.zeros([1], tf.int32)
+        for table in tf.unstack(tf.cast(abs(x) * 25, tf.int32)):
+            index = tf.gather_nd(table, tf.stack([[0], index], 1))
+        return index
+
+    assert "break_gather_chains" in report_of(tmp_path, backtrace, (20, 1, 26), build=True)[1]
+    assert (tmp_path / "out/model.engine").stat().st_size < 5 << 20
+
+
 def layer(kernel, inputs, outputs, stride=1, rate=1):
     w = weights(kernel, kernel, inputs, outputs) / kernel
     return lambda tf, x: tf.nn.relu(tf.nn.conv2d(x, w, stride, "SAME", dilations=rate) + weights(outputs))
