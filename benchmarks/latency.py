@@ -106,7 +106,8 @@ def time_round() -> dict[str, float]:
 def measure(folders: list[Path], runs: int) -> dict[str, Row]:
     """Engines are built and checked side by side, and timed only when all of that is over.
 
-    They take turns, so that a drift of the clocks meets them all. TF32 engines need a process of their own.
+    They take turns, so that a drift of the clocks meets them all. TF32 is a setting of the process, so those
+    engines have their own.
     """
     names = [*reversed(CONTESTS), *(theirs for theirs, _ in CONTESTS.values())]
     with ThreadPoolExecutor(os.cpu_count()) as pool:

@@ -72,7 +72,7 @@ def write_forms(proven: Proven, default: Graph, bundle: Bundle, journal: Journal
             seen.add(key)
             with suppress(ConversionError):  # The target may lack what only this form needs.
                 form.graph = form.graph if report.target is None else fit(form.graph, Target.parse(report.target))[0]
-                if form.graph is proven.graph or checker(form.graph) is None:
+                if form.graph is proven.graph or form.graph is proven.legal or checker(form.graph) is None:
                     if is_auto and weights is not None:
                         weights.share(form.graph)
                     entries.append(_entry(form, f"candidate-{form.name}.onnx"))
@@ -86,6 +86,8 @@ def _forms(proven: Proven, default: Graph, bundle: Bundle) -> Iterator[Form]:
     report, steps = bundle.report, _usual_steps(bundle.report)
     if report.precision in ("fp32", "auto") and steps:
         yield _respelled("fp32-tuned", "fp32", default, steps)
+    if report.precision in ("fp32", "auto") and report.target is None:
+        yield Form("fp32-unrewritten", "fp32", proven.legal, reserve=True)
     if report.precision not in ("fp16", "auto") or (report.precision == "fp16" and report.target is not None):
         return
     trials = Trials(proven.samples, report.criteria, bundle.path)

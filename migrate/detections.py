@@ -67,7 +67,7 @@ def _lists(want: Arrays) -> list[_List]:
     """Each list is led by its boxes. Without any boxes there is one, led by the output of the highest rank."""
     boxes = sorted(filter(_is_boxes, want.values()), key=np.ndim)
     lists, left = [], {name: value for name, value in want.items() if value.ndim}
-    for lead in boxes or sorted(left.values(), key=np.ndim)[-1:]:
+    for lead in boxes or sorted(left.values(), key=lambda array: (array.ndim, array.size))[-1:]:
         depth = max(lead.ndim - 1, 1)
         if names := tuple(name for name, value in left.items() if value.shape[:depth] == lead.shape[:depth]):
             lists.append(_List(names, depth))

@@ -15,7 +15,7 @@ from migrate.candidates import write_forms, write_model
 from migrate.checking import Checker
 from migrate.compare import TOLERANCES, Criteria, Tensors, Tolerance
 from migrate.data import read_data
-from migrate.errors import ConversionError, MismatchError
+from migrate.errors import ConversionError
 from migrate.legalising import legal_form
 from migrate.options import Options, parse_bytes
 from migrate.precision.stage import Proven, lower
@@ -54,14 +54,14 @@ def run(
 
 
 def _build(bundle: Bundle, destination: Path, options: Options, journal: Journal, proven: Proven) -> None:
-    """TensorRT fails on a few valid graphs, or computes them wrongly. The graph before the rewrites may then work."""
+    """TensorRT fails to build a few valid graphs. The graph before the rewrites may then work."""
     report = bundle.report
     attempt = partial(
         finish.build_and_prove, bundle, journal, destination, runs=options.runs, require_gpu=options.require_gpu
     )
     try:
         attempt()
-    except (ConversionError, MismatchError) as error:
+    except ConversionError as error:
         checker = Checker(proven.samples, report.criteria, bundle.path)
         has_another = options.precision in ("fp32", "tf32") and not options.target and proven.legal is not proven.graph
         if not has_another or report.stages[-1].ok or checker(proven.legal) is not None:

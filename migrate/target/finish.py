@@ -12,7 +12,7 @@ from migrate.report.journal import Journal
 from migrate.target import choosing, jobs
 from migrate.target.child import isolated
 
-OTHER_FORMS = "`trt-migrate convert` on this GPU also tries the model without its rewrites. Or try another TensorRT."
+OTHER_FORMS = "If model.onnx matches, the fault is TensorRT's: try another version of it, or another input size."
 
 
 def build_and_prove(bundle: Bundle, journal: Journal, shown_as: Path, *, runs: int, require_gpu: bool) -> None:
@@ -53,11 +53,11 @@ def _choose(bundle: Bundle, journal: Journal, runs: int) -> jobs.Machine | None:
     """The machine, if the fastest candidate is now the bundle's engine."""
     report, machine = bundle.report, isolated("starting", jobs.machine)
     report.notes = [note for note in report.notes if not note.startswith(choosing.CHOSEN)]
-    if machine.gpu is None:
+    if machine.gpu is None and (number := sum(not candidate.get("reserve") for candidate in report.candidates)) > 1:
         name = next(candidate["name"] for candidate in report.candidates if candidate["chosen"])
         journal.note(
             f"{choosing.CHOSEN} {name}, since nothing can be timed without a GPU. On the target, "
-            f"`trt-migrate build` measures the {len(report.candidates)} forms, and keeps the fastest that passes."
+            f"`trt-migrate build` measures the {number} forms, and keeps the fastest that passes."
         )
     return machine if machine.gpu is not None and choosing.choose(bundle, journal, runs) else None
 

@@ -66,20 +66,6 @@ def tf32_setting(allowed: bool) -> Iterator[None]:
             os.environ[TF32_VARIABLE] = before
 
 
-_loaded: list[bool] = []
-
-
-def note_loaded(tf32: bool) -> None:
-    """TensorRT-RTX keeps to the setting of a process's first engine: after a strict one, a TF32 engine is slow."""
-    if not _loaded:
-        _loaded.append(tf32)
-    if _loaded[0] and not tf32 and is_rtx():
-        raise ConversionError(
-            "this process has loaded a TF32 engine, so this one might compute in TF32 too.",
-            "Load it first, or in a process of its own.",
-        )
-
-
 @functools.cache
 def logger() -> Any:
     """The process's one logger. Its `errors` list holds what TensorRT has complained of."""

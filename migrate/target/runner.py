@@ -30,7 +30,7 @@ class Runner:
                 break
         if context is None:
             raise _not_loadable(log.errors)
-        library.note_loaded(tf32)
+        self._is_tf32 = tf32
         self.context: trt.IExecutionContext = context
         names = [self.engine.get_tensor_name(index) for index in range(self.engine.num_io_tensors)]
         self.inputs = [name for name in names if self.engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
@@ -176,7 +176,12 @@ class Runner:
 
     def close(self) -> None:
         self._drop_graphs()
-        if library.is_rtx() and len(compiled := bytes(self._kernels.serialize() or b"")) > self._cache_size:
+        # With cached kernels, a TF32 engine is not refused under the strict setting, and then runs at fp32's speed.
+        if (
+            library.is_rtx()
+            and not self._is_tf32
+            and len(compiled := bytes(self._kernels.serialize() or b"")) > self._cache_size
+        ):
             caches.save(self._cache_key, compiled)
         del self.context, self.engine
         for buffer in (self.scratch, *self.buffers.values()):

@@ -139,7 +139,7 @@ def transposed(kernel, size):
 )
 def test_a_convolution_is_respelled(tmp_path, build, shape, rewrite):
     report, _ = report_of(tmp_path, build, shape)
-    plain, tuned = report["candidates"]
+    plain, tuned, *_ = report["candidates"]
     assert rewrite in [record["name"] for record in tuned["rewrites"]]
     assert (plain["file"], plain["chosen"], plain["rewrites"]) == ("model.onnx", True, [])
     x = noise(*shape)

@@ -64,7 +64,7 @@ def test_int8_needs_data(tmp_path):
 
 def test_the_candidates_of_auto_share_their_weights(tmp_path):
     result = migrate.convert(graph_def(lambda tf: perceptron(tf, 512)), tmp_path / "out", precision="auto", build=False)
-    candidates = report_of(result)["candidates"]
+    candidates = [candidate for candidate in report_of(result)["candidates"] if not candidate["reserve"]]
     assert [(c["name"], c["chosen"]) for c in candidates[:2]] == [("fp32", True), ("fp16", False)]
     stored = sum(path.stat().st_size for path in result.path.iterdir() if path.suffix in (".onnx", ".weights"))
     assert stored < 1.1 * 4 * 3 * 512 * 512

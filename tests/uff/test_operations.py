@@ -134,6 +134,7 @@ def test_the_ssd_plugins_give_the_old_rows(tmp_path, fields):
     assert (got["NMS"].shape, got["NMS_1"].shape, got["NMS_1"].dtype) == ((1, 1, rows, 7), (1, 1, 1, 1), np.int32)
     found, unused = np.split(got["NMS"][0, 0], [got["NMS_1"].item()])
     assert len(found) > 3
+    assert next(c.total for c in result.comparisons if c.output == "NMS" and "detections matched" in c.note) > 3
     assert (np.diff(found[:, 2]) <= 0).all()
     assert found[:, 2].min() > 0.6
     assert found[:, 1].min() >= (0 if "backgroundLabelId" in fields else 1)
