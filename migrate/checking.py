@@ -12,12 +12,15 @@ from migrate.compare import Comparison, Criteria, fault, worst
 from migrate.errors import ConversionError
 from migrate.target.cpu import CpuSession
 from rewrites.core.graph import Graph
-from rewrites.core.serialise import LARGEST_INLINE, WeightFile, to_model, weight_bytes
+from rewrites.core.serialise import WeightFile, to_model, weight_bytes
+
+MOST_IN_MEMORY = 1 << 25
+"""Larger weights are mapped from a file, which spares three copies."""
 
 
 @contextmanager
 def session_for(graph: Graph, scratch: Path) -> Iterator[CpuSession]:
-    if weight_bytes(graph) <= LARGEST_INLINE:
+    if weight_bytes(graph) <= MOST_IN_MEMORY:
         yield CpuSession(to_model(graph).SerializeToString())
         return
     with tempfile.TemporaryDirectory(dir=scratch) as folder:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -33,13 +34,14 @@ class TfReference:
         self._open(*runnable.mend(model.graph_def, runnable.ALWAYS))
 
     def _open(self, graph_def: v1.GraphDef, changes: list[str]) -> None:
+        graph_def, self._large = _with_large_weights_fed(graph_def)
         try:
             try:
                 graph = _imported(graph_def)
             except ValueError:  # The shape functions of some ops need their input's rank.
                 graph = _imported(self._with_ranks(graph_def))
             self._session = session(graph)
-            self._session.run([op for op in graph.get_operations() if op.type in TABLE_FILLERS])
+            self._session.run([op for op in graph.get_operations() if op.type in TABLE_FILLERS], self._large)
         except (ValueError, tf.errors.OpError) as error:
             raise ConversionError(
                 f"TensorFlow cannot load the graph, so there is no reference for an engine: {first_line(error)}",
@@ -73,7 +75,7 @@ class TfReference:
 
     def _run(self, fetches: dict[str, str], fed: Tensors) -> Tensors:
         try:
-            results = self._session.run(fetches, fed)
+            results = self._session.run(fetches, self._large | fed)
         except tf.errors.OpError:
             if not self._may_rewrite:
                 raise
@@ -82,7 +84,7 @@ class TfReference:
             if changes == self._changes:
                 raise
             self._open(mended, changes)
-            results = self._session.run(fetches, fed)
+            results = self._session.run(fetches, self._large | fed)
         return {name: _plain(value) for name, value in results.items()}
 
     def _weights(self) -> Tensors:
@@ -113,6 +115,23 @@ class TfReference:
                 raise ConversionError(
                     f"freezing changed the model's values: {found.describe()}", "Export it as a frozen graph yourself."
                 )
+
+
+def _with_large_weights_fed(graph_def: v1.GraphDef) -> tuple[v1.GraphDef, Tensors]:
+    """The graph with placeholders for its large weights, and their values. A session copies each constant often."""
+    light, large = v1.GraphDef(versions=graph_def.versions, library=graph_def.library), {}
+    for node in graph_def.node:
+        tensor = node.attr["value"].tensor if node.op == "Const" and not node.input and "value" in node.attr else None
+        shape = [] if tensor is None else [dim.size for dim in tensor.tensor_shape.dim]
+        is_large = tensor is not None and tensor.dtype == tf.float32 and math.prod(shape) > LARGEST_JITTERED
+        if tensor is not None and is_large and len(content := tensor.tensor_content) == 4 * math.prod(shape):
+            fed = light.node.add(name=node.name, op="Placeholder")
+            fed.attr["dtype"].type = tensor.dtype
+            fed.attr["shape"].shape.CopyFrom(tensor.tensor_shape)
+            large[f"{node.name}:0"] = np.frombuffer(content, np.float32).reshape(shape)
+        else:
+            light.node.append(node)
+    return light, large
 
 
 def _imported(graph_def: v1.GraphDef) -> tf.Graph:
