@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+from tensorflow.python.framework import convert_to_constants as freezer
 
 from migrate.compare import Tensors
 from migrate.errors import ConversionError, InputError, first_line
@@ -14,6 +14,7 @@ from migrate.options import Options
 from migrate.sources.model import engine_name
 from migrate.sources.source import Source
 from migrate.sources.tensorflow import eager_mode, tf, v1
+from rewrites.core.serialise import LARGEST_INLINE
 
 
 def read(model: Any, options: Options) -> Source:
@@ -54,13 +55,24 @@ def specs_from_options(options: Options) -> dict[str, tf.TensorSpec]:
     }
 
 
+def _frozen(function: Any) -> tuple[v1.GraphDef, list[Any], list[Any]]:
+    """The graph, and the tensors that it takes and gives."""
+    settings = {"lower_control_flow": False, "aggressive_inlining": True}
+    if sum(variable.shape.num_elements() * variable.dtype.size for variable in function.variables) <= LARGEST_INLINE:
+        frozen = freezer.convert_variables_to_constants_v2(function, **settings)
+        return frozen.graph.as_graph_def(), frozen.inputs, frozen.outputs
+    # That call's first half. Its second loads the graph, which protobuf cannot carry above 2 GB.
+    graph, _ = freezer._replace_variables_by_constants(freezer._FunctionConverterDataInEager(function, **settings))
+    return graph, function.inputs, function.outputs
+
+
 def from_function(kind: str, function: Any, keep_alive: object = None) -> Source:
     """Freeze a concrete function. Its inputs and outputs keep the names that its callers use."""
     try:
-        frozen = convert_variables_to_constants_v2(function, lower_control_flow=False, aggressive_inlining=True)
+        graph, fed, computed = _frozen(function)
     except (tf.errors.OpError, ValueError, KeyError) as error:
         raise ConversionError(f"TensorFlow cannot freeze the model: {first_line(error)}") from error
-    placeholders = [tensor for tensor in frozen.inputs if tensor.dtype != tf.resource]
+    placeholders = [tensor for tensor in fed if tensor.dtype != tf.resource]
     positional, by_keyword = function.structured_input_signature
     specs = [spec for spec in tf.nest.flatten((positional, by_keyword)) if isinstance(spec, tf.TensorSpec)]
     keyed = {id(spec): key for key, spec in by_keyword.items()}
@@ -68,8 +80,8 @@ def from_function(kind: str, function: Any, keep_alive: object = None) -> Source
         keyed.get(id(s)) or s.name or engine_name(t.name): t.name for s, t in zip(specs, placeholders, strict=False)
     }
     results = function.structured_outputs
-    is_plain_dict = isinstance(results, Mapping) and len(results) == len(frozen.outputs)
-    names = sorted(results) if is_plain_dict else [f"output_{index}" for index in range(len(frozen.outputs))]
+    is_plain_dict = isinstance(results, Mapping) and len(results) == len(computed)
+    names = sorted(results) if is_plain_dict else [f"output_{index}" for index in range(len(computed))]
 
     def original(feed: Tensors) -> Tensors:
         assert keep_alive is None or keep_alive  # A loaded model owns the variables that its functions read.
@@ -82,5 +94,5 @@ def from_function(kind: str, function: Any, keep_alive: object = None) -> Source
             found = [value for value in tf.nest.flatten(function(*args, **kwargs)) if value is not None]
         return {name: np.asarray(value) for name, value in zip(names, found, strict=True)}
 
-    outputs = {name: tensor.name for name, tensor in zip(names, frozen.outputs, strict=True)}
-    return Source(kind, frozen.graph.as_graph_def(), inputs, outputs, original=original)
+    outputs = {name: tensor.name for name, tensor in zip(names, computed, strict=True)}
+    return Source(kind, graph, inputs, outputs, original=original)

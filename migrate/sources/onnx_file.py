@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
+import tempfile
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, EncodeError
 
 from migrate.compare import Tensors
 from migrate.errors import ConversionError, InputError, first_line
@@ -32,6 +35,7 @@ from migrate.sources.model import (
 from migrate.target.cpu import CpuSession
 from rewrites.core.errors import UnsupportedError
 from rewrites.core.retrace import Retracer, import_model
+from rewrites.core.serialise import LARGEST_INLINE, SMALLEST_EXTERNAL, WeightFile
 
 
 class OnnxReference:
@@ -39,12 +43,22 @@ class OnnxReference:
         """`renamed` gives the model's own name for each of the engine's names that differs."""
         self.model, self.name, self._renamed = model, name, renamed or {}
         self._sessions: dict[tuple[str, ...], CpuSession] = {}
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        if sum(math.prod(tensor.dims) * 4 for tensor in model.graph.initializer) > LARGEST_INLINE:
+            self._folder = tempfile.TemporaryDirectory(prefix="trt-migrate-")
+            self.model = _with_weights_in(Path(self._folder.name, "weights"), model)
+
+    def _session(self) -> CpuSession:
+        if self._folder is None:
+            return CpuSession(self.model.SerializeToString())
+        (path := Path(self._folder.name, "model.onnx")).write_bytes(self.model.SerializeToString())
+        return CpuSession(path)
 
     def run(self, feed: Tensors, inner: Sequence[str] = (), jitter: int | None = None) -> Tensors:
         if tuple(inner) not in self._sessions:
             declared = len(self.model.graph.output)
             self.model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, inner))
-            self._sessions[tuple(inner)] = CpuSession(self.model.SerializeToString())
+            self._sessions[tuple(inner)] = self._session()
             del self.model.graph.output[declared:]
         rng = np.random.default_rng(jitter)
         fed = {
@@ -57,6 +71,20 @@ class OnnxReference:
             raise RejectedError(str(error)) from error
         names = {own: name for name, own in self._renamed.items()}
         return {names.get(name, name): value for name, value in results.items()}
+
+
+def _with_weights_in(path: Path, model: onnx.ModelProto) -> onnx.ModelProto:
+    graph, weights = model.graph, WeightFile(path)
+    light = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions)
+    light.graph.CopyFrom(onnx.helper.make_graph(graph.node, "model", graph.input, graph.output))
+    for tensor in graph.initializer:
+        if (array := onnx.numpy_helper.to_array(tensor)).nbytes < SMALLEST_EXTERNAL:
+            light.graph.initializer.append(tensor)
+        else:
+            weights.store(
+                light.graph.initializer.add(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type), array
+            )
+    return light
 
 
 class OnnxModel:
@@ -131,6 +159,11 @@ class OnnxModel:
             raise ConversionError(
                 f"cannot convert the model: {error}", "Export it again with opset 13 or later."
             ) from error
+        except EncodeError as error:
+            raise ConversionError(
+                "the model is above 2 GB, so onnx cannot raise its opset or inline its functions.",
+                "Export it again with opset 17 or later, and without functions.",
+            ) from error
         importer = Importer(source)
         results = importer.run().results
         tensors = source.tensors()
@@ -156,9 +189,12 @@ class OnnxModel:
 
 def _load(path: Path) -> onnx.ModelProto:
     try:
-        model = onnx.load(path, format="protobuf")
+        model = onnx.load(path, format="protobuf", load_external_data=False)
         if not model.graph.node or not model.opset_import:
             raise DecodeError
+        with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+            model = onnx.shape_inference.infer_shapes(model)  # With its weights, it may be too large for that.
+        onnx.load_external_data_for_model(model, str(path.parent))
     except DecodeError as error:
         raise InputError(
             f"{path} is not a whole model: it is cut short, damaged or something else.", SUPPORTED
@@ -167,10 +203,7 @@ def _load(path: Path) -> onnx.ModelProto:
         raise InputError(
             f"cannot read the weights of {path}: {first_line(error)}", "Put its data file beside it."
         ) from error
-    try:
-        return onnx.shape_inference.infer_shapes(model)
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
-        return model
+    return model
 
 
 def _dtype(tensor: Any) -> np.dtype[Any]:

@@ -47,8 +47,10 @@ def read(model: Any, options: Options, journal: Journal) -> Model:
 
     source = _read_tensorflow(kind, model if path is None else path, options, journal)
     if path is None:
-        digest = hashlib.sha256(source.graph.SerializeToString(deterministic=True)).hexdigest()
-        journal.report.model = {"name": type(model).__name__, "format": source.kind, "sha256": digest}
+        digest = hashlib.sha256()
+        for part in (*source.graph.node, source.graph.library):  # The whole may be too large for one message.
+            digest.update(part.SerializeToString(deterministic=True))
+        journal.report.model = {"name": type(model).__name__, "format": source.kind, "sha256": digest.hexdigest()}
     journal.report.model["format"] = source.kind
     return prepare(source, options, journal)
 

@@ -87,6 +87,18 @@ def test_large_weights_go_into_a_file_of_their_own(tmp_path, monkeypatch):
     assert migrate.build(moved).engine_path.stat().st_size > 3 * 4 * 256 * 256
 
 
+def test_sources_that_are_too_large_for_one_message(tmp_path, monkeypatch):
+    from migrate.sources.tensorflow import tf
+
+    for module in ("live", "onnx_file"):
+        monkeypatch.setattr(f"migrate.sources.{module}.LARGEST_INLINE", 1000)
+    w, x = tf.Variable(weights(300, 300) / 9), noise(2, 300)
+    function = tf.function(lambda x: tf.tanh(x @ w), input_signature=[tf.TensorSpec(x.shape, name="x")])
+    first = migrate.convert(function, tmp_path / "first", build=False)
+    second = migrate.convert(first.onnx_path, tmp_path / "second", build=False)
+    np.testing.assert_allclose(run_onnx(second.onnx_path, x=x)["output_0"], function(x), atol=1e-5)
+
+
 def test_a_damaged_cache_is_done_without(tmp_path, monkeypatch):
     monkeypatch.setenv(caches.VARIABLE, str(tmp_path))
     caches.save("key", b"kernels")
