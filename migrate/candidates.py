@@ -40,30 +40,29 @@ class Form:
     """It is tried only if no earlier form of its precision passes."""
 
 
-def write_model(bundle: Bundle, graph: Graph, weights: WeightFile | None = None, file: str = ONNX) -> None:
-    if weights is None and weight_bytes(graph) > LARGEST_INLINE:
-        weights = WeightFile(bundle.path / WEIGHTS)
-    hidden = {value.name for value in graph.outputs} - {spec.name for spec in bundle.report.outputs}
-    bundle.file(file).write_bytes(to_model(graph, weights, hidden).SerializeToString())
-    if file == ONNX:
-        bundle.report.onnx_sha256 = bundle.model_hash()
+def write_model(bundle: Bundle, graph: Graph) -> None:
+    """As the bundle's only form."""
+    _write(bundle, graph, _weight_file(bundle, graph), ONNX)
+    bundle.report.onnx_sha256 = bundle.model_hash()
 
 
-def write_forms(proven: Proven, default: Graph, bundle: Bundle, journal: Journal, *, alone: bool) -> None:
-    """`default` is proven, and fitted to the target. With `alone`, no other form is written."""
+def write_forms(proven: Proven, default: Graph, bundle: Bundle, journal: Journal) -> None:
+    """`default` is proven, and fitted to the target."""
     report, is_auto = bundle.report, bundle.report.precision == "auto"
     if is_auto and not proven.is_telling(report.criteria):
         report.criteria = proven.strict
         journal.note("Within the fp16 tolerance no check could fail on these samples, so the fp32 tolerance applies.")
-    weights = WeightFile(bundle.path / WEIGHTS) if is_auto or weight_bytes(default) > LARGEST_INLINE else None
-    precision = "fp32" if is_auto else report.precision
-    entries = [_entry(Form(precision, precision, default), ONNX)]
-    with journal.stage("write"):
+    weights = WeightFile(bundle.path / WEIGHTS) if is_auto else _weight_file(bundle, default)
+    precision, entries = "fp32" if is_auto else report.precision, []
+
+    def add(form: Form, file: str) -> None:
         if is_auto and weights is not None:
-            weights.share(default)
-        write_model(bundle, default, weights)
-    if alone:
-        return
+            weights.share(form.graph)
+        _write(bundle, form.graph, weights or _weight_file(bundle, form.graph), file)
+        entries.append(_entry(form, file))
+
+    with journal.stage("write"):
+        add(Form(precision, precision, default), ONNX)
     with journal.stage("candidates"):
         checker, seen = Checker(proven.samples, report.criteria, bundle.path), {(precision, _fingerprint(default))}
         for form in _forms(proven, default, bundle):
@@ -73,13 +72,18 @@ def write_forms(proven: Proven, default: Graph, bundle: Bundle, journal: Journal
             with suppress(ConversionError):  # The target may lack what only this form needs.
                 form.graph = form.graph if report.target is None else fit(form.graph, Target.parse(report.target))[0]
                 if form.graph is proven.graph or form.graph is proven.legal or checker(form.graph) is None:
-                    if is_auto and weights is not None:
-                        weights.share(form.graph)
-                    entries.append(_entry(form, f"candidate-{form.name}.onnx"))
-                    write_model(bundle, form.graph, weights, entries[-1]["file"])
+                    add(form, f"candidate-{form.name}.onnx")
+        report.onnx_sha256 = bundle.model_hash()  # Last, since every form may add to the weights.
     report.candidates = entries if len(entries) > 1 or is_auto else []
-    if weights is not None:
-        report.onnx_sha256 = bundle.model_hash()
+
+
+def _weight_file(bundle: Bundle, graph: Graph) -> WeightFile | None:
+    return WeightFile(bundle.path / WEIGHTS) if weight_bytes(graph) > LARGEST_INLINE else None
+
+
+def _write(bundle: Bundle, graph: Graph, weights: WeightFile | None, file: str) -> None:
+    hidden = {value.name for value in graph.outputs} - {spec.name for spec in bundle.report.outputs}
+    bundle.file(file).write_bytes(to_model(graph, weights, hidden).SerializeToString())
 
 
 def _forms(proven: Proven, default: Graph, bundle: Bundle) -> Iterator[Form]:

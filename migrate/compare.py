@@ -23,6 +23,10 @@ class Tolerance:
     detections: float
     """The share of detections that may go unmatched, as those at a threshold do."""
 
+    def overridden(self, rtol: float | None, atol: float | None) -> Tolerance:
+        """With whichever of the two the user has given."""
+        return replace(self, rtol=self.rtol if rtol is None else rtol, atol=self.atol if atol is None else atol)
+
 
 TOLERANCES = {
     "fp32": Tolerance(1e-3, 1e-4, 1e-4, 0.02),

@@ -45,7 +45,12 @@ def run(
     report.target = None if options.target is None else Target.parse(options.target).name
     proven = prove_in_fp32(source, bundle, options, journal)
     graph, buildable = lower(proven, bundle, options, journal)
-    write_forms(proven, for_target(graph, bundle, journal), bundle, journal, alone=one_form)
+    graph = for_target(graph, bundle, journal)
+    if one_form:
+        with journal.stage("write"):
+            write_model(bundle, graph)
+    else:
+        write_forms(proven, graph, bundle, journal)
     report.status, report.verdict = "checked", f"ONNX matches {report.reference}; engine not built"
     if options.require_gpu and not buildable:
         raise ConversionError("the engine cannot be built here, so it has not run.", "Leave out --require-gpu.")
@@ -135,8 +140,7 @@ def _tolerance(options: Options, exported: Exported, precision: str, journal: Jo
     ):
         journal.note("The model itself computes in float16, so the fp16 tolerance applies.")
         precision = "fp16"
-    changes = {key: value for key, value in (("rtol", options.rtol), ("atol", options.atol)) if value is not None}
-    return dataclasses.replace(TOLERANCES[precision], **changes)
+    return TOLERANCES[precision].overridden(options.rtol, options.atol)
 
 
 def _rewritten(

@@ -32,6 +32,12 @@ def remove_after_crash(folder: Path) -> None:
             os.write(_files["folders"].fileno(), bytes(folder) + b"\0")
 
 
+def die_with_parent() -> None:
+    if sys.platform == "linux":
+        parent_death_signal = 1
+        ctypes.CDLL(None).prctl(parent_death_signal, int(signal.SIGKILL))
+
+
 def split() -> None:
     """Return in a new process. This one waits for it, and exits with its status."""
     if sys.platform != "linux" or _files:
@@ -46,8 +52,7 @@ def split() -> None:
         return
     if child:
         _watch(child)
-    parent_death_signal = 1
-    ctypes.CDLL(None).prctl(parent_death_signal, int(signal.SIGKILL))
+    die_with_parent()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)
 
 

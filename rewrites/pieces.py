@@ -7,6 +7,7 @@ import numpy as np
 from rewrites.core import kinds
 from rewrites.core.values import Node, Value
 from rewrites.driver import Outcome, rewrite
+from rewrites.fuse.matching import cut_of
 
 
 @rewrite("Concat")
@@ -38,32 +39,14 @@ def _piece(value: Value, axis: int) -> tuple[Value, int, bool, range] | None:
     """(the whole, its axis, whether the piece had lost that axis, the places on it)."""
     lift = value.made_by("Unsqueeze")
     if lift is None or lift.axes != [axis]:
-        found = _cut(value)
+        found = cut_of(value)
         return None if found is None or found[1] != axis else (found[0], axis, False, found[2])
     gather, drop = lift.x.made_by("Gather"), lift.x.made_by(*kinds.RESHAPES)
     if gather is not None and (index := gather.inputs[1]).const is not None and not index.rank:
         along = gather.attrs.get("axis", 0) % gather.x.rank
         size = gather.x.shape[along]
         return (gather.x, along, True, range(size)[index.ints()[0] :][:1]) if isinstance(size, int) else None
-    if drop is not None and (found := _cut(drop.x)) is not None and len(found[2]) == 1:
+    if drop is not None and (found := cut_of(drop.x)) is not None and len(found[2]) == 1:
         rest = drop.x.shape[: found[1]] + drop.x.shape[found[1] + 1 :]
         return (found[0], found[1], True, found[2]) if rest == lift.x.shape else None
     return None
-
-
-def _cut(value: Value) -> tuple[Value, int, range] | None:
-    """The tensor as a Split's or Slice's result along one axis of a fixed size."""
-    node = value.made_by("Split", "Slice")
-    if node is None or any(x.const is None for x in node.inputs[1:]):
-        return None
-    if node.op == "Split":
-        along = node.attrs.get("axis", 0) % value.rank
-        if not isinstance(node.x.shape[along], int):
-            return None
-        start = sum(part.fixed(along) for part in node.outputs[: node.outputs.index(value)])
-        return node.x, along, range(start, start + value.fixed(along))
-    if len(node.inputs) < 5 or len(node.inputs[1].ints()) != 1:
-        return None
-    start, stop, along, step = (x.ints()[0] for x in node.inputs[1:])
-    size = node.x.shape[along]
-    return (node.x, along % value.rank, range(size)[start:stop]) if isinstance(size, int) and step == 1 else None

@@ -17,7 +17,7 @@ def table() -> str:
     rows = defaultdict(list)
     for name, entry in sorted(own.items()):
         rows[entry.lower.__module__.rpartition(".")[2].replace("_", " "), entry.limits].append(name)
-    others = tf2onnx_ops.handlers().keys() - own.keys() - tf2onnx_ops.NEVER
+    others = tf2onnx_ops.handlers().keys() - own.keys()
     rows["through tf2onnx", ""] = sorted(others & tf2onnx_ops.TRUSTED)
     untested = "Not in the differential tests: only each conversion's own validation vouches for them."
     rows["through tf2onnx", untested] = sorted(others - tf2onnx_ops.TRUSTED)

@@ -103,7 +103,7 @@ class UffParser:
     def _fitting(self, bundle: Bundle) -> Bundle:
         """A bundle's inputs and outputs are settled, so they must be those that the script expects."""
         report = bundle.report
-        if report.status in ("failed", "mismatch") or bundle.model_hash() != report.onnx_sha256:
+        if report.failed or bundle.model_hash() != report.onnx_sha256:
             raise InputError(f"{bundle.path} does not hold a proven model.", "Convert the model again.")
         shapes = {spec.name: tuple(spec.shape) for spec in report.inputs}
         for name, (shape, _) in self._inputs.items():

@@ -71,6 +71,15 @@ class Report:
     """Of the INT8 model, by output."""
     candidates: list[dict[str, Any]] = field(default_factory=list)
 
+    @property
+    def failed(self) -> bool:
+        return self.status in ("failed", "mismatch")
+
+    @property
+    def chosen(self) -> dict[str, Any] | None:
+        """The candidate that is model.onnx, if the bundle has candidates."""
+        return next((candidate for candidate in self.candidates if candidate["chosen"]), None)
+
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self), indent=1)
 

@@ -12,7 +12,6 @@ SIDE_EFFECTS = frozenset(
     "CreateSummaryDbWriter SaveDataset SaveDatasetV2 DatasetToTFRecord ExperimentalDatasetToTFRecord CacheDataset "
     "CacheDatasetV2 SnapshotDataset SnapshotDatasetV2 DebugIdentity DebugIdentityV2 DebugIdentityV3 Abort".split()
 )
-SAVING = frozenset(["SaveV2", "MergeV2Checkpoints"])
 
 
 def has_side_effect(node: v1.NodeDef) -> bool:

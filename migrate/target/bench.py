@@ -58,7 +58,7 @@ def bench(
     if not 0 < seconds < math.inf:
         raise InputError(f"--seconds is {seconds}.", "Give a time above 0.")
     opened = Bundle.open(bundle)
-    if opened.report.status in ("failed", "mismatch"):
+    if opened.report.failed:
         raise InputError(f"{bundle} is the record of a failed run.", "Convert the model again.")
     shapes = _shapes(opened, Options(inputs=inputs).input_ranges())
     if not opened.engine_path.is_file():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import pickle
 import signal
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import NoReturn, ParamSpec, TypeVar
 
 from migrate.errors import ConversionError, MigrateError
+from migrate.supervisor import die_with_parent
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -54,12 +54,6 @@ def python_command(code: str) -> list[str]:
     """Runs the code in a Python that finds the same modules as this one."""
     search_path = [str(Path(__file__).resolve().parents[2]), *filter(None, sys.path)]
     return [sys.executable, "-c", f"import sys; sys.path[:] = {search_path!r}; {code}"]
-
-
-def die_with_parent() -> None:
-    if sys.platform == "linux":
-        parent_death_signal = 1
-        ctypes.CDLL(None).prctl(parent_death_signal, int(signal.SIGKILL))
 
 
 def _forked(request: bytes) -> subprocess.CompletedProcess[bytes]:

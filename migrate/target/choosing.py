@@ -50,7 +50,7 @@ def choose(bundle: Bundle, journal: Journal, runs: int) -> bool:
 def _promote(bundle: Bundle, chosen: dict[str, Any]) -> None:
     """The chosen form's file is model.onnx."""
     report = bundle.report
-    for old in [candidate for candidate in report.candidates if candidate["chosen"] and candidate is not chosen]:
+    if (old := report.chosen) is not None and old is not chosen:
         old.update(chosen=False, file=f"candidate-{old['name']}.onnx")
         bundle.onnx_path.replace(bundle.file(old["file"]))
     bundle.file(chosen["file"]).replace(bundle.onnx_path)

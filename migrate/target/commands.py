@@ -76,14 +76,11 @@ def _open(path: str | os.PathLike[str], runs: int, rtol: float | None, atol: flo
     check_numbers(runs, rtol, atol)
     bundle = Bundle.open(path)
     report = bundle.report
-    if report.status in ("failed", "mismatch"):
+    if report.failed:
         raise InputError(
             f"{path} is the record of a failed run.", "Mend the cause that its report gives, and convert again."
         )
-    changes = {key: value for key, value in (("rtol", rtol), ("atol", atol)) if value is not None}
-    report.criteria = dataclasses.replace(
-        report.criteria, tolerance=dataclasses.replace(report.criteria.tolerance, **changes)
-    )
+    report.criteria = dataclasses.replace(report.criteria, tolerance=report.criteria.tolerance.overridden(rtol, atol))
     return bundle
 
 
@@ -92,8 +89,8 @@ def _check_again(bundle: Bundle, journal: Journal) -> None:
     report = bundle.report
     journal.warn("model.onnx has changed since it was converted.")
     report.comparisons = []
-    if any(candidate["chosen"] for candidate in report.candidates):
-        report.precision = next(candidate["precision"] for candidate in report.candidates if candidate["chosen"])
+    if report.chosen is not None:
+        report.precision = report.chosen["precision"]
         report.notes = [note for note in report.notes if not note.startswith(choosing.CHOSEN)]
         report.candidates = []  # Choosing among them would overwrite the change.
     if isolated("starting", jobs.machine).gpu is not None:

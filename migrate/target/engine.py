@@ -26,7 +26,7 @@ class Engine:
 
     def __init__(self, bundle: str | os.PathLike[str]) -> None:
         opened = Bundle.open(bundle)
-        if opened.report.status in ("failed", "mismatch"):
+        if opened.report.failed:
             raise InputError(f"{opened.path} is the record of a failed run, and its engine is not to be trusted.")
         if not opened.engine_path.is_file():
             raise InputError(f"{opened.path} has no engine.", f"Build it:  trt-migrate build {opened.path}")

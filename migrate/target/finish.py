@@ -18,9 +18,7 @@ OTHER_FORMS = "If model.onnx matches, the fault is TensorRT's: try another versi
 def build_and_prove(bundle: Bundle, journal: Journal, shown_as: Path, *, runs: int, require_gpu: bool) -> None:
     report = bundle.report
     machine = _choose(bundle, journal, runs) if report.candidates else None
-    precision = next(
-        (candidate["precision"] for candidate in report.candidates if candidate["chosen"]), report.precision
-    )
+    precision = report.precision if report.chosen is None else report.chosen["precision"]
     tf32 = precision == "tf32"
     if machine is None:
         with journal.stage("build"):
@@ -53,10 +51,10 @@ def _choose(bundle: Bundle, journal: Journal, runs: int) -> jobs.Machine | None:
     """The machine, if the fastest candidate is now the bundle's engine."""
     report, machine = bundle.report, isolated("starting", jobs.machine)
     report.notes = [note for note in report.notes if not note.startswith(choosing.CHOSEN)]
-    if machine.gpu is None and (number := sum(not candidate.get("reserve") for candidate in report.candidates)) > 1:
-        name = next(candidate["name"] for candidate in report.candidates if candidate["chosen"])
+    number = sum(not candidate.get("reserve") for candidate in report.candidates)
+    if machine.gpu is None and number > 1 and report.chosen is not None:
         journal.note(
-            f"{choosing.CHOSEN} {name}, since nothing can be timed without a GPU. On the target, "
+            f"{choosing.CHOSEN} {report.chosen['name']}, since nothing can be timed without a GPU. On the target, "
             f"`trt-migrate build` measures the {number} forms, and keeps the fastest that passes."
         )
     return machine if machine.gpu is not None and choosing.choose(bundle, journal, runs) else None

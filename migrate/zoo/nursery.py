@@ -29,7 +29,8 @@ from typing import IO, Any, NoReturn
 
 import psutil
 
-from migrate.target.child import die_with_parent, python_command
+from migrate.supervisor import die_with_parent
+from migrate.target.child import python_command
 
 TICK = 0.1
 Tell = Callable[[str], None]

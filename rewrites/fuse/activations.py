@@ -30,11 +30,9 @@ def fuse_clip(node: Node) -> Outcome:
 @rewrite("Relu")
 def drop_idle_relu(node: Node) -> Outcome:
     """Before: Clip[0, 6] -> Relu, or Relu -> Relu.  After: the first alone."""
-    before = node.x.made_by("Clip", "Relu")
-    if before is None or before.op == "Relu":
-        return before and node.x
-    ends = [number(end) if end is not None else None for end in before.args[1:]]
-    return node.x if len(ends) == 2 and all(end is not None and end >= 0 for end in ends) else None
+    clip = node.x.made_by("Clip")
+    is_clipped = clip is not None and all((end := number(clip.arg(i))) is not None and end >= 0 for i in (1, 2))
+    return node.x if is_clipped or node.x.made_by("Relu") else None
 
 
 def _bound(node: Node | None) -> tuple[Value, float, float] | None:

@@ -12,10 +12,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from rewrites.core import kinds
 from rewrites.core.values import Node, Value
 from rewrites.driver import Outcome, Skipped, rewrite
-from rewrites.fuse.matching import number, scalar_affine
+from rewrites.fuse.matching import before_reshapes, number, scalar_affine
 
 Polynomial: TypeAlias = dict[str, np.ndarray]
 """Coefficients by their sorted factors, as in "rx"."""
@@ -71,9 +70,7 @@ def _normalised(found: Statistics) -> Value | Skipped:
 
 def _mean(value: Value) -> tuple[Value, list[int]] | None:
     """What the tensor is a mean of, and over which axes, if it is shaped to broadcast against that."""
-    inner = value
-    while (move := inner.made_by(*kinds.RESHAPES)) is not None:
-        inner = move.x
+    inner = before_reshapes(value)
     if (node := inner.made_by("ReduceMean")) is None or not (axes := node.axes):
         return None
     kept = tuple(1 if axis in axes else size for axis, size in enumerate(node.x.shape))

@@ -10,7 +10,7 @@ import numpy as np
 from rewrites.core import kinds
 from rewrites.core.values import Node, Value
 from rewrites.driver import Outcome, rewrite
-from rewrites.fuse.matching import has_own_weights, readers
+from rewrites.fuse.matching import before_reshapes, has_own_weights, readers
 
 DEEPEST = 8
 FEWEST_STEPS = 4
@@ -130,9 +130,7 @@ def _step_input(product: Node) -> tuple[Value, list[Value]] | None:
 
 def _sequence(x: Value) -> Value:
     """What the tensor is a piece of, or itself."""
-    inner = x
-    while (move := inner.made_by(*kinds.RESHAPES)) is not None:
-        inner = move.x
+    inner = before_reshapes(x)
     cut = inner.made_by("Gather", "Slice", "Split")
     if cut is None or cut.x.const is not None:
         return x

@@ -10,7 +10,7 @@ import numpy as np
 from rewrites.core.graph import Graph, replace, sorted_nodes
 from rewrites.core.values import Node, Value
 from rewrites.driver import whole_graph
-from rewrites.fuse.matching import scalar_affine
+from rewrites.fuse.matching import cut_of, scalar_affine
 
 FEWEST_STEPS = 4
 DEEPEST = 8
@@ -164,18 +164,5 @@ def _expand(value: Value, at: int, terms: list[tuple[Value, Block]], bias: np.nd
             terms.append((part, (w, row, at)))
             row += part.fixed(1)
         return True
-    start = _first_column(node, value)
-    return start is not None and _expand(node.x, at + start, terms, bias, depth - 1)
-
-
-def _first_column(node: Node, value: Value) -> int | None:
-    """Where a Split's or Slice's result starts in its operand, if it is a run of whole columns."""
-    if node.op not in ("Split", "Slice") or node.x.shape[0] != value.shape[0] or not isinstance(node.x.shape[1], int):
-        return None
-    if node.op == "Split":
-        earlier = node.outputs[: node.outputs.index(value)]
-        return sum(part.fixed(1) for part in earlier) if node.attrs.get("axis", 0) % 2 else None
-    if len(node.inputs) < 5 or any(x.const is None or x.const.size != 1 for x in node.inputs[1:]):
-        return None
-    start, _, axis, step = (x.ints()[0] for x in node.inputs[1:])
-    return range(node.x.fixed(1))[start:].start if axis % 2 and step == 1 else None
+    cut = cut_of(value)
+    return cut is not None and cut[1] == 1 and _expand(node.x, at + cut[2].start, terms, bias, depth - 1)

@@ -148,12 +148,10 @@ def test_a_convolution_is_respelled(tmp_path, build, shape, rewrite):
 
 
 def test_the_graph_before_the_rewrites_is_built_if_the_one_after_is_not(tmp_path, monkeypatch):
-    from migrate import candidates, pipeline  # noqa: F401 - it keeps the real function
+    def write_badly(proven, default, bundle, journal):
+        bundle.onnx_path.write_bytes(b"what TensorRT cannot parse")
 
-    def write_badly(bundle, graph, weights=None, file="model.onnx"):
-        bundle.file(file).write_bytes(b"what TensorRT cannot parse")
-
-    monkeypatch.setattr(candidates, "write_model", write_badly)
+    monkeypatch.setattr("migrate.pipeline.write_forms", write_badly)
     report, applied = report_of(tmp_path, batch_norm, build=True, may_roll_back=True)
     assert "fewer rewrites" in report["warnings"][0]
     assert "fold_into_producer" not in applied
