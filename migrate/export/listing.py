@@ -8,6 +8,7 @@ from pathlib import Path
 
 from migrate.export import tf2onnx_ops
 from migrate.export.registry import entries
+from migrate.export.tracer import CONTROL_FLOW
 
 HEADING = "## Supported ops\n"
 
@@ -17,7 +18,7 @@ def table() -> str:
     rows = defaultdict(list)
     for name, entry in sorted(own.items()):
         rows[entry.lower.__module__.rpartition(".")[2].replace("_", " "), entry.limits].append(name)
-    others = tf2onnx_ops.handlers().keys() - own.keys()
+    others = tf2onnx_ops.handlers().keys() - own.keys() - set(CONTROL_FLOW)
     rows["through tf2onnx", ""] = sorted(others & tf2onnx_ops.TRUSTED)
     untested = "Not in the differential tests: only each conversion's own validation vouches for them."
     rows["through tf2onnx", untested] = sorted(others - tf2onnx_ops.TRUSTED)
