@@ -75,12 +75,10 @@ def to_model(graph: Graph, weights: WeightFile | None = None, hidden: Collection
     model.graph.name = "model"
     for value in constants(graph):
         array, name = value.array(), value.name
-        if weights is not None and (original := weights.original(array)) is not None:
-            array, name = original, f"{name}/fp32"
-            model.graph.node.append(make_node("Cast", [name], [value.name], {"to": onnx.TensorProto.FLOAT16}))
-        elif array.dtype == np.uint8 and value in graph.results.values():  # TensorRT reads such constants as int32.
-            array, name = array.astype(np.float32), f"{name}/fp32"
-            model.graph.node.append(make_node("Cast", [name], [value.name], {"to": onnx.TensorProto.UINT8}))
+        if (stored := _stored_as(graph, value, weights)) is not None:
+            to = helper.np_dtype_to_tensor_dtype(array.dtype)
+            array, name = stored, f"{name}/fp{8 * stored.itemsize}"
+            model.graph.node.append(make_node("Cast", [name], [value.name], {"to": to}))
         tensor = model.graph.initializer.add(name=name, dims=array.shape)
         tensor.data_type = helper.np_dtype_to_tensor_dtype(array.dtype)
         if weights is not None and array.nbytes >= SMALLEST_EXTERNAL:
@@ -89,6 +87,23 @@ def to_model(graph: Graph, weights: WeightFile | None = None, hidden: Collection
             tensor.raw_data = array.tobytes()
     _write(graph, model.graph, _output_names(graph), hidden)
     return model
+
+
+def _stored_as(graph: Graph, value: Value, weights: WeightFile | None) -> np.ndarray | None:
+    """The array of another type that the constant is written as a Cast of."""
+    array = value.array()
+    if array.dtype == np.uint8 and value in graph.results.values():  # TensorRT reads such constants as int32.
+        return array.astype(np.float32)
+    if array.dtype == np.float32 and all(map(_multiplies_halves, value.outputs)):
+        with np.errstate(over="ignore"):
+            rounded = array.astype(np.float16)
+        return rounded if np.array_equal(rounded, array) else None
+    return None if weights is None else weights.original(array)
+
+
+def _multiplies_halves(node: Node) -> bool:
+    """TensorRT gives an fp32 product of two casts from fp16 to its fp16 matrix units."""
+    return node.op == "MatMul" and (cast := node.x.made_by("Cast")) is not None and cast.x.dtype == np.float16
 
 
 def _output_names(graph: Graph) -> dict[Value, str]:

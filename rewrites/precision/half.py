@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
+from numpy.typing import DTypeLike
 
 from rewrites.core import kinds
 from rewrites.core.graph import Graph
 from rewrites.core.retrace import Retracer
 from rewrites.core.values import Node, Value
+from rewrites.fuse.matching import Window
+from rewrites.precision import sums
 
 HEAVY = frozenset("Conv ConvTranspose Einsum Gemm LSTM MatMul".split())
 """The ops that fp16 speeds up. Any other op runs in fp16 only if an input of it already is."""
@@ -22,14 +26,17 @@ FOLLOWERS |= frozenset(
 )
 
 
-def to_half(graph: Graph, keep_fp32: Collection[str] = ()) -> Graph:
-    """`keep_fp32` names the first output of each node that stays as it is."""
-    return _Halver(graph, frozenset(keep_fp32)).run()
+def to_half(graph: Graph, keep_fp32: Collection[str] = (), precise: Collection[str] = ()) -> Graph:
+    """By their first outputs: `keep_fp32` names the nodes that stay as they are, `precise` those with careful sums."""
+    return _Halver(graph, frozenset(keep_fp32), frozenset(precise)).run()
 
 
-def simulate_half(graph: Graph, keep_fp32: Collection[str] = ()) -> Graph:
-    """What `to_half` computes if every op rounds its result. A CPU runs a true fp16 graph more exactly than that."""
-    return _Simulator(graph, frozenset(keep_fp32)).run()
+def simulate_half(graph: Graph, keep_fp32: Collection[str] = (), precise: Collection[str] = ()) -> Graph:
+    """What a GPU makes of `to_half`: every op rounds its result, and a long sum also rounds on the way.
+
+    A CPU runs a true fp16 graph more exactly than that.
+    """
+    return _Simulator(graph, frozenset(keep_fp32), frozenset(precise)).run()
 
 
 def half_nodes(graph: Graph, keep_fp32: Collection[str] = ()) -> list[Node]:
@@ -47,21 +54,31 @@ def _operands(node: Node) -> list[Value]:
     return [x for x in node.inputs[: 1 if node.op == "Resize" else None] if x.name and x.dtype == np.float32]
 
 
+def _cast(value: Value, dtype: DTypeLike) -> Value:
+    """A Clip comes after the cast. TensorRT-RTX 1.6 computes Conv -> Clip -> Cast wrongly."""
+    clip = value.made_by("Clip")
+    if clip is None or value.dtype == dtype:
+        return value.cast(dtype)
+    return value.builder.op("Clip", *(None if x is None else _cast(x, dtype) for x in clip.args))
+
+
 class _Halver(Retracer):
-    def __init__(self, source: Graph, keep_fp32: frozenset[str]) -> None:
+    def __init__(self, source: Graph, keep_fp32: frozenset[str], precise: frozenset[str]) -> None:
         super().__init__(source)
         self.chosen = set(half_nodes(source, keep_fp32))
+        self.precise = {node for node in self.chosen if node.y.name in precise and sums.can_be_precise(node)}
+        self.widened: dict[Value, Value] = {}
         self.lowered: dict[Value, Value] = {}
         """Constants are folded anew each time that they are cast, so weights that steps share are cast once, here."""
 
     def output(self, tensor: Any) -> Mapping[str, Value]:
-        return {tensor.name: self.get(tensor).cast(tensor.dtype)}
+        return {tensor.name: _cast(self.get(tensor), tensor.dtype)}
 
     def body(self, body: gs.Graph, inputs: Sequence[Any]) -> list[Any]:
         return [y.cast(tensor.dtype) for y, tensor in zip(super().body(body, inputs), body.outputs, strict=True)]
 
     def lower(self, value: Value) -> Value:
-        return value.cast(np.float16)
+        return _cast(value, np.float16)
 
     def node(self, node: Any, args: list[Any]) -> Sequence[Any]:
         lowered = _operands(node) if node in self.chosen else []
@@ -69,17 +86,31 @@ class _Halver(Retracer):
             if old in lowered:
                 args[index] = self.lowered[new] = self.lowered[new] if new in self.lowered else self.lower(new)
             elif new is not None and node.op != "Shape":
-                args[index] = new.cast(old.dtype)
-        return super().node(node, args)
+                args[index] = _cast(new, old.dtype)
+        return self.spell(node, args)
+
+    def spell(self, node: Node, args: list[Any]) -> Sequence[Any]:
+        if node not in self.precise:
+            return super().node(node, args)
+        x, w = args[:2]
+        if (conv := Window.of(node)) is not None:
+            return [sums.precise_convolution(replace(conv, x=x, w=w.array(), bias=conv.bias.astype(np.float16)))]
+        self.widened[w] = self.widened[w] if w in self.widened else w.cast(np.float32)
+        return [sums.precise_product(x, self.widened[w])]
 
 
 class _Simulator(_Halver):
     def lower(self, value: Value) -> Value:
         return value.cast(np.float16).cast(np.float32)
 
-    def node(self, node: Any, args: list[Any]) -> Sequence[Any]:
-        results = list(super().node(node, args))
+    def spell(self, node: Node, args: list[Any]) -> Sequence[Any]:
+        results = list(Retracer.node(self, node, args))
         if node in self.chosen:
-            results[0] = results[0] if node.op in kinds.MOVES else self.lower(results[0])
+            exact = results[0]
+            if sums.terms(node) > 1:  # The bias comes after the sum, and may cancel most of it.
+                has_bias = node.op.startswith("Conv") and node.arg(2) is not None
+                total = exact - args[2].along(1, exact.rank) if has_bias else exact
+                results[0] = exact + (self.lower(total) - total) * sums.error_growth(node, node in self.precise)
+            results[0] = exact if node.op in kinds.MOVES else self.lower(results[0])
             self.lowered.update((y, y) for y in results)
         return results

@@ -1,4 +1,4 @@
-"""Other spellings of a convolution, for which TensorRT-RTX has faster kernels. docs/performance.md has the figures.
+"""Other spellings of some layers, for which TensorRT-RTX has faster kernels. docs/performance.md has the figures.
 
 They run after the precision is settled, because the best spelling depends on it.
 """
@@ -8,16 +8,39 @@ from __future__ import annotations
 from rewrites import reshapes
 from rewrites.driver import Rewrite
 from rewrites.layout import choose_layout
-from rewrites.tuning import choices
+from rewrites.tuning import choices, layers, runs, stacks, statistics
 
-_TIDY = [reshapes.merge_transposes, choose_layout, reshapes.reshape_instead_of_transpose, reshapes.merge_reshapes]
+_MERGE = [reshapes.merge_transposes, reshapes.merge_reshapes, reshapes.merge_transposes]
+_TIDY = [
+    reshapes.merge_transposes,
+    choose_layout,
+    layers.activate_before_transposing,
+    reshapes.merge_transposes,
+    reshapes.reshape_instead_of_transpose,
+    reshapes.merge_reshapes,
+]
 TUNING: list[Rewrite] = [
+    stacks.run_layers_together,
     choices.convolve_into_subpixels,
     choices.convolve_in_blocks,
     choices.multiply_instead_of_convolving,
     *_TIDY,
+    # These are fast only as they are spelled, so no layout is chosen after them.
+    runs.convolve_runs_in_blocks,
+    choices.convolve_rows_apart,
+    choices.widen_window,
+    statistics.normalise_in_strips,
+    statistics.pool_before_mean,
+    statistics.sum_small_products,
+    *_MERGE,
 ]
-CHANNELS_FIRST: list[Rewrite] = [choices.convolve_into_subpixels]
+CHANNELS_FIRST: list[Rewrite] = [
+    stacks.run_layers_together,
+    choices.convolve_into_subpixels,
+    choices.convolve_rows_apart,
+    choices.widen_window,
+    statistics.pool_before_mean,
+]
 """The part that adds no transpose."""
 AS_PRODUCTS: list[Rewrite] = [choices.multiply_pixels, *_TIDY]
 """For a TensorRT whose matrix products can do what its convolutions cannot."""

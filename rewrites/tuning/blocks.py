@@ -4,65 +4,106 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
 from rewrites.core.values import Value
 from rewrites.fuse.matching import Window
 
+Block = tuple[int, int]
 Finish = Callable[[Value], Value]
 """An activation, applied while the pixels are still in their blocks."""
 
 
-def to_blocks(x: Value, block: Sequence[int]) -> Value:
-    """Channels-first [N, C, H, W] as [N, i*j*C, H/i, W/j]. The sizes must be fixed multiples of the block."""
-    (i, j), (channels, height, width) = block, (x.fixed(axis) for axis in (1, 2, 3))
+def to_blocks(x: Value, block: Block, width: int = 0) -> Value:
+    """Channels-first [N, C, H, W] as [N, i*j*C, H/i, W/j], with channels of zeros up to `width`.
+
+    The sizes must be fixed multiples of the block.
+    """
+    (i, j), (channels, rows, columns) = block, (x.fixed(axis) for axis in (1, 2, 3))
+    if i == j == 1 and width <= channels:
+        return x
+    cells = x.transpose([0, 2, 3, 1]).reshape([-1, rows // i, i, columns // j, j * channels])
+    cells = cells.transpose([0, 1, 3, 2, 4]) if i > 1 else cells
+    cells = cells.reshape([-1, rows // i, columns // j, i * j * channels])
+    return cells.pad_axis(3, 0, max(width - i * j * channels, 0)).transpose([0, 3, 1, 2])
+
+
+def from_blocks(x: Value, block: Block, channels: int) -> Value:
+    i, j = block
+    x = x.slice(1, 0, i * j * channels)
     if i == j == 1:
         return x
-    cells = x.transpose([0, 2, 3, 1]).reshape([-1, height // i, i, width // j, j * channels])
-    cells = cells.transpose([0, 1, 3, 2, 4]) if i > 1 else cells
-    return cells.reshape([-1, height // i, width // j, i * j * channels]).transpose([0, 3, 1, 2])
-
-
-def from_blocks(x: Value, block: Sequence[int]) -> Value:
-    i, j = block
-    if i == j:
-        return x.apply("DepthToSpace", blocksize=i) if i > 1 else x
-    channels, height, width = x.fixed(1) // (i * j), x.fixed(2), x.fixed(3)
-    cells = x.transpose([0, 2, 3, 1])
+    rows, columns, cells = x.fixed(2), x.fixed(3), x.transpose([0, 2, 3, 1])
     if i > 1:
-        cells = cells.reshape([-1, height, width, i, j * channels]).transpose([0, 1, 3, 2, 4])
-    return cells.reshape([-1, height * i, width * j, channels]).transpose([0, 3, 1, 2])
+        cells = cells.reshape([-1, rows, columns, i, j * channels]).transpose([0, 1, 3, 2, 4])
+    return cells.reshape([-1, rows * i, columns * j, channels]).transpose([0, 3, 1, 2])
 
 
-def blocked(conv: Window, y: Value, taken: Sequence[int], given: Sequence[int], finish: Finish) -> Value | None:
-    """The convolution that makes y, reading blocks of `taken` pixels and writing blocks of `given`."""
-    sizes = [(conv.x.shape[2 + a], y.shape[2 + a]) for a in (0, 1)]
-    kernel, strides, pads, places = [], [], [0] * 4, []
-    for a, (before, after) in enumerate(sizes):
-        if not (isinstance(before, int) and isinstance(after, int)) or after % given[a]:
-            return None
-        if before % taken[a] or conv.strides[a] * given[a] % taken[a]:
-            return None
-        pads[a] = math.ceil(conv.pads[a] / taken[a])
-        reach = np.add.outer(np.arange(given[a]) * conv.strides[a], np.arange(conv.kernel[a]) * conv.rates[a])
-        places.append(reach + pads[a] * taken[a] - conv.pads[a])
-        kernel.append(int(places[a].max()) // taken[a] + 1)
-        strides.append(conv.strides[a] * given[a] // taken[a])
-        pads[a + 2] = max((after // given[a] - 1) * strides[a] + kernel[a] - pads[a] - before // taken[a], 0)
-        if (before // taken[a] + pads[a] + pads[a + 2] - kernel[a]) // strides[a] + 1 != after // given[a]:
-            return None
-    outputs, inputs = conv.w.shape[:2]
-    w = np.zeros((*given, outputs, inputs, kernel[0] * taken[0], kernel[1] * taken[1]), conv.w.dtype)
-    for i, j in itertools.product(*map(range, given)):
-        w[i, j][:, :, places[0][i][:, None], places[1][j]] = conv.w
-    w = w.reshape(-1, inputs, kernel[0], taken[0], kernel[1], taken[1]).transpose(0, 3, 5, 1, 2, 4)
-    bias = np.tile(conv.bias, math.prod(given))
-    rates = [max(math.gcd(*(place // size).ravel().tolist()), 1) for place, size in zip(places, taken, strict=True)]
-    w = w.reshape(len(bias), -1, *kernel)[:, :, :: rates[0], :: rates[1]]
-    cells = Window(to_blocks(conv.x, taken), np.ascontiguousarray(w), bias, strides, rates, pads, 1)
-    return from_blocks(finish(cells.convolve()), given)
+@dataclass(frozen=True)
+class Blocked:
+    """A convolution that reads blocks of `taken` pixels and writes blocks of `given`."""
+
+    conv: Window
+    taken: Block
+    given: Block
+    places: list[np.ndarray]
+    """For each axis: the pixel of the new window that each pixel of `given` reads at each place of the old one."""
+    strides: list[int]
+    pads: list[int]
+
+    @classmethod
+    def of(cls, conv: Window, y: Value, taken: Block, given: Block) -> Blocked | None:
+        """For the convolution that makes y. None if the blocks do not fit its sizes or its strides."""
+        strides, pads, places = [], [0] * 4, []
+        for a in (0, 1):
+            before, after = conv.x.shape[2 + a], y.shape[2 + a]
+            if not (isinstance(before, int) and isinstance(after, int)) or after % given[a]:
+                return None
+            if before % taken[a] or conv.strides[a] * given[a] % taken[a]:
+                return None
+            pads[a] = math.ceil(conv.pads[a] / taken[a])
+            reach = np.add.outer(np.arange(given[a]) * conv.strides[a], np.arange(conv.kernel[a]) * conv.rates[a])
+            places.append(reach + pads[a] * taken[a] - conv.pads[a])
+            span = int(places[a].max()) // taken[a] + 1
+            strides.append(conv.strides[a] * given[a] // taken[a])
+            pads[a + 2] = max((after // given[a] - 1) * strides[a] + span - pads[a] - before // taken[a], 0)
+            if (before // taken[a] + pads[a] + pads[a + 2] - span) // strides[a] + 1 != after // given[a]:
+                return None
+        return cls(conv, taken, given, places, strides, pads)
+
+    @property
+    def cells(self) -> list[np.ndarray]:
+        return [place // size for place, size in zip(self.places, self.taken, strict=True)]
+
+    @property
+    def rates(self) -> list[int]:
+        return [max(math.gcd(*cell.ravel().tolist()), 1) for cell in self.cells]
+
+    @property
+    def taps(self) -> int:
+        return math.prod(int(cell.max()) // rate + 1 for cell, rate in zip(self.cells, self.rates, strict=True))
+
+    def convolve(self, x: Value, width: int = 0) -> Value:
+        """From blocks to blocks. Both may have spare channels: x as many as it has, and the result up to `width`."""
+        conv, taken, given, rates = self.conv, self.taken, self.given, self.rates
+        (outputs, inputs), spans = conv.w.shape[:2], [int(cell.max()) + 1 for cell in self.cells]
+        w = np.zeros((*given, outputs, inputs, spans[0] * taken[0], spans[1] * taken[1]), conv.w.dtype)
+        for i, j in itertools.product(*map(range, given)):
+            w[i, j][:, :, self.places[0][i][:, None], self.places[1][j]] = conv.w
+        w = w.reshape(-1, inputs, spans[0], taken[0], spans[1], taken[1]).transpose(0, 3, 5, 1, 2, 4)
+        w = w.reshape(len(w), -1, *spans)[:, :, :: rates[0], :: rates[1]]
+        spare = max(width - len(w), 0)
+        w = np.pad(w, [(0, spare), (0, x.fixed(1) - w.shape[1]), (0, 0), (0, 0)])
+        bias = np.pad(np.tile(conv.bias, math.prod(given)), (0, spare))
+        return Window(x, np.ascontiguousarray(w), bias, self.strides, rates, self.pads, 1).convolve()
+
+    def spell(self, finish: Finish) -> Value:
+        """From pixels to pixels."""
+        cells, (i, j) = finish(self.convolve(to_blocks(self.conv.x, self.taken))), self.given
+        return cells.apply("DepthToSpace", blocksize=i) if i == j > 1 else from_blocks(cells, (i, j), len(self.conv.w))
 
 
 def subpixel(conv: Window, y: Value, finish: Finish) -> Value | None:
@@ -83,7 +124,7 @@ def subpixel(conv: Window, y: Value, finish: Finish) -> Value | None:
     w = np.pad(conv.w, [(0, 0), (0, 0), (0, 1), (0, 1)])[:, :, taps[0][:, None, :, None], taps[1][None, :, None, :]]
     w = w.transpose(2, 3, 1, 0, 4, 5).reshape(stride * stride * outputs, inputs, *w.shape[4:])
     cells = Window(conv.x, w, np.tile(conv.bias, stride * stride), [1, 1], [1, 1], pads, 1).convolve()
-    result = from_blocks(finish(cells), [stride, stride])
+    result = finish(cells).apply("DepthToSpace", blocksize=stride)
     for axis, crop in enumerate(crops, 2):
         result = result.slice(axis, 0, -crop) if crop else result
     return result

@@ -3,97 +3,75 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
 from rewrites.core.values import Node, Value
 from rewrites.driver import Outcome, rewrite
-from rewrites.fuse.matching import Window, has_own_weights, readers
+from rewrites.fuse.matching import Window, readers
 from rewrites.tuning import blocks, costs, products
+from rewrites.tuning.blocks import Block, Blocked
+from rewrites.tuning.layers import ACTIVATIONS, MANY_PIXELS, activation, count_pixels, plain
 
-ACTIVATIONS = ("Clip", "HardSigmoid", "LeakyRelu", "Relu", "Sigmoid", "Tanh")
 FEW_CHANNELS, NARROW = 4, 32
 """TensorRT has a fast kernel for an image's few channels only up to NARROW outputs."""
-MANY_PIXELS, MOST_TAPS, LEAST_GAIN, OPEN_BATCH = 1 << 14, 25, 10.0, 4
-Block = tuple[int, int]
+MOST_TAPS, LEAST_GAIN = 25, 10.0
+FEW_RESULTS, LONG_SUM, WIDE = 1 << 19, 2048, 72
 BLOCKS: tuple[tuple[Block, Block], ...] = (
     *(((1, 1), given) for given in ((1, 2), (2, 2), (4, 4))),
     ((1, 2), (1, 2)),
 )
 """The pixels that are read as one, and those that are written as one."""
-
-
-def _plain(node: Node, op: str = "Conv") -> Window | None:
-    conv = Window.of(node, op)
-    fits = conv is not None and conv.groups == 1 and has_own_weights(node) and node.y.from_data
-    return conv if fits and node.y.dtype in (np.float32, np.float16) else None
-
-
-def _pixels(y: Value) -> int | None:
-    """Of a whole batch, if the height and width are fixed."""
-    batch, _, *sizes = y.shape
-    fixed = [size for size in sizes if isinstance(size, int)]
-    return math.prod(fixed) * (batch if isinstance(batch, int) else OPEN_BATCH) if fixed == sizes else None
-
-
-def _with_activation(node: Node, spell: Callable[[Callable[[Value], Value]], Value | None]) -> Outcome:
-    """The activation moves up to the new convolution, where TensorRT fuses it."""
-    after = readers(node.y)
-    last = after[0] if len(after) == 1 and after[0].op in ACTIVATIONS and after[0].x is node.y else node
-    y = spell(lambda cells: cells if last is node else cells.apply(last.op, *last.args[1:], **last.attrs))
-    return None if y is None else {last.y: y}
+STEM_BLOCKS: dict[tuple[int, ...], list[tuple[Block, Block]]] = {
+    (1, 1): [((1, 4), (1, 4))],
+    (2, 2): [((2, 4), (1, 2)), ((2, 2), (1, 1))],
+}
+"""The same for an image's few channels, by stride, best first."""
 
 
 @rewrite("ConvTranspose")
 def convolve_into_subpixels(node: Node) -> Outcome:
     """Before: ConvTranspose[stride s].  After: Conv[s * s times the channels] -> DepthToSpace[s]"""
-    conv = _plain(node, "ConvTranspose")
+    conv = plain(node, "ConvTranspose")
     if conv is None or len(conv.kernel) != 2 or max(conv.rates) > 1 or not conv.strides[0] == conv.strides[1] > 1:
         return None
-    if (_pixels(node.y) or 0) < MANY_PIXELS:
+    if (count_pixels(node.y) or 0) < MANY_PIXELS:
         return None
-    return _with_activation(node, partial(blocks.subpixel, conv, node.y))
+    last, finish = activation(node)
+    y = blocks.subpixel(conv, node.y, finish)
+    return None if y is None else {last.y: y}
 
 
 @rewrite("Conv", sweeps=1)
 def convolve_in_blocks(node: Node) -> Outcome:
-    """Before: Conv with few channels in or out.  After: Conv that has neighbouring pixels among its channels."""
-    conv, pixels = _plain(node), _pixels(node.y)
+    """Before: fp32 Conv with few channels in or out.  After: Conv that has neighbouring pixels among its channels."""
+    conv, pixels = plain(node), count_pixels(node.y)
     if conv is None or pixels is None or pixels < MANY_PIXELS or len(conv.kernel) != 2 or max(conv.kernel) == 1:
         return None
-    spellings = (partial(blocks.blocked, conv, node.y, *block) for block in _blocks(conv, pixels))
-    return next(filter(None, (_with_activation(node, spell) for spell in spellings)), None)
+    if conv.w.dtype != np.float32 or (blocked := _best_blocks(conv, node.y, pixels)) is None:
+        return None
+    last, finish = activation(node)
+    return {last.y: blocked.spell(finish)}
 
 
-def _blocks(conv: Window, pixels: int) -> list[tuple[Block, Block]]:
-    """Those that are worth it, best first."""
+def _best_blocks(conv: Window, y: Value, pixels: int) -> Blocked | None:
     (outputs, inputs), stride = conv.w.shape[:2], conv.strides
+
+    def fitting(pairs: Iterable[tuple[Block, Block]]) -> list[Blocked]:
+        return [blocked for pair in pairs if (blocked := Blocked.of(conv, y, *pair)) is not None]
+
+    def cost(blocked: Blocked) -> float:
+        each = math.prod(blocked.given)
+        return costs.convolution(pixels // each, blocked.taps, inputs * math.prod(blocked.taken), outputs * each)
+
     if inputs <= FEW_CHANNELS:
-        if outputs <= NARROW or _is_short_stem(conv):
-            return []
-        return [((2, 4), (1, 2)), ((2, 2), (1, 1))] if stride == [2, 2] else [((1, 4), (1, 4))] * (stride == [1, 1])
-    if stride != [1, 1]:
-        return []
-    if conv.w.dtype == np.float16:
-        return [((1, 1), (4, 4)), ((1, 1), (2, 2))] * (
-            outputs <= FEW_CHANNELS and inputs >= 16 and max(conv.rates) == 1
-        )
-
-    def cost(block: tuple[Block, Block]) -> float:
-        taken, given = block
-        places = (
-            np.add.outer(np.arange(g), np.arange(k) * r) // t
-            for t, g, k, r in zip(taken, given, conv.kernel, conv.rates, strict=True)
-        )
-        taps = math.prod(int(p.max()) // max(math.gcd(*p.ravel().tolist()), 1) + 1 for p in places)
-        taps += conv.kernel[0] * (taken[1] > 1 and conv.rates[1] % 2)  # Odd padding straddles a block.
-        each = math.prod(given)
-        return costs.convolution(pixels // each, taps, inputs * math.prod(taken), outputs * each)
-
-    limit = 0.9 * min(cost(((1, 1), (1, 1))), _product_cost(conv, pixels)) - LEAST_GAIN
-    return sorted((block for block in BLOCKS if cost(block) < limit), key=cost)
+        is_slow = outputs > NARROW and not _is_short_stem(conv)
+        return next(iter(fitting(STEM_BLOCKS.get(tuple(stride), ()))), None) if is_slow else None
+    best = min(fitting(BLOCKS), key=cost, default=None) if stride == [1, 1] else None
+    unblocked = costs.convolution(pixels, math.prod(conv.kernel), inputs, outputs)
+    return best if best and cost(best) < 0.9 * min(unblocked, _product_cost(conv, pixels)) - LEAST_GAIN else None
 
 
 def _is_short_stem(conv: Window) -> bool:
@@ -118,14 +96,14 @@ def _product_cost(conv: Window, pixels: int) -> float:
 @rewrite("Conv")
 def multiply_instead_of_convolving(node: Node) -> Outcome:
     """Before: x -> Conv.  After: x -> Transpose -> MatMul -> Transpose, with shifted slices for a wider window."""
-    if (conv := _plain(node)) is None:
+    if (conv := plain(node)) is None:
         return None
-    (outputs, inputs), taps, pixels = conv.w.shape[:2], math.prod(conv.kernel), _pixels(node.y)
-    if taps > 1 and _is_short_stem(conv):
-        is_faster = (pixels or 0) >= MANY_PIXELS
-    elif conv.w.dtype == np.float16:
+    (outputs, inputs), taps, pixels = conv.w.shape[:2], math.prod(conv.kernel), count_pixels(node.y)
+    if conv.w.dtype == np.float16:
         is_one_pixel = all(size == 1 for size in node.x.shape[2:])
         is_faster = taps == 1 and (is_one_pixel or bool(inputs > 8 and inputs % 8))
+    elif taps > 1 and _is_short_stem(conv):
+        is_faster = (pixels or 0) >= MANY_PIXELS
     elif taps == 1:
         is_faster = costs.convolution(pixels or MANY_PIXELS, 1, inputs, outputs) > LEAST_GAIN / 2
     else:
@@ -136,8 +114,32 @@ def multiply_instead_of_convolving(node: Node) -> Outcome:
     return products.multiply_first(conv) if _multiplies_first(conv) else products.gather_first(conv)
 
 
+@rewrite("Conv", sweeps=1)
+def convolve_rows_apart(node: Node) -> Outcome:
+    """Before: fp16 Conv with long sums and few results.  After: Conv for all rows of the window at once -> Add"""
+    conv, pixels = plain(node), count_pixels(node.y)
+    if conv is None or pixels is None or conv.w.dtype != np.float16 or conv.kernel[0] == 1 or conv.strides[0] > 1:
+        return None
+    is_idle = pixels * len(conv.w) <= FEW_RESULTS and conv.w[0].size >= LONG_SUM
+    return products.by_rows(conv) if is_idle else None
+
+
+@rewrite("Conv", sweeps=1)
+def widen_window(node: Node) -> Outcome:
+    """Before: fp16 Conv[1x1] from few channels to many.  After: Conv[1x2] whose second column is zero.
+
+    TensorRT-RTX's kernel loses about 4 microseconds if the whole sum fits into one of its steps.
+    """
+    conv = plain(node)
+    if conv is None or conv.w.dtype != np.float16 or conv.kernel != [1, 1] or not conv.is_pixelwise:
+        return None
+    if conv.w.shape[1] > costs.GROUP or len(conv.w) < WIDE or (count_pixels(node.y) or 0) < 256:
+        return None
+    return replace(conv, w=np.pad(conv.w, [(0, 0), (0, 0), (0, 0), (0, 1)]), pads=[0, 0, 0, 1]).convolve()
+
+
 @rewrite("Conv")
 def multiply_pixels(node: Node) -> Outcome:
     """Before: x -> Conv[1x1].  After: x -> Transpose -> MatMul -> Add -> Transpose"""
-    conv = _plain(node)
+    conv = plain(node)
     return products.gather_first(conv) if conv is not None and conv.is_pixelwise else None

@@ -1,10 +1,12 @@
-"""A convolution as a matrix product on channels-last pixels."""
+"""A convolution as a matrix product on channels-last pixels, or as shorter sums."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import operator
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -24,13 +26,13 @@ def _taps(conv: Window, x: Value) -> list[Value]:
     return taps
 
 
-def gather_first(conv: Window) -> Value:
+def gather_first(conv: Window, multiply: Callable[[Value, np.ndarray], Value] = operator.matmul) -> Value:
     """Each window is laid out as a row, and the rows are multiplied."""
     rows, w = conv.x.builder.concat(_taps(conv, conv.x.move_axis(1, -1)), -1), np.moveaxis(conv.w, (0, 1), (-1, -2))
     w = w.reshape(-1, len(conv.w))
     spare = -len(w) % 8 if len(w) > conv.w.shape[1] else 0  # Whole groups of eight reach the matrix units.
     w = np.pad(w, [(0, spare), (0, 0)]) if spare else np.ascontiguousarray(w)
-    return (rows.pad_axis(-1, 0, spare) @ w + conv.bias).move_axis(-1, 1)
+    return (multiply(rows.pad_axis(-1, 0, spare), w) + conv.bias).move_axis(-1, 1)
 
 
 def multiply_first(conv: Window) -> Value:
@@ -38,4 +40,18 @@ def multiply_first(conv: Window) -> Value:
     outputs, inputs = conv.w.shape[:2]
     products = conv.x.move_axis(1, -1) @ np.ascontiguousarray(np.moveaxis(conv.w, 0, -1)).reshape(inputs, -1)
     parts = [tap.slice(-1, i * outputs, (i + 1) * outputs) for i, tap in enumerate(_taps(conv, products))]
+    return (functools.reduce(operator.add, parts) + conv.bias).move_axis(-1, 1)
+
+
+def by_rows(conv: Window, convolve: Callable[[Window], Value] = Window.convolve) -> Value:
+    """Each row of the window is summed into channels of its own, and those are shifted and added."""
+    (outputs, inputs, rows), n = conv.w.shape[:3], len(conv.kernel)
+    w = np.moveaxis(conv.w, 2, 0).reshape(rows * outputs, inputs, 1, *conv.kernel[1:])
+    w = np.pad(w, [(0, -len(w) % 8), *[(0, 0)] * (n + 1)])
+    row = replace(conv, w=w, bias=np.zeros(len(w), w.dtype), strides=[1, *conv.strides[1:]], rates=[1, *conv.rates[1:]])
+    sums, rate = convolve(row).move_axis(1, -1), conv.rates[0]
+    parts = (
+        sums.slice(1, i * rate, (i + 1 - rows) * rate or END, conv.strides[0]).slice(-1, i * outputs, (i + 1) * outputs)
+        for i in range(rows)
+    )
     return (functools.reduce(operator.add, parts) + conv.bias).move_axis(-1, 1)

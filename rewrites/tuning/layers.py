@@ -1,0 +1,47 @@
+"""What the tuning steps ask about a layer."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from rewrites.core.values import Node, Value
+from rewrites.driver import Outcome, rewrite
+from rewrites.fuse.matching import Window, has_own_weights, readers
+from rewrites.tuning.blocks import Finish
+
+ACTIVATIONS = ("Clip", "HardSigmoid", "LeakyRelu", "Relu", "Sigmoid", "Tanh")
+MANY_PIXELS = 1 << 14
+OPEN_BATCH = 4
+"""What a size that varies is taken to be."""
+
+
+def plain(node: Node, op: str = "Conv") -> Window | None:
+    """A convolution without groups, whose weights may be rearranged."""
+    conv = Window.of(node, op)
+    fits = conv is not None and conv.groups == 1 and has_own_weights(node) and node.y.from_data
+    return conv if fits and node.y.dtype in (np.float32, np.float16) else None
+
+
+def count_pixels(y: Value) -> int | None:
+    """Of a whole batch, if the height and width are fixed."""
+    batch, _, *sizes = y.shape
+    fixed = [size for size in sizes if isinstance(size, int)]
+    return math.prod(fixed) * (batch if isinstance(batch, int) else OPEN_BATCH) if fixed == sizes else None
+
+
+def activation(node: Node) -> tuple[Node, Finish]:
+    """The activation that alone reads the node's result, or else the node, and a function that applies it elsewhere."""
+    after = readers(node.y)
+    last = after[0] if len(after) == 1 and after[0].op in ACTIVATIONS and after[0].x is node.y else node
+    return last, lambda x: x if last is node else x.apply(last.op, *last.args[1:], **last.attrs)
+
+
+@rewrite("Transpose")
+def activate_before_transposing(node: Node) -> Outcome:
+    """Before: Conv -> Transpose -> Relu.  After: Conv -> Relu -> Transpose, which is one kernel fewer."""
+    last, finish = activation(node)
+    if last is node or node.x.made_by("Conv") is None or not node.x.used_once:
+        return None
+    return {last.y: finish(node.x).transpose(node.attrs["perm"])}

@@ -1,0 +1,84 @@
+"""Stacked LSTMs as one, in which each layer runs a step behind the one below it.
+
+A step of a small LSTM costs two kernel launches and little else, so T steps of L layers become T + L - 1 steps.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from rewrites.core.values import Node, Value
+from rewrites.driver import Outcome, rewrite
+from rewrites.fuse.matching import readers
+from rewrites.tuning.layers import OPEN_BATCH
+
+MOST_WORK = {np.dtype(np.float16): 64 * 1024**2, np.dtype(np.float32): 32 * 512**2}
+"""The batch times the square of all layers' units. Beyond it, the zeros in the joint weights cost too much."""
+SMALL_BATCH = 32
+"""A smaller one takes no less time."""
+
+
+@rewrite("LSTM", sweeps=1)
+def run_layers_together(node: Node) -> Outcome:
+    """Before: x -> LSTM -> LSTM.  After: x -> Pad -> LSTM[all units] -> Slice"""
+    stack = _stack_from(node)
+    if len(stack) < 2:
+        return None
+    x, b, late = node.x, node.x.builder, len(stack) - 1
+    steps, batch, _ = x.sizes
+    # Until its turn, a layer has no bias, and so its state stays zero. The bias is the weight of one more input.
+    turns = [b.full([steps + (late - k), batch, 1], 1, x.dtype).pad_axis(0, k, 0) for k in range(1, late + 1)]
+    spare = -(x.fixed(2) + late) % 8
+    joined = b.concat([x.pad_axis(0, 0, late), b.concat(turns, 2).pad_axis(2, 0, spare)], 2)
+    w, r, bias = _joint_weights(stack, x.fixed(2) + late + spare)
+    units, top = r.shape[2], stack[-1]
+    results = b.ops("LSTM", [joined, *map(x.like, (w, r, bias))], {"hidden_size": units}, 3)
+    results[0] = results[0].slice(0, late)
+    return {old: new.slice(-1, units - _units(top)) for old, new in zip(top.outputs, results, strict=False) if old.name}
+
+
+def _units(node: Node) -> int:
+    return node.inputs[2].fixed(2)
+
+
+def _is_plain(node: Node) -> bool:
+    """Forward, from a zero state, with the usual gates and constant weights."""
+    attrs = {key: value for key, value in node.attrs.items() if key != "hidden_size"}
+    if node.op != "LSTM" or attrs not in ({}, {"direction": "forward"}) or node.y.dtype not in MOST_WORK:
+        return False
+    return all(c is None or c.const is not None for c in node.args[1:4]) and all(c is None for c in node.args[4:])
+
+
+def _only_reader(value: Value) -> Node | None:
+    return found[0] if len(found := readers(value)) == 1 and found[0].x is value else None
+
+
+def _stack_from(node: Node) -> list[Node]:
+    if not _is_plain(node) or not isinstance(node.x.shape[2], int):
+        return []
+    stack, batch = [node], node.x.shape[1]
+    rows = max(batch if isinstance(batch, int) else OPEN_BATCH, SMALL_BATCH)
+    while not any(state.outputs for state in node.outputs[1:]):
+        squeeze = _only_reader(node.y)
+        above = _only_reader(squeeze.y) if squeeze and squeeze.op == "Squeeze" and squeeze.axes == [1] else None
+        if above is None or not _is_plain(above):
+            break
+        if rows * sum(map(_units, [*stack, above])) ** 2 > MOST_WORK[node.y.dtype]:
+            break
+        stack.append(node := above)
+    return stack
+
+
+def _joint_weights(stack: list[Node], inputs: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """ONNX's W, R and B."""
+    edges, features = np.cumsum([0, *map(_units, stack)]), stack[0].x.fixed(2)
+    w, r, bias = (np.zeros((4, edges[-1], size), stack[0].y.dtype) for size in (inputs, edges[-1], 1))
+    for k, layer in enumerate(stack):
+        own, units, given = slice(edges[k], edges[k + 1]), _units(layer), layer.arg(3)
+        total = 0 if given is None else given.array().reshape(2, 4, units).sum(0)
+        from_below, r[:, own, own] = (c.array().reshape(4, units, -1) for c in layer.inputs[1:3])
+        if k == 0:
+            w[:, own, :features], bias[:, own, 0] = from_below, total
+        else:
+            r[:, own, edges[k - 1] : edges[k]], w[:, own, features + k - 1] = from_below, total
+    return w.reshape(1, -1, inputs), r.reshape(1, -1, edges[-1]), np.pad(bias.ravel(), (0, bias.size))[None]
