@@ -23,7 +23,7 @@ from migrate.targets.fitting import fit
 from migrate.targets.releases import Target
 from rewrites import driver, tuning
 from rewrites.core.graph import Graph
-from rewrites.core.serialise import LARGEST_INLINE, WeightFile, to_model, weight_bytes
+from rewrites.core.serialise import LARGEST_INLINE, WeightFile, save, weight_bytes
 from rewrites.fuse.convolutions import merge_siblings
 
 INT8_FROM = 0.03
@@ -83,7 +83,7 @@ def _weight_file(bundle: Bundle, graph: Graph) -> WeightFile | None:
 
 def _write(bundle: Bundle, graph: Graph, weights: WeightFile | None, file: str) -> None:
     hidden = {value.name for value in graph.outputs} - {spec.name for spec in bundle.report.outputs}
-    bundle.file(file).write_bytes(to_model(graph, weights, hidden).SerializeToString())
+    save(graph, bundle.file(file), weights, hidden)
 
 
 def _forms(proven: Proven, default: Graph, bundle: Bundle) -> Iterator[Form]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,7 @@ from migrate.errors import ConversionError, first_line
 from migrate.sources import runnable, safety
 from migrate.sources.cut import TABLE_FILLERS
 from migrate.sources.model import RejectedError, jittered
-from migrate.sources.tensorflow import session, tf, v1
+from migrate.sources.tensorflow import float_content, session, tf, v1
 
 if TYPE_CHECKING:
     from migrate.sources.tf_model import TfModel
@@ -122,13 +121,11 @@ def _with_large_weights_fed(graph_def: v1.GraphDef) -> tuple[v1.GraphDef, Tensor
     light, large = v1.GraphDef(versions=graph_def.versions, library=graph_def.library), {}
     for node in graph_def.node:
         tensor = node.attr["value"].tensor if node.op == "Const" and not node.input and "value" in node.attr else None
-        shape = [] if tensor is None else [dim.size for dim in tensor.tensor_shape.dim]
-        is_large = tensor is not None and tensor.dtype == tf.float32 and math.prod(shape) > LARGEST_JITTERED
-        if tensor is not None and is_large and len(content := tensor.tensor_content) == 4 * math.prod(shape):
+        if tensor is not None and (array := float_content(tensor)) is not None and array.size > LARGEST_JITTERED:
             fed = light.node.add(name=node.name, op="Placeholder")
             fed.attr["dtype"].type = tensor.dtype
             fed.attr["shape"].shape.CopyFrom(tensor.tensor_shape)
-            large[f"{node.name}:0"] = np.frombuffer(content, np.float32).reshape(shape)
+            large[f"{node.name}:0"] = array
         else:
             light.node.append(node)
     return light, large

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
+from typing import Any
+
+import numpy as np
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
@@ -11,11 +15,18 @@ import tensorflow as tf
 from tensorflow.python.eager.context import eager_mode
 from tensorflow.python.framework import op_def_registry
 
-__all__ = ["eager_mode", "op_def_registry", "session", "tf", "v1"]
+__all__ = ["eager_mode", "float_content", "op_def_registry", "session", "tf", "v1"]
 
 v1 = tf.compat.v1
 if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "3":
     tf.get_logger().setLevel(logging.ERROR)
+
+
+def float_content(tensor: Any) -> np.ndarray | None:
+    """A packed float32 TensorProto as a read-only array, with one copy fewer than `tf.make_ndarray` takes."""
+    shape = [dim.size for dim in tensor.tensor_shape.dim]
+    content = tensor.tensor_content if tensor.dtype == tf.float32 else b""
+    return np.frombuffer(content, np.float32).reshape(shape) if 0 < len(content) == 4 * math.prod(shape) else None
 
 
 def session(graph: tf.Graph) -> tf.compat.v1.Session:

@@ -44,19 +44,22 @@ class WeightFile:
         return None if found is None else found.reshape(array.shape)
 
     def store(self, tensor: onnx.TensorProto, array: np.ndarray) -> None:
-        data = np.ascontiguousarray(array).view(np.uint8).reshape(-1).data
         if (digest := _digest(array)) not in self._offsets:
             with self.path.open("ab") as file:
                 file.write(bytes(-file.tell() % 64))
                 self._offsets[digest] = file.tell()
-                file.write(data)
+                file.write(_bytes(array))
         tensor.data_location = onnx.TensorProto.EXTERNAL
         for key, value in (("location", self.path.name), ("offset", self._offsets[digest]), ("length", array.nbytes)):
             tensor.external_data.add(key=key, value=str(value))
 
 
 def _digest(array: np.ndarray) -> bytes:
-    return hashlib.sha256(np.ascontiguousarray(array).view(np.uint8).reshape(-1).data).digest()
+    return hashlib.sha256(_bytes(array)).digest()
+
+
+def _bytes(array: np.ndarray) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def constants(graph: Graph) -> list[Value]:
@@ -69,6 +72,40 @@ def weight_bytes(graph: Graph) -> int:
 
 def to_model(graph: Graph, weights: WeightFile | None = None, hidden: Collection[str] = ()) -> onnx.ModelProto:
     """`hidden` outputs are computed under their names, but are not outputs of the model."""
+    model, inline = _without_inline_weights(graph, weights, hidden)
+    for tensor, array in inline:
+        model.graph.initializer.append(tensor)
+        model.graph.initializer[-1].raw_data = array.tobytes()
+    return model
+
+
+def save(graph: Graph, path: Path, weights: WeightFile | None = None, hidden: Collection[str] = ()) -> None:
+    """`to_model` as a file. The weights go straight into it, where protobuf would copy them five times."""
+    model, inline = _without_inline_weights(graph, weights, hidden)
+    parts: list[bytes | memoryview] = [model.graph.SerializeToString()]
+    for tensor, array in inline:
+        head = tensor.SerializeToString() + _field_start(tensor.RAW_DATA_FIELD_NUMBER, array.nbytes)
+        parts += [_field_start(model.graph.INITIALIZER_FIELD_NUMBER, len(head) + array.nbytes), head, _bytes(array)]
+    model.ClearField("graph")
+    with path.open("wb") as file:
+        file.write(model.SerializeToString() + _field_start(model.GRAPH_FIELD_NUMBER, sum(map(len, parts))))
+        file.writelines(parts)
+
+
+def _field_start(number: int, length: int) -> bytes:
+    """In protobuf's wire format: the tag of a field below 16 that has a length, and that length."""
+    start = bytearray([number << 3 | 2])
+    while length > 0x7F:
+        start.append(length & 0x7F | 0x80)
+        length >>= 7
+    return bytes([*start, length])
+
+
+def _without_inline_weights(
+    graph: Graph, weights: WeightFile | None, hidden: Collection[str]
+) -> tuple[onnx.ModelProto, list[tuple[onnx.TensorProto, np.ndarray]]]:
+    """With the initializers that are still to be added, and their values."""
+    inline = []
     opset = helper.make_opsetid("", graph.opset)
     model = onnx.ModelProto(producer_name="trt-migrate", opset_import=[opset])
     model.ir_version = helper.find_min_ir_version_for([opset])
@@ -79,14 +116,14 @@ def to_model(graph: Graph, weights: WeightFile | None = None, hidden: Collection
             to = helper.np_dtype_to_tensor_dtype(array.dtype)
             array, name = stored, f"{name}/fp{8 * stored.itemsize}"
             model.graph.node.append(make_node("Cast", [name], [value.name], {"to": to}))
-        tensor = model.graph.initializer.add(name=name, dims=array.shape)
-        tensor.data_type = helper.np_dtype_to_tensor_dtype(array.dtype)
+        tensor = onnx.TensorProto(name=name, dims=array.shape, data_type=helper.np_dtype_to_tensor_dtype(array.dtype))
         if weights is not None and array.nbytes >= SMALLEST_EXTERNAL:
             weights.store(tensor, array)
+            model.graph.initializer.append(tensor)
         else:
-            tensor.raw_data = array.tobytes()
+            inline.append((tensor, array))
     _write(graph, model.graph, _output_names(graph), hidden)
-    return model
+    return model, inline
 
 
 def _stored_as(graph: Graph, value: Value, weights: WeightFile | None) -> np.ndarray | None:

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
-from numpy.typing import DTypeLike
 
 from rewrites.core import kinds
 from rewrites.core.graph import Graph
 from rewrites.core.retrace import Retracer
 from rewrites.core.values import Node, Value
+from rewrites.driver import Record
 from rewrites.fuse.matching import Window
+from rewrites.limits import clip_after_casting
 from rewrites.precision import sums
 
 HEAVY = frozenset("Conv ConvTranspose Einsum Gemm LSTM MatMul".split())
@@ -28,7 +29,8 @@ FOLLOWERS |= frozenset(
 
 def to_half(graph: Graph, keep_fp32: Collection[str] = (), precise: Collection[str] = ()) -> Graph:
     """By their first outputs: `keep_fp32` names the nodes that stay as they are, `precise` those with careful sums."""
-    return _Halver(graph, frozenset(keep_fp32), frozenset(precise)).run()
+    halved = _Halver(graph, frozenset(keep_fp32), frozenset(precise)).run()
+    return clip_after_casting.run(halved, Record(clip_after_casting.name))
 
 
 def simulate_half(graph: Graph, keep_fp32: Collection[str] = (), precise: Collection[str] = ()) -> Graph:
@@ -54,14 +56,6 @@ def _operands(node: Node) -> list[Value]:
     return [x for x in node.inputs[: 1 if node.op == "Resize" else None] if x.name and x.dtype == np.float32]
 
 
-def _cast(value: Value, dtype: DTypeLike) -> Value:
-    """A Clip comes after the cast. TensorRT-RTX 1.6 computes Conv -> Clip -> Cast wrongly."""
-    clip = value.made_by("Clip")
-    if clip is None or value.dtype == dtype:
-        return value.cast(dtype)
-    return value.builder.op("Clip", *(None if x is None else _cast(x, dtype) for x in clip.args))
-
-
 class _Halver(Retracer):
     def __init__(self, source: Graph, keep_fp32: frozenset[str], precise: frozenset[str]) -> None:
         super().__init__(source)
@@ -72,13 +66,13 @@ class _Halver(Retracer):
         """Constants are folded anew each time that they are cast, so weights that steps share are cast once, here."""
 
     def output(self, tensor: Any) -> Mapping[str, Value]:
-        return {tensor.name: _cast(self.get(tensor), tensor.dtype)}
+        return {tensor.name: self.get(tensor).cast(tensor.dtype)}
 
     def body(self, body: gs.Graph, inputs: Sequence[Any]) -> list[Any]:
         return [y.cast(tensor.dtype) for y, tensor in zip(super().body(body, inputs), body.outputs, strict=True)]
 
     def lower(self, value: Value) -> Value:
-        return _cast(value, np.float16)
+        return value.cast(np.float16)
 
     def node(self, node: Any, args: list[Any]) -> Sequence[Any]:
         lowered = _operands(node) if node in self.chosen else []
@@ -86,7 +80,7 @@ class _Halver(Retracer):
             if old in lowered:
                 args[index] = self.lowered[new] = self.lowered[new] if new in self.lowered else self.lower(new)
             elif new is not None and node.op != "Shape":
-                args[index] = _cast(new, old.dtype)
+                args[index] = new.cast(old.dtype)
         return self.spell(node, args)
 
     def spell(self, node: Node, args: list[Any]) -> Sequence[Any]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 from rewrites import reshapes
 from rewrites.driver import Rewrite
 from rewrites.layout import choose_layout
+from rewrites.limits import clip_after_casting
 from rewrites.tuning import choices, layers, runs, stacks, statistics
 
 _MERGE = [reshapes.merge_transposes, reshapes.merge_reshapes, reshapes.merge_transposes]
@@ -18,6 +19,7 @@ _TIDY = [
     reshapes.merge_transposes,
     reshapes.reshape_instead_of_transpose,
     reshapes.merge_reshapes,
+    clip_after_casting,
 ]
 TUNING: list[Rewrite] = [
     stacks.run_layers_together,
@@ -37,7 +39,6 @@ TUNING: list[Rewrite] = [
 CHANNELS_FIRST: list[Rewrite] = [
     stacks.run_layers_together,
     choices.convolve_into_subpixels,
-    choices.convolve_rows_apart,
     choices.widen_window,
     statistics.pool_before_mean,
 ]

@@ -8,7 +8,9 @@ import pytest
 
 import migrate
 from migrate.target import caches
+from rewrites.core.serialise import save, to_model
 from tests.helpers import graph_def, weights
+from tests.speed.layers import drawn, graph_of
 from tests.spine.graphs import noise, run_onnx
 
 
@@ -106,3 +108,10 @@ def test_a_damaged_cache_is_done_without(tmp_path, monkeypatch):
     (file,) = tmp_path.iterdir()
     file.write_bytes(file.read_bytes()[:-1])
     assert caches.load("key") == b""
+
+
+@pytest.mark.parametrize("columns", [1, 32, 5000])
+def test_a_saved_model_is_the_one_that_protobuf_would_write(tmp_path, columns):
+    graph = graph_of(lambda x: (x @ drawn(columns, 128).T + 2).reshape([-1]), ("n", 128))
+    save(graph, tmp_path / "model.onnx")
+    assert onnx.load(tmp_path / "model.onnx") == to_model(graph)

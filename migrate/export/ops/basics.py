@@ -9,14 +9,16 @@ import numpy as np
 
 from migrate.export.registry import Op, lowers
 from migrate.export.traced import Complex, from_array
-from migrate.sources.tensorflow import tf
+from migrate.sources.tensorflow import float_content, tf
 from rewrites.core.errors import ShapeError
 from rewrites.core.values import Value, count
 
 
 @lowers("Const")
 def constant(op: Op) -> Any:
-    return from_array(op.b, tf.make_ndarray(op["value"]))
+    tensor = op["value"]
+    array = float_content(tensor)
+    return from_array(op.b, tf.make_ndarray(tensor) if array is None else array)
 
 
 @lowers(
