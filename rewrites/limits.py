@@ -108,15 +108,6 @@ def drop_idle_strides(node: Node) -> Outcome:
     return node.x.apply(node.op, *node.args[1:], **{**node.attrs, "strides": strides})
 
 
-@rewrite("Cast")
-def clip_after_casting(node: Node) -> Outcome:
-    """Before: Clip -> Cast to a float.  After: Cast -> Clip. After a Conv, TensorRT-RTX 1.6 gets the first wrong."""
-    clip = node.x.made_by("Clip")
-    if clip is None or not (node.x.is_float and node.y.is_float):
-        return None
-    return node.x.builder.op("Clip", *(None if x is None else x.cast(node.y.dtype) for x in clip.args))
-
-
 LIMITS = [
     search_vectors_as_rows,
     split_large_top_k,
@@ -125,6 +116,5 @@ LIMITS = [
     carry_booleans_as_integers,
     mend_softmax,
     drop_idle_strides,
-    clip_after_casting,
     join_pieces,
 ]

@@ -7,7 +7,6 @@ from rewrites.chains import break_gather_chains
 from rewrites.driver import Rewrite
 from rewrites.fuse import activations, affine, convolutions, dilation, norms, padding, products, recurrent
 from rewrites.layout import choose_layout
-from rewrites.limits import clip_after_casting
 from rewrites.pieces import join_pieces
 from rewrites.shapes import flatten_shape_tensors
 
@@ -40,5 +39,4 @@ DEFAULT: list[Rewrite] = [
     reshapes.merge_reshapes,
     flatten_shape_tensors,
     break_gather_chains,
-    clip_after_casting,
 ]

@@ -11,6 +11,7 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx import helper
 
+from rewrites.core import clips
 from rewrites.core.graph import Graph
 from rewrites.core.infer import make_node
 from rewrites.core.values import Node, Value
@@ -70,9 +71,14 @@ def weight_bytes(graph: Graph) -> int:
     return sum(value.array().nbytes for value in constants(graph))
 
 
-def to_model(graph: Graph, weights: WeightFile | None = None, hidden: Collection[str] = ()) -> onnx.ModelProto:
-    """`hidden` outputs are computed under their names, but are not outputs of the model."""
-    model, inline = _without_inline_weights(graph, weights, hidden)
+def to_model(
+    graph: Graph, weights: WeightFile | None = None, hidden: Collection[str] = (), *, keep_clips: bool = False
+) -> onnx.ModelProto:
+    """`hidden` outputs are computed under their names, but are not outputs of the model.
+
+    With `keep_clips` it is not safe to build: see `clips`.
+    """
+    model, inline = _without_inline_weights(graph, weights, hidden, keep_clips)
     for tensor, array in inline:
         model.graph.initializer.append(tensor)
         model.graph.initializer[-1].raw_data = array.tobytes()
@@ -102,7 +108,7 @@ def _field_start(number: int, length: int) -> bytes:
 
 
 def _without_inline_weights(
-    graph: Graph, weights: WeightFile | None, hidden: Collection[str]
+    graph: Graph, weights: WeightFile | None, hidden: Collection[str], keep_clips: bool = False
 ) -> tuple[onnx.ModelProto, list[tuple[onnx.TensorProto, np.ndarray]]]:
     """With the initializers that are still to be added, and their values."""
     inline = []
@@ -122,7 +128,7 @@ def _without_inline_weights(
             model.graph.initializer.append(tensor)
         else:
             inline.append((tensor, array))
-    _write(graph, model.graph, _output_names(graph), hidden)
+    _write(graph, model.graph, _output_names(graph), hidden, () if keep_clips else clips.endangered(graph.walk()))
     return model, inline
 
 
@@ -158,7 +164,9 @@ def _only_counts(loop: Node) -> bool:
     return loop.arg(0) is not None and start is not None and bool(start) and body.outputs[0].node.x is body.inputs[1]
 
 
-def _write(graph: gs.Graph, proto: onnx.GraphProto, names: dict[Value, str], hidden: Collection[str]) -> None:
+def _write(
+    graph: gs.Graph, proto: onnx.GraphProto, names: dict[Value, str], hidden: Collection[str], split: Collection[Node]
+) -> None:
     def name(value: Value) -> str:
         return names.get(value, value.name)
 
@@ -168,13 +176,13 @@ def _write(graph: gs.Graph, proto: onnx.GraphProto, names: dict[Value, str], hid
         attrs, inputs = dict(node.attrs), list(map(name, node.inputs))
         if node.op == "Loop":
             attrs["body"] = onnx.GraphProto(name=node.attrs["body"].name)
-            _write(node.attrs["body"], attrs["body"], names, ())
+            _write(node.attrs["body"], attrs["body"], names, (), split)
             if _only_counts(node):
                 ending = next(inner for inner in attrs["body"].node if attrs["body"].output[0].name in inner.output)
                 ending.input[0], inputs[1] = inputs[1], ""
         written = make_node(node.op, inputs, list(map(name, node.outputs)), attrs)
         written.name, written.domain = node.name, node.domain or ""
-        proto.node.append(written)
+        proto.node.extend(clips.as_relu_and_min(written) if node in split else [written])
     for values, listed in ((graph.inputs, proto.input), (graph.outputs, proto.output)):
         for value in values:
             if value.name not in hidden:

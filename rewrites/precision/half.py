@@ -13,9 +13,7 @@ from rewrites.core import kinds
 from rewrites.core.graph import Graph
 from rewrites.core.retrace import Retracer
 from rewrites.core.values import Node, Value
-from rewrites.driver import Record
 from rewrites.fuse.matching import Window
-from rewrites.limits import clip_after_casting
 from rewrites.precision import sums
 
 HEAVY = frozenset("Conv ConvTranspose Einsum Gemm LSTM MatMul".split())
@@ -29,8 +27,7 @@ FOLLOWERS |= frozenset(
 
 def to_half(graph: Graph, keep_fp32: Collection[str] = (), precise: Collection[str] = ()) -> Graph:
     """By their first outputs: `keep_fp32` names the nodes that stay as they are, `precise` those with careful sums."""
-    halved = _Halver(graph, frozenset(keep_fp32), frozenset(precise)).run()
-    return clip_after_casting.run(halved, Record(clip_after_casting.name))
+    return _Halver(graph, frozenset(keep_fp32), frozenset(precise)).run()
 
 
 def simulate_half(graph: Graph, keep_fp32: Collection[str] = (), precise: Collection[str] = ()) -> Graph:

@@ -8,7 +8,6 @@ from __future__ import annotations
 from rewrites import reshapes
 from rewrites.driver import Rewrite
 from rewrites.layout import choose_layout
-from rewrites.limits import clip_after_casting
 from rewrites.tuning import choices, layers, runs, stacks, statistics
 
 _MERGE = [reshapes.merge_transposes, reshapes.merge_reshapes, reshapes.merge_transposes]
@@ -19,7 +18,6 @@ _TIDY = [
     reshapes.merge_transposes,
     reshapes.reshape_instead_of_transpose,
     reshapes.merge_reshapes,
-    clip_after_casting,
 ]
 TUNING: list[Rewrite] = [
     stacks.run_layers_together,

@@ -14,7 +14,7 @@ from migrate.target.build import build_engine
 from migrate.target.runner import Runner
 from rewrites.core.serialise import to_model
 from rewrites.precision.half import half_nodes, simulate_half, to_half
-from tests.speed.layers import NETWORKS, conv, drawn, graph_of, run, tuned
+from tests.speed.layers import CLIPPED, NETWORKS, conv, drawn, graph_of, run, tuned
 
 pytestmark = pytest.mark.gpu
 
@@ -44,13 +44,9 @@ def test_the_simulated_error_of_a_long_sum_is_the_gpus(tmp_path, is_precise):
     assert np.std(on_gpu(to_half(graph, precise=precise), x, tmp_path) - want) == pytest.approx(expected, rel=0.3)
 
 
-@pytest.mark.parametrize("island", [0, 1])
-def test_a_clip_at_the_edge_of_an_island(tmp_path, island):
-    def network(x):
-        x = conv(conv(x, 72, 1), 72, groups=72)
-        return conv(x.apply("Clip", x.like(0), x.like(1)), 16, 1)
-
-    graph, x = graph_of(network, (1, 16, 32, 32)), drawn(1, 16, 32, 32)
-    names, want = [node.y.name for node in half_nodes(graph)], run(graph, x)
-    got = on_gpu(to_half(graph, names[3:] if island else names[:3]), x, tmp_path)
+@pytest.mark.parametrize("is_half", [False, True])
+@pytest.mark.parametrize("name", CLIPPED)
+def test_a_relu6_keeps_its_upper_bound(tmp_path, name, is_half):
+    graph, x = graph_of(CLIPPED[name], (1, 64, 24, 24)), 5 * drawn(1, 64, 24, 24)
+    got, want = on_gpu(to_half(graph) if is_half else graph, x, tmp_path), run(graph, x)
     np.testing.assert_allclose(got, want, atol=1e-2 * np.abs(want).max())

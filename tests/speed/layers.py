@@ -86,3 +86,29 @@ NETWORKS = {
     "stacked LSTMs": (three_lstms, (9, 4, 5), "run_layers_together"),
 }
 """The network, its input's shape, and a step that must apply in fp16."""
+
+
+def relu6(x):
+    return x.apply("Clip", x.like(0), x.like(6))
+
+
+def deconv(x):
+    return x.apply("ConvTranspose", x.like(drawn(64, 64, 3, 3) / 24))
+
+
+def residual(x):
+    for _ in range(2):
+        x = x + relu6(conv(x, 64, 1))
+    return conv(x, 8, 1)
+
+
+CLIPPED = {
+    "scaled": lambda x: conv(relu6(conv(x, 64)) * drawn(64, 1, 1), 8, 1),
+    "shifted": lambda x: conv(relu6(conv(x, 64, groups=64)) + drawn(64, 1, 1), 8, 1),
+    "cast": lambda x: conv(relu6(conv(x, 64, 1)).cast(np.float16), 8, 1).cast(np.float32),
+    "second activation": lambda x: conv(relu6(conv(x, 64, 1)).apply("Sigmoid"), 8, 1),
+    "after a sum": lambda x: conv(relu6(x + conv(x, 64, 1)) * drawn(64, 1, 1), 8, 1),
+    "after a deconvolution": lambda x: conv(relu6(deconv(x)) * -2, 8, 1),
+    "residual": residual,
+}
+"""Networks with 64 input channels, in which TensorRT-RTX 1.6 may lose a Clip's upper bound."""

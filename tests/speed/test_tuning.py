@@ -127,17 +127,3 @@ def test_precise_sums_come_before_islands(tmp_path):
     halved = fp16.halve(graph, trials)
     assert halved.error > BUDGET
     assert (halved.lowered_layers, halved.graph.op_counts()["MatMul"]) == (1, 1)
-
-
-def test_no_cast_follows_a_clip():
-    def network(x):
-        for _ in range(3):
-            x = conv(x, 8).apply("Clip", x.like(0), x.like(1))
-        return x
-
-    graph, x = graph_of(network, (1, 8, 6, 6)), drawn(1, 8, 6, 6)
-    half = to_half(graph, [node.y.name for node in half_nodes(graph)[2:4]])
-    casts = [node for node in half.walk() if node.op == "Cast"]
-    assert len(casts) == 4
-    assert not any(node.x.made_by("Clip") for node in casts)
-    assert_near(run(half, x), run(graph, x), 3e-3)

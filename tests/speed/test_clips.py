@@ -1,0 +1,51 @@
+"""No written model holds the Clip that TensorRT-RTX 1.6 computes wrongly."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import rewrites
+from rewrites.core.serialise import save, to_model
+from rewrites.edit import to_editable
+from tests.speed.layers import CLIPPED, conv, drawn, graph_of, relu6, run
+
+SHAPE = (1, 64, 6, 6)
+
+
+def ops(model):
+    return [node.op_type for node in model.graph.node]
+
+
+@pytest.mark.parametrize("name", CLIPPED)
+def test_an_endangered_clip_is_written_as_relu_and_min(tmp_path, name):
+    graph, x = graph_of(CLIPPED[name], SHAPE), 5 * drawn(*SHAPE)
+    save(graph, tmp_path / "model.onnx")
+    written, plain = onnx.load(tmp_path / "model.onnx"), to_model(graph, keep_clips=True)
+    onnx.checker.check_model(written, full_check=True)
+    assert "Clip" not in ops(written)
+    assert ops(written).count("Min") == ops(plain).count("Clip") > 0
+    want = onnxruntime.InferenceSession(plain.SerializeToString()).run(None, {"x": x})[0]
+    np.testing.assert_allclose(run(graph, x), want, atol=1e-3 * np.abs(want).max())
+
+
+@pytest.mark.parametrize(
+    "network",
+    [
+        lambda x: conv(relu6(conv(x, 8)), 8),
+        lambda x: relu6(x) * 2,
+        lambda x: conv(x, 8).apply("Clip", x.like(-2), x.like(3)) * 2,
+    ],
+    ids=["between convolutions", "after none", "not from zero"],
+)
+def test_other_clips_stay(network):
+    assert "Clip" in ops(to_model(graph_of(network, SHAPE)))
+
+
+def test_the_fusions_do_not_bring_it_back():
+    model = to_model(graph_of(CLIPPED["residual"], SHAPE))
+    assert "Clip" not in ops(rewrites.optimise(model, [{"x": drawn(*SHAPE)}])[0])
+
+
+def test_an_edit_sees_the_clip():
+    assert "Clip" in [node.op for node in to_editable(graph_of(CLIPPED["scaled"], SHAPE)).nodes]
