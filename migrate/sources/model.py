@@ -84,7 +84,7 @@ def engine_name(typed: str) -> str:
 
 def no_such_tensor(name: str, known: Sequence[str]) -> InputError:
     # As trtexec and tf2onnx take a shape: NAME:1x3x8, NAME,3,8,8 and NAME[1,3,8].
-    joined = re.fullmatch(r"(?:(.+?)[:,[( ]+)?[[(]?(-?\d+(?: *[x,] *-?\d+)+)[])]?", name.strip())
+    joined = re.fullmatch(r"(?:(.+?)[:,\[( ]+)?[\[(]?(-?\d+(?: *[x,] *-?\d+)+)[])]?", name.strip())
     if joined:
         hint = f"A shape follows the name and an equals sign:  --input {joined[1] or 'NAME'}={joined[2]}"
     else:
