@@ -44,6 +44,18 @@ def test_the_simulated_error_of_a_long_sum_is_the_gpus(tmp_path, is_precise):
     assert np.std(on_gpu(to_half(graph, precise=precise), x, tmp_path) - want) == pytest.approx(expected, rel=0.3)
 
 
+@pytest.mark.parametrize("island", [0, 1])
+def test_a_clip_at_the_edge_of_an_island(tmp_path, island):
+    def network(x):
+        x = conv(conv(x, 72, 1), 72, groups=72)
+        return conv(x.apply("Clip", x.like(0), x.like(1)), 16, 1)
+
+    graph, x = graph_of(network, (1, 16, 32, 32)), drawn(1, 16, 32, 32)
+    names, want = [node.y.name for node in half_nodes(graph)], run(graph, x)
+    got = on_gpu(to_half(graph, names[3:] if island else names[:3]), x, tmp_path)
+    np.testing.assert_allclose(got, want, atol=1e-2 * np.abs(want).max())
+
+
 @pytest.mark.parametrize("is_half", [False, True])
 @pytest.mark.parametrize("name", CLIPPED)
 def test_a_relu6_keeps_its_upper_bound(tmp_path, name, is_half):

@@ -93,7 +93,7 @@ def relu6(x):
 
 
 def deconv(x):
-    return x.apply("ConvTranspose", x.like(drawn(64, 64, 3, 3) / 24))
+    return x.apply("ConvTranspose", x.like(drawn(64, 64, 3, 3, fan_in=64 * 9)))
 
 
 def residual(x):

@@ -8,7 +8,9 @@ import pytest
 import rewrites
 from rewrites.core.serialise import save, to_model
 from rewrites.edit import to_editable
+from rewrites.precision.half import half_nodes, to_half
 from tests.speed.layers import CLIPPED, conv, drawn, graph_of, relu6, run
+from tests.speed.test_tuning import assert_near
 
 SHAPE = (1, 64, 6, 6)
 
@@ -40,6 +42,21 @@ def test_an_endangered_clip_is_written_as_relu_and_min(tmp_path, name):
 )
 def test_other_clips_stay(network):
     assert "Clip" in ops(to_model(graph_of(network, SHAPE)))
+
+
+def test_no_cast_follows_a_clip():
+    def network(x):
+        for _ in range(3):
+            x = conv(x, 8).apply("Clip", x.like(0), x.like(1))
+        return x
+
+    graph, x = graph_of(network, (1, 8, 6, 6)), drawn(1, 8, 6, 6)
+    half = to_half(graph, [node.y.name for node in half_nodes(graph)[2:4]])
+    nodes = to_model(half).graph.node
+    casts = [node for node in nodes if node.op_type == "Cast"]
+    assert len(casts) == 4
+    assert {node.output[0] for node in nodes if node.op_type == "Clip"}.isdisjoint(node.input[0] for node in casts)
+    assert_near(run(half, x), run(graph, x), 3e-3)
 
 
 def test_the_fusions_do_not_bring_it_back():
