@@ -116,7 +116,9 @@ def _without_inline_weights(
     model = onnx.ModelProto(producer_name="trt-migrate", opset_import=[opset])
     model.ir_version = helper.find_min_ir_version_for([opset])
     model.graph.name = "model"
-    for value in constants(graph):
+    split = set() if keep_clips else clips.endangered(graph.walk())
+    read = {value for node in graph.walk() for value in (clips.operands(node) if node in split else node.inputs)}
+    for value in filter(read.__contains__, constants(graph)):
         array, name = value.array(), value.name
         if (stored := _stored_as(graph, value, weights)) is not None:
             to = helper.np_dtype_to_tensor_dtype(array.dtype)
@@ -128,7 +130,7 @@ def _without_inline_weights(
             model.graph.initializer.append(tensor)
         else:
             inline.append((tensor, array))
-    _write(graph, model.graph, _output_names(graph), hidden, () if keep_clips else clips.endangered(graph.walk()))
+    _write(graph, model.graph, _output_names(graph), hidden, split)
     return model, inline
 
 
@@ -173,6 +175,9 @@ def _write(
     for node in graph.nodes:
         if node.op == "Identity" and name(node.x) == node.y.name:
             continue
+        if node in split:
+            proto.node.extend(clips.with_relu(node.name, list(map(name, clips.operands(node))), name(node.y)))
+            continue
         attrs, inputs = dict(node.attrs), list(map(name, node.inputs))
         if node.op == "Loop":
             attrs["body"] = onnx.GraphProto(name=node.attrs["body"].name)
@@ -182,7 +187,7 @@ def _write(
                 ending.input[0], inputs[1] = inputs[1], ""
         written = make_node(node.op, inputs, list(map(name, node.outputs)), attrs)
         written.name, written.domain = node.name, node.domain or ""
-        proto.node.extend(clips.as_relu_and_min(written) if node in split else [written])
+        proto.node.append(written)
     for values, listed in ((graph.inputs, proto.input), (graph.outputs, proto.output)):
         for value in values:
             if value.name not in hidden:

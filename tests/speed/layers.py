@@ -110,5 +110,9 @@ CLIPPED = {
     "after a sum": lambda x: conv(relu6(x + conv(x, 64, 1)) * drawn(64, 1, 1), 8, 1),
     "after a deconvolution": lambda x: conv(relu6(deconv(x)) * -2, 8, 1),
     "residual": residual,
+    "Max and Min": lambda x: conv(conv(x, 64).maximum(0).minimum(6) * drawn(64, 1, 1), 8, 1),
+    "Min and Max": lambda x: conv(conv(x, 64).minimum(6).maximum(0) * drawn(64, 1, 1), 8, 1),
+    "zero first": lambda x: conv(x.like(0).maximum(conv(x, 64)).minimum(6) * drawn(64, 1, 1), 8, 1),
+    "half a Clip": lambda x: conv(conv(x, 64).apply("Clip", x.like(0)).minimum(6) * drawn(64, 1, 1), 8, 1),
 }
 """Networks with 64 input channels, in which TensorRT-RTX 1.6 may lose a Clip's upper bound."""

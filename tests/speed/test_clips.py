@@ -25,8 +25,9 @@ def test_an_endangered_clip_is_written_as_relu_and_min(tmp_path, name):
     save(graph, tmp_path / "model.onnx")
     written, plain = onnx.load(tmp_path / "model.onnx"), to_model(graph, keep_clips=True)
     onnx.checker.check_model(written, full_check=True)
-    assert "Clip" not in ops(written)
-    assert ops(written).count("Min") == ops(plain).count("Clip") > 0
+    assert {"Clip", "Max"}.isdisjoint(ops(written))
+    assert ops(written).count("Min") == ops(written).count("Relu") > 0
+    assert {t.name for t in written.graph.initializer} <= {name for node in written.graph.node for name in node.input}
     want = onnxruntime.InferenceSession(plain.SerializeToString()).run(None, {"x": x})[0]
     np.testing.assert_allclose(run(graph, x), want, atol=1e-3 * np.abs(want).max())
 
@@ -42,6 +43,11 @@ def test_an_endangered_clip_is_written_as_relu_and_min(tmp_path, name):
 )
 def test_other_clips_stay(network):
     assert "Clip" in ops(to_model(graph_of(network, SHAPE)))
+
+
+def test_a_max_that_broadcasts_stays():
+    graph = graph_of(lambda x: conv(x, 1).maximum(np.zeros((4, 1, 1), np.float32)) * 2, SHAPE)
+    assert run(graph, drawn(*SHAPE)).shape == (1, 4, 6, 6)
 
 
 def test_no_cast_follows_a_clip():
