@@ -11,7 +11,7 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx import helper
 
-from rewrites.core import clips
+from rewrites.core import biases, clips
 from rewrites.core.graph import Graph
 from rewrites.core.infer import make_node
 from rewrites.core.values import Node, Value
@@ -72,13 +72,13 @@ def weight_bytes(graph: Graph) -> int:
 
 
 def to_model(
-    graph: Graph, weights: WeightFile | None = None, hidden: Collection[str] = (), *, keep_clips: bool = False
+    graph: Graph, weights: WeightFile | None = None, hidden: Collection[str] = (), *, guarded: bool = True
 ) -> onnx.ModelProto:
     """`hidden` outputs are computed under their names, but are not outputs of the model.
 
-    With `keep_clips` it is not safe to build: see `clips`.
+    Unless `guarded`, it is not safe to build: see `clips` and `biases`.
     """
-    model, inline = _without_inline_weights(graph, weights, hidden, keep_clips)
+    model, inline = _without_inline_weights(graph, weights, hidden, guarded)
     for tensor, array in inline:
         model.graph.initializer.append(tensor)
         model.graph.initializer[-1].raw_data = array.tobytes()
@@ -108,7 +108,7 @@ def _field_start(number: int, length: int) -> bytes:
 
 
 def _without_inline_weights(
-    graph: Graph, weights: WeightFile | None, hidden: Collection[str], keep_clips: bool = False
+    graph: Graph, weights: WeightFile | None, hidden: Collection[str], guarded: bool = True
 ) -> tuple[onnx.ModelProto, list[tuple[onnx.TensorProto, np.ndarray]]]:
     """With the initializers that are still to be added, and their values."""
     inline = []
@@ -116,7 +116,7 @@ def _without_inline_weights(
     model = onnx.ModelProto(producer_name="trt-migrate", opset_import=[opset])
     model.ir_version = helper.find_min_ir_version_for([opset])
     model.graph.name = "model"
-    split = set() if keep_clips else clips.endangered(graph.walk())
+    split, floored = (clips.endangered(graph.walk()), biases.endangered(graph.walk())) if guarded else (set(), set())
     read = {value for node in graph.walk() for value in (clips.operands(node) if node in split else node.inputs)}
     for value in filter(read.__contains__, constants(graph)):
         array, name = value.array(), value.name
@@ -130,7 +130,7 @@ def _without_inline_weights(
             model.graph.initializer.append(tensor)
         else:
             inline.append((tensor, array))
-    _write(graph, model.graph, _output_names(graph), hidden, split)
+    _write(graph, model.graph, _output_names(graph), hidden, split, floored)
     return model, inline
 
 
@@ -167,7 +167,12 @@ def _only_counts(loop: Node) -> bool:
 
 
 def _write(
-    graph: gs.Graph, proto: onnx.GraphProto, names: dict[Value, str], hidden: Collection[str], split: Collection[Node]
+    graph: gs.Graph,
+    proto: onnx.GraphProto,
+    names: dict[Value, str],
+    hidden: Collection[str],
+    split: Collection[Node],
+    floored: Collection[Node],
 ) -> None:
     def name(value: Value) -> str:
         return names.get(value, value.name)
@@ -181,13 +186,13 @@ def _write(
         attrs, inputs = dict(node.attrs), list(map(name, node.inputs))
         if node.op == "Loop":
             attrs["body"] = onnx.GraphProto(name=node.attrs["body"].name)
-            _write(node.attrs["body"], attrs["body"], names, (), split)
+            _write(node.attrs["body"], attrs["body"], names, (), split, floored)
             if _only_counts(node):
                 ending = next(inner for inner in attrs["body"].node if attrs["body"].output[0].name in inner.output)
                 ending.input[0], inputs[1] = inputs[1], ""
         written = make_node(node.op, inputs, list(map(name, node.outputs)), attrs)
         written.name, written.domain = node.name, node.domain or ""
-        proto.node.append(written)
+        proto.node.extend(biases.with_floor(written, node.y.dtype) if node in floored else [written])
     for values, listed in ((graph.inputs, proto.input), (graph.outputs, proto.output)):
         for value in values:
             if value.name not in hidden:

@@ -14,7 +14,7 @@ from migrate.target.build import build_engine
 from migrate.target.runner import Runner
 from rewrites.core.serialise import to_model
 from rewrites.precision.half import half_nodes, simulate_half, to_half
-from tests.speed.layers import CLIPPED, NETWORKS, conv, drawn, graph_of, run, tuned
+from tests.speed.layers import BIASED, CLIPPED, NETWORKS, conv, drawn, graph_of, run, tuned
 
 pytestmark = pytest.mark.gpu
 
@@ -60,5 +60,13 @@ def test_a_clip_at_the_edge_of_an_island(tmp_path, island):
 @pytest.mark.parametrize("name", CLIPPED)
 def test_a_relu6_keeps_its_upper_bound(tmp_path, name, is_half):
     graph, x = graph_of(CLIPPED[name], (1, 64, 24, 24)), 5 * drawn(1, 64, 24, 24)
+    got, want = on_gpu(to_half(graph) if is_half else graph, x, tmp_path), run(graph, x)
+    np.testing.assert_allclose(got, want, atol=1e-2 * np.abs(want).max())
+
+
+@pytest.mark.parametrize("is_half", [False, True])
+@pytest.mark.parametrize("name", BIASED)
+def test_a_dense_layer_keeps_its_bias(tmp_path, name, is_half):
+    graph, x = graph_of(BIASED[name], (64, 32)), drawn(64, 32)
     got, want = on_gpu(to_half(graph) if is_half else graph, x, tmp_path), run(graph, x)
     np.testing.assert_allclose(got, want, atol=1e-2 * np.abs(want).max())

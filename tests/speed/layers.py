@@ -116,3 +116,34 @@ CLIPPED = {
     "half a Clip": lambda x: conv(conv(x, 64).apply("Clip", x.like(0)).minimum(6) * drawn(64, 1, 1), 8, 1),
 }
 """Networks with 64 input channels, in which TensorRT-RTX 1.6 may lose a Clip's upper bound."""
+
+
+def dense(x, units=48):
+    return x @ drawn(x.shape[-1], units, fan_in=x.shape[-1]) + drawn(units)
+
+
+def gelu(x):
+    return x * ((x / 2**0.5).apply("Erf") + 1) * 0.5
+
+
+def tanh_gelu(x):
+    return x * 0.5 * (((x + x.apply("Pow", x.like(3)) * 0.044715) * 0.7978845608).apply("Tanh") + 1)
+
+
+def squared(x):
+    return x * x
+
+
+BIASED = {
+    "batch norm": lambda x: dense(dense(x).apply("Relu") * drawn(1, 48) + drawn(48), 8),
+    "scalar": lambda x: dense(x).apply("Relu") / 3,
+    "squared": lambda x: squared(dense(x).apply("Relu")),
+    "PRelu": lambda x: dense(x).apply("Relu").apply("PRelu", x.like(drawn(48))),
+    "cast": lambda x: (dense(x).apply("Relu").cast(np.float16) * 3).cast(np.float32),
+    "Gemm": lambda x: x.apply("Gemm", x.like(drawn(32, 48, fan_in=32)), x.like(drawn(48))).apply("Relu") * 2,
+    "gated GELU": lambda x: gelu(dense(x)) * dense(x.apply("Tanh")),
+    "scaled GELU": lambda x: gelu(dense(x)) * 2,
+    "reshaped GELU": lambda x: gelu(dense(x)).reshape([4, -1, 48]) * drawn(48),
+    "tanh GELU": lambda x: tanh_gelu(dense(x)) * drawn(48),
+}
+"""Networks with an input of shape [64, 32], in which TensorRT-RTX 1.6 may lose a dense layer's bias."""

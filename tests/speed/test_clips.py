@@ -23,7 +23,7 @@ def ops(model):
 def test_an_endangered_clip_is_written_as_relu_and_min(tmp_path, name):
     graph, x = graph_of(CLIPPED[name], SHAPE), 5 * drawn(*SHAPE)
     save(graph, tmp_path / "model.onnx")
-    written, plain = onnx.load(tmp_path / "model.onnx"), to_model(graph, keep_clips=True)
+    written, plain = onnx.load(tmp_path / "model.onnx"), to_model(graph, guarded=False)
     onnx.checker.check_model(written, full_check=True)
     assert {"Clip", "Max"}.isdisjoint(ops(written))
     assert ops(written).count("Min") == ops(written).count("Relu") > 0
