@@ -12,7 +12,7 @@ from migrate.compare import Comparison, Criteria, fault, worst
 from migrate.errors import ConversionError
 from migrate.target.cpu import CpuSession
 from rewrites.core.graph import Graph
-from rewrites.core.serialise import WeightFile, save, to_model, weight_bytes
+from rewrites.core.serialise import ScratchWeightFile, save, to_model, weight_bytes
 
 MOST_IN_MEMORY = 1 << 25
 """Larger weights are mapped from a file, which spares three copies."""
@@ -24,7 +24,7 @@ def session_for(graph: Graph, scratch: Path) -> Iterator[CpuSession]:
         yield CpuSession(to_model(graph).SerializeToString())
         return
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        save(graph, Path(folder, "model.onnx"), WeightFile(Path(folder, "weights")))
+        save(graph, Path(folder, "model.onnx"), ScratchWeightFile(Path(folder, "weights")))
         yield CpuSession(Path(folder, "model.onnx"))
 
 

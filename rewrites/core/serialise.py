@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +26,7 @@ class WeightFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._offsets: dict[bytes, int] = {}
+        self._offsets: dict[Hashable, int] = {}
         self._originals: dict[bytes, np.ndarray] = {}
 
     def share(self, graph: Graph) -> None:
@@ -45,14 +45,29 @@ class WeightFile:
         return None if found is None else found.reshape(array.shape)
 
     def store(self, tensor: onnx.TensorProto, array: np.ndarray) -> None:
-        if (digest := _digest(array)) not in self._offsets:
+        if (identity := self._identity(array)) not in self._offsets:
             with self.path.open("ab") as file:
                 file.write(bytes(-file.tell() % 64))
-                self._offsets[digest] = file.tell()
+                self._offsets[identity] = file.tell()
                 file.write(_bytes(array))
         tensor.data_location = onnx.TensorProto.EXTERNAL
-        for key, value in (("location", self.path.name), ("offset", self._offsets[digest]), ("length", array.nbytes)):
+        for key, value in (("location", self.path.name), ("offset", self._offsets[identity]), ("length", array.nbytes)):
             tensor.external_data.add(key=key, value=str(value))
+
+    def _identity(self, array: np.ndarray) -> Hashable:
+        return _digest(array)
+
+
+class ScratchWeightFile(WeightFile):
+    """Shares only weights that are the same memory. Hashing them takes longer than writing a file that is read once."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._held: list[np.ndarray] = []
+
+    def _identity(self, array: np.ndarray) -> Hashable:
+        self._held.append(array)  # Else a later array could be given the same address.
+        return array.ctypes.data, array.shape, array.strides, array.dtype
 
 
 def _digest(array: np.ndarray) -> bytes:
