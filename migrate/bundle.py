@@ -17,6 +17,7 @@ from migrate.errors import InputError, first_line
 from migrate.report.record import FORMAT_VERSION, Report, from_plain
 
 ONNX, ENGINE, WEIGHTS, REPORT, PAGE = "model.onnx", "model.engine", "model.weights", "report.json", "report.html"
+STATE = "state.npz"
 
 
 @dataclass
@@ -76,7 +77,22 @@ class Bundle:
     def samples(self) -> Iterator[Sample]:
         if not self.report.samples:
             raise InputError(f"{self.path} holds no samples to validate against.", "Convert the model again.")
-        for name in self.report.samples:
+        return self._read(self.report.samples)
+
+    def sequence(self) -> Iterator[Sample]:
+        return self._read(self.report.sequence)
+
+    def first_state(self) -> Tensors:
+        if not self.report.state:
+            return {}
+        try:
+            with np.load(self.path / STATE, allow_pickle=False) as stored:
+                return {name: stored[name] for name in self.report.state}
+        except (OSError, KeyError, ValueError, EOFError, zipfile.BadZipFile) as error:
+            raise _damaged(self.path / STATE, error) from error
+
+    def _read(self, names: Sequence[str]) -> Iterator[Sample]:
+        for name in names:
             try:
                 with np.load(self.file(name), allow_pickle=False) as stored:
                     kinds = ("in:", "out:", "probe:")
@@ -90,9 +106,21 @@ class Bundle:
             yield sample
 
     def write_samples(self, samples: Sequence[Sample]) -> None:
-        (self.path / "samples").mkdir(exist_ok=True)
         self.report.samples = [f"samples/{index:03}.npz" for index in range(len(samples))]
-        for name, sample in zip(self.report.samples, samples, strict=True):
+        self._write(self.report.samples, samples)
+
+    def write_state(self, first: Tensors, sequence: Sequence[Sample]) -> None:
+        self.report.state = list(first)
+        self.report.sequence = [f"sequence/{index:03}.npz" for index in range(len(sequence))]
+        with zipfile.ZipFile(self.path / STATE, "w") as archive:  # np.savez takes no array that is called "file".
+            for name, value in first.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, value, allow_pickle=False)
+        self._write(self.report.sequence, sequence)
+
+    def _write(self, names: Sequence[str], samples: Sequence[Sample]) -> None:
+        for name, sample in zip(names, samples, strict=True):
+            (self.path / name).parent.mkdir(exist_ok=True)
             sides = {"in": sample.inputs, "out": sample.outputs, "probe": sample.probes}
             arrays = {f"{kind}:{key}": value for kind, side in sides.items() for key, value in side.items()}
             np.savez(self.path / name, allow_pickle=False, **arrays)

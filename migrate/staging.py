@@ -24,6 +24,7 @@ from migrate.report.record import Report
 
 OWN_FILES = re.compile(
     r"model\.(onnx|engine|weights)|report\.(json|html)|samples|candidate-[\w-]+\.onnx|check\.py|trtexec\.sh|diagnosis"
+    r"|state\.npz|sequence"
 )
 """What a bundle may hold. A folder with anything else in it is never replaced."""
 WORK_FOLDERS = ".*.partial-*"

@@ -64,6 +64,10 @@ class Report:
     unconverted: list[dict[str, str]] = field(default_factory=list)
     criteria: Criteria = field(default_factory=lambda: Criteria(TOLERANCES["fp32"]))
     samples: list[str] = field(default_factory=list)
+    state: list[str] = field(default_factory=list)
+    """Inputs that take the output NAME_next of the call before. state.npz holds their first values."""
+    sequence: list[str] = field(default_factory=list)
+    """Sample files of consecutive calls from the first state. They hold no state."""
     comparisons: list[Comparison] = field(default_factory=list)
     onnx_sha256: str = ""
     engine: dict[str, Any] = field(default_factory=dict)
