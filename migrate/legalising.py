@@ -6,29 +6,50 @@ import shlex
 from collections.abc import Callable, Iterable, Sequence
 
 from migrate.errors import ConversionError
-from migrate.sources.model import Exported
+from migrate.sources.model import Exported, Input
 from rewrites.core import kinds
 from rewrites.core.errors import NodeError, UnsupportedError
 from rewrites.core.graph import Graph, sorted_nodes
 from rewrites.core.values import Node, Value
 from rewrites.driver import Record
 from rewrites.legalise import legalise
+from rewrites.volumes import too_large
 
 FEW = 4
 """A cut through more tensors than this is moved further up, to where the classes have not yet parted."""
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
+def check_range(exported: Exported, inputs: Sequence[Input]) -> None:
+    """Tell the graph its inputs' ranges, and refuse a tensor that is too large in them before anything computes it."""
+    b, ranges = exported.builder, {spec.name: spec.range for spec in inputs}
+    for value in (value for value in b.inputs if value.name in ranges):
+        for size, low, high in zip(value.shape, ranges[value.name].min, ranges[value.name].max, strict=True):
+            if isinstance(size, str):
+                b.ranges[size] = low, high
+    _refuse_too_large(too_large(b, sorted_nodes(list(exported.outputs.values())), b.oversized))
+
+
+def _refuse_too_large(problem: str | None) -> None:
+    if problem is not None:
+        raise ConversionError(
+            f"{problem}.", "Give smaller shapes with --input, or cut the graph before that node with --output."
+        )
+
+
 def legal_form(graph: Graph, exported: Exported, note: Callable[[str], None]) -> tuple[Graph, list[Record]]:
     records: list[Record] = []
+    graph.builder.ranges = exported.builder.ranges
     try:
-        return legalise(graph, records, note), records
+        legal = legalise(graph, records, note)
     except UnsupportedError as error:
         where = error.node if isinstance(error, NodeError) else None
         raise ConversionError(
             f"the model has no form that TensorRT builds: {error}.",
             cut_advice(exported, where) or "Cut before that point with --output.",
         ) from error
+    _refuse_too_large(too_large(legal.builder, list(legal.walk())))  # Padding to an upper bound makes tensors larger.
+    return legal, records
 
 
 def cut_advice(exported: Exported, node: str | None = None) -> str:

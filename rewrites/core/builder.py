@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -22,6 +23,10 @@ SMALL = 64
 """Tensors up to this many elements are treated as possible shapes."""
 LARGEST_GROWTH = 1 << 20
 """Folding may make a constant this many elements larger than the constants that it comes from."""
+LARGEST_TOTAL_GROWTH = 1 << 24
+"""The same for a whole chain of folds, each of which could double the size."""
+TOO_MANY = 2**31
+"""TensorRT has no tensor with this many elements."""
 NEVER_FOLDED = kinds.RANDOM | kinds.PRIVATE | {"QuantizeLinear", "DequantizeLinear"}
 
 
@@ -38,6 +43,12 @@ class Builder:
         """Nodes are being added from inputs to outputs, so any existing tensor may be reused without making a cycle."""
         self.made = 0
         """How many nodes have been added."""
+        self.ranges: dict[str, tuple[int, int]] = {}
+        """The least and the largest value of each open size of the inputs, where they are known."""
+        self.origins: WeakValueDictionary[str, Value] = WeakValueDictionary()
+        """The tensor in whose shape or elements each unknown first stands."""
+        self.oversized: list[tuple[str, Shape]] = []
+        """The label and the shape of each fixed tensor with too many elements, even if nothing comes to read it."""
         self._numbers = itertools.count()
         self._constants: dict[Hashable, Value] = {}
         self._nodes: dict[Hashable, Node] = {}
@@ -47,6 +58,7 @@ class Builder:
     def input(self, name: str, dtype: DTypeLike, shape: Iterable[int | str]) -> Value:
         value = self.variable(dtype, tuple(Sym(str(s)) if isinstance(s, str) else int(s) for s in shape), self.root)
         value.name, value.from_data = name, True
+        value.unbounded = value.dtype.kind in "iu" and value.dtype.itemsize >= 4
         self.inputs.append(value)
         return value
 
@@ -55,6 +67,9 @@ class Builder:
         for axis, size in enumerate(shape):
             if isinstance(size, Sym):
                 self._size_sources.setdefault(size, (value, axis))
+                self.origins.setdefault(size, value)
+        if is_static(shape) and int(product(shape)) >= TOO_MANY:
+            self.oversized.append((self.label, shape))
         return value
 
     def constant(self, values: Any, dtype: DTypeLike | None = None) -> Value:
@@ -78,6 +93,7 @@ class Builder:
                 value.known = value.const.astype(object)
             else:
                 fresh = [self.unknown(signed=True) for _ in range(int(product(value.shape)))]
+                self.origins.update(dict.fromkeys(fresh, value))
                 value.known = np.array(fresh, object).reshape([int(size) for size in value.shape])
                 self._by_elements.setdefault(_elements_key(value.dtype, value.known), value)
         return value.known
@@ -169,6 +185,7 @@ class Builder:
         outputs = [self.variable(dtype, shape, scope) for dtype, shape in typed]
         for value in outputs:
             value.from_data, value.sized_by_data = from_data, by_data and not value.static
+        outputs[0].unbounded = from_data and outputs[0].dtype.kind in "iu" and _is_unbounded(op, given)
         inputs = [Variable(self, "", np.float32, (), self.root) if x is None else x for x in args]
         return Node(op, outputs[0].name, dict(attrs), inputs, outputs)
 
@@ -203,6 +220,7 @@ class Builder:
             carried = [self.variable(value.dtype, shape(entry), scope) for entry, value in enumerate(state)]
             for inner, first in zip(carried, state, strict=True):
                 inner.from_data, inner.sized_by_data = True, first.sized_by_data or inner.shape != first.shape
+                inner.unbounded = first.unbounded
             with self.inside(scope):
                 go_on, following, stacked = step(counter, carried)
             changed = {
@@ -230,7 +248,7 @@ class Builder:
             "Loop", [limit, self.constant(True) if start is None else start, *state], {"body": body}, typed, outer
         )
         for index, value in enumerate(node.outputs):
-            value.from_data = True
+            value.from_data, value.unbounded = True, results[1 + index].unbounded
             ragged = index >= len(state) and (limit is None or limit.from_data or go_on is not None)
             value.sized_by_data = ragged or results[1 + index].sized_by_data or any(i == index for i, _ in loose)
         return list(node.outputs)
@@ -258,11 +276,22 @@ class Builder:
         if any(x is not None and x.const is None for x in args) or op in ("Shape", "Size"):
             return None
         data = [None if x is None else x.const for x in args]
-        size = product(typed[0][1])
-        if isinstance(size, int) and size > LARGEST_GROWTH + sum(array.size for array in data if array is not None):
+        stored = frozenset().union(*(_stored(x) for x in args if x is not None))
+        largest = min(
+            LARGEST_GROWTH + sum(array.size for array in data if array is not None),
+            LARGEST_TOTAL_GROWTH + sum(size for _, size in stored),
+        )
+        if any(isinstance(size := product(shape), int) and size > largest for _, shape in typed):
             return None
+        if op in kinds.SIZE_INPUTS and not all(is_static(shape) for _, shape in typed):
+            return None  # Nothing says how large the result would be.
         arrays = fold.on_constants(op, data, attrs, typed, self.opset)
-        return None if arrays is None else [self.constant(array) for array in arrays]
+        if arrays is None:
+            return None
+        results = [self.constant(array) for array in arrays]
+        for value in results:
+            value.stored = stored if value.array().size > SMALL else None
+        return results
 
     def _equal_tensor(self, op: str, given: list[Value], known: np.ndarray, typed: Typed, scope: Scope) -> Value | None:
         """A tensor that is known to hold the same sizes, read from where those sizes first appear."""
@@ -283,6 +312,37 @@ class Builder:
 def _small(shape: Shape) -> bool:
     size = product(shape)
     return is_static(shape) and isinstance(size, int) and size <= SMALL
+
+
+def _stored(value: Value) -> frozenset[tuple[int, int]]:
+    if value.stored is not None:
+        return value.stored
+    array = value.array()
+    return frozenset([(id(array), array.size)] if array.size > SMALL else [])
+
+
+def _is_unbounded(op: str, given: Sequence[Value]) -> bool:
+    """Whether the integers that an op makes of data may be as large as their type allows."""
+    if op in (
+        "Shape",
+        "Size",
+        "ArgMax",
+        "ArgMin",
+        "Sign",
+        "Range",
+        "OneHot",
+        *kinds.SIZED_BY_DATA - {"Compress", "Unique"},
+    ):
+        return False
+
+    def is_large(x: Value) -> bool:
+        return x.const is not None and x.dtype.kind in "iu" and int(x.const.max(initial=0)) > 2**24
+
+    if op == "Mod" and given[1].const is not None:
+        return is_large(given[1])
+    is_index_after_first = op.startswith("Gather") or op in kinds.SIZE_INPUTS
+    operands = given[:1] if is_index_after_first else given
+    return any(x.unbounded or (op in ("Add", "Sub", "Mul", "Gather") and is_large(x)) for x in operands)
 
 
 def _hashable(value: Any) -> Hashable:

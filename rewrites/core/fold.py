@@ -157,6 +157,11 @@ def on_sizes(op: str, inputs: Sequence[Any], attrs: Attrs, typed: list[Typed]) -
         return [np.array(inputs[0].shape[attrs.get("start", 0) : attrs.get("end")], object)]
     if op == "Size":
         return [np.array(sizes.product(inputs[0].shape), object)]
+    is_exact = op in (*kinds.MOVES, "Where") or (op == "Cast" and np.can_cast(inputs[0].dtype, dtype))
+    if not is_exact and any(
+        x is not None and (x.unbounded or (x.dtype.kind == "i" and x.dtype.itemsize < 4)) for x in inputs
+    ):
+        return None  # These may wrap around, which sizes do not.
     data_inputs = len(inputs) if op == "Concat" or op in SYMBOLIC or op == "Where" else 1
     if any(x is not None and x.const is None for x in inputs[data_inputs:]):
         return None

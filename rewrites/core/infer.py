@@ -55,7 +55,7 @@ def broadcast(*shapes: Shape) -> Shape:
         if fixed or len(distinct) < 2:
             result.append(next(iter(fixed or distinct), 1))
         else:
-            result.append(sizes.opaque("broadcast", *sorted(map(str, distinct))))
+            result.append(sizes.opaque("broadcast", *sorted(distinct, key=str)))
     return tuple(result)
 
 

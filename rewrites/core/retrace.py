@@ -23,6 +23,8 @@ class Retracer:
         self.source = source
         self.b = Builder(source.opset)
         self.values: dict[int, Any] = {}
+        if isinstance(source, Graph):
+            self.b.ranges = source.builder.ranges
 
     def run(self) -> Graph:
         for tensor in self.source.inputs:
@@ -54,7 +56,9 @@ class Retracer:
         if id(tensor) not in self.values:
             if not isinstance(tensor, gs.Constant):
                 raise UnsupportedError(f"nothing computes the tensor {tensor.name!r}")
-            self.values[id(tensor)] = self.constant(tensor.values)
+            self.values[id(tensor)] = copy = self.constant(tensor.values)
+            if isinstance(tensor, Value) and isinstance(copy, Value):
+                copy.stored = tensor.stored
         return self.values[id(tensor)]
 
     def trace(self, graph: gs.Graph) -> None:

@@ -9,9 +9,11 @@ from __future__ import annotations
 import hashlib
 from collections import Counter
 from collections.abc import Iterable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 Terms: TypeAlias = dict[tuple[str, ...], int]
+MEANINGS: dict[str, tuple[str, tuple[Any, ...]]] = {}
+"""The function and the arguments that each `opaque` unknown stands for."""
 
 
 class Sym(str):
@@ -74,7 +76,9 @@ def _from_terms(terms: Terms) -> Dim:
 def opaque(function: str, *arguments: object, signed: bool = False) -> Sym:
     """An unknown that stands for a function of sizes. Equal arguments give the same unknown."""
     digest = hashlib.blake2b(repr(arguments).encode(), digest_size=6).hexdigest()
-    return Sym(f"{'?' * signed}{function}_{digest}")
+    name = f"{'?' * signed}{function}_{digest}"
+    MEANINGS[name] = function, arguments
+    return Sym(name)
 
 
 def never_negative(size: Dim) -> bool:

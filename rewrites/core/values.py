@@ -55,6 +55,10 @@ class Value:
     from_data: bool = False
     """The elements depend on the inputs' elements, and not only on their shapes."""
     sized_by_data: bool = False
+    unbounded: bool = False
+    """The elements are integers that follow an input's, so they may have any value of their type."""
+    stored: frozenset[tuple[int, int]] | None = None
+    """For a folded constant, the identity and the size of each large constant that it comes from."""
 
     def __bool__(self) -> bool:
         raise TypeError(f"the value of {self.name!r} is not known while the graph is built")
