@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -18,62 +19,72 @@ from migrate.report.journal import Journal
 from migrate.sources.model import Input, engine_name
 
 ARRAYS = (".npz", ".npy")
-IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
+IMAGES = tuple(".jpg .jpeg .jfif .png .bmp .webp .tif .tiff .ppm .pgm .pbm .pnm .pfm .gif .jp2 .avif .tga".split())
 MOST_SAMPLES = 32
+
+Unread: TypeAlias = tuple[str, Callable[[], Any]]
+"""The words that name a sample in a message, and a function that reads it."""
 
 
 def read_data(
     options: Options, inputs: Sequence[Input], pinned: Sequence[str], journal: Journal
 ) -> list[tuple[str, Tensors]]:
-    """Each sample, with the words that name it in a message."""
+    """The samples that the proof rests on, each with the words that name it in a message."""
+    found = _listed(options, inputs, journal)
+    if len(found) > MOST_SAMPLES:
+        journal.note(f"The proof uses {MOST_SAMPLES} of the {len(found)} samples, evenly spread.")
+    items = [(found[index][0], found[index][1]()) for index in _spread(len(found))]
+    samples = [(where, _named(where, item, inputs, pinned)) for where, item in items]
+    for name in sorted({engine_name(key) for _, item in items if isinstance(item, Mapping) for key in item}):
+        if name in pinned:
+            journal.note(f"{name!r} is pinned, so its values in --data are not used.")
+    return samples
+
+
+def unused_data(options: Options, inputs: Sequence[Input], pinned: Sequence[str]) -> Iterator[tuple[str, Tensors]]:
+    """The samples that `read_data` leaves out, read one at a time."""
+    found = _listed(options, inputs, Journal())
+    used = set(_spread(len(found)))
+    for index, (where, read) in enumerate(found):
+        if index not in used:
+            yield where, _named(where, read(), inputs, pinned)
+
+
+def _spread(count: int) -> list[int]:
+    taken = min(count, MOST_SAMPLES)
+    return [index * count // taken for index in range(taken)]
+
+
+def _listed(options: Options, inputs: Sequence[Input], journal: Journal) -> list[Unread]:
     data = options.data
-    pictures: list[Path] = []
-    if data is None:
-        _check_pixel_range(options.pixel_range, pictures)
-        return []
-    found: list[tuple[str, Any]]
-    if isinstance(data, str | os.PathLike):
-        files = _files(Path(data))
-        pictures = [file for file in files if not _is_array(file)]
-        arrays = list(filter(_is_array, files))
-        found = [(str(file), _load(file)) for file in _spread(arrays, journal)]
-        found += _image_samples(pictures, inputs, options, journal) if pictures else []
-    else:
-        found = (
-            [(f"data[{i}]", item) for i, item in enumerate(data)]
-            if isinstance(data, list | tuple)
-            else [("data", data)]
-        )
-        found = _spread(found, journal)
-    _check_pixel_range(options.pixel_range, pictures)
-    if not found:
-        raise InputError("data= holds no samples.", "Give at least one, or leave it out.")
-    return [(where, _named(where, item, inputs, pinned)) for where, item in found]
-
-
-def _check_pixel_range(span: tuple[float, float] | None, pictures: Sequence[Path]) -> None:
-    if span is not None and not pictures:
+    files = _files(Path(data), journal) if isinstance(data, str | os.PathLike) else []
+    pictures = [file for file in files if not _is_array(file)]
+    if options.pixel_range is not None and not pictures:
         raise InputError("--pixel-range applies to images, and --data names none.", "Name images, or leave it out.")
+    if files or data is None:
+        arrays: list[Unread] = [(str(file), partial(_load, file)) for file in files if _is_array(file)]
+        return arrays + (_image_samples(pictures, inputs, options, journal) if pictures else [])
+    if not isinstance(data, list | tuple):
+        return [("data", lambda: data)]
+    if not data:
+        raise InputError("data= holds no samples.", "Give at least one, or leave it out.")
+    return [(f"data[{index}]", partial(data.__getitem__, index)) for index in range(len(data))]
 
 
-def _spread(items: list[Any], journal: Journal) -> list[Any]:
-    if len(items) <= MOST_SAMPLES:
-        return items
-    journal.note(f"Using {MOST_SAMPLES} of the {len(items)} samples, evenly spread.")
-    return [items[index * len(items) // MOST_SAMPLES] for index in range(MOST_SAMPLES)]
-
-
-def _files(path: Path) -> list[Path]:
+def _files(path: Path, journal: Journal) -> list[Path]:
     if not path.exists():
         raise InputError(f"--data {path} does not exist.", "Check the path.")
     if not path.is_dir():
         return [path]
     visible = (p for p in path.rglob("*") if not any(part.startswith(".") for part in p.relative_to(path).parts))
-    files = sorted(p for p in visible if p.suffix.lower() in ARRAYS + IMAGES and p.is_file())
+    present = sorted(p for p in visible if not p.is_dir())
+    files = [p for p in present if p.suffix.lower() in ARRAYS + IMAGES and p.is_file()]
     if not files:
         raise InputError(
             f"the folder {path} holds no .npz, .npy or image files.", "Put sample inputs there, or leave out --data."
         )
+    if others := sorted(set(present) - set(files)):
+        journal.note(f"{len(others)} file(s) of --data are no arrays or images and are not used, such as {others[0]}.")
     return files
 
 
@@ -82,8 +93,11 @@ def _is_array(path: Path) -> bool:
 
 
 def _refuse_stand_in(path: Path) -> None:
-    with path.open("rb") as file:
-        head = file.read(32)
+    try:
+        with path.open("rb") as file:
+            head = file.read(32)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {first_line(error)}.", "Check its permissions.") from error
     if not head:
         raise InputError(f"{path} is empty.", "Copy or save it again.")
     if head.startswith(b"version https://git-lfs"):
@@ -116,6 +130,9 @@ def _named(where: str, item: Any, inputs: Sequence[Input], pinned: Sequence[str]
                 "Use an .npz with those names.",
             )
         item = {names[0]: item["arr_0"] if isinstance(item, Mapping) else item}
+    keys = [engine_name(key) for key in item]
+    for name in sorted({key for key in keys if keys.count(key) > 1}):
+        raise InputError(f"{where} has two arrays for {name!r}.", "Keep one of them.")
     try:
         arrays = {engine_name(key): np.asarray(value) for key, value in item.items() if engine_name(key) not in pinned}
     except ValueError as error:
@@ -139,7 +156,8 @@ def _typed(where: str, spec: Input, array: np.ndarray) -> np.ndarray:
         raise InputError(f"{where} gives {spec.name!r} no values: its shape is {list(array.shape)}.", "Save it again.")
     with np.errstate(over="ignore"):
         typed = array.astype(spec.dtype)
-    if (np.isinf(typed) != np.isinf(array) if spec.dtype.kind == "f" else typed != array).any():
+    changed = np.isinf(typed) != np.isinf(array) if spec.dtype.kind == "f" else typed != array
+    if changed.any() or (array.any() and not typed.any()):
         raise InputError(
             f"{where} gives {spec.name!r} values that do not fit in {spec.dtype}, the model's type.",
             f"They run from {array.min():g} to {array.max():g}. Scale them as the model expects.",
@@ -147,9 +165,9 @@ def _typed(where: str, spec: Input, array: np.ndarray) -> np.ndarray:
     return typed
 
 
-def _image_samples(
-    files: list[Path], inputs: Sequence[Input], options: Options, journal: Journal
-) -> list[tuple[str, Any]]:
+def _image_samples(files: list[Path], inputs: Sequence[Input], options: Options, journal: Journal) -> list[Unread]:
+    from migrate import images
+
     spec = inputs[0]
     shape = list(spec.given.opt if spec.given else spec.declared or ())
     shape[:1] = [1] if len(shape) == 4 and shape[0] < 0 else shape[:1]
@@ -171,35 +189,18 @@ def _image_samples(
         raise InputError(
             f"--pixel-range {low:g} {high:g} is no range of {spec.dtype} values.", "For example:  --pixel-range 0 255"
         )
-    journal.note(f"Images are scaled to {width}x{height}, as RGB from {low:g} to {high:g}. --pixel-range changes that.")
+    for file in files:
+        _refuse_stand_in(file)
+    found, colours = images.survey(files, channels), {1: "grey", 3: "RGB", 4: "RGBA"}[channels]
+    scaled = f"Images are scaled to {width}x{height}, as {colours} from {low:g} to {high:g}."
+    for note in (f"{scaled} --pixel-range changes that.", *found.notes):
+        journal.note(note)
     batch = shape[0] if len(shape) == 4 else 1
-    samples = []
-    for start in _spread(list(range(0, len(files), batch)), journal):
-        pixels = np.stack([_picture(files[(start + i) % len(files)], width, height, channels) for i in range(batch)])
-        values = low + (pixels.transpose(0, 3, 1, 2) if channels_first else pixels) * ((high - low) / 255)
-        samples.append(
-            (
-                str(files[start]),
-                (values if spec.dtype.kind == "f" else values.round()).astype(spec.dtype).reshape(shape),
-            )
-        )
-    return samples
 
+    def read(start: int) -> np.ndarray:
+        chosen = (files[(start + row) % len(files)] for row in range(batch))
+        pixels = np.stack([images.read_image(file, width, height, channels, found) for file in chosen])
+        values = low + (pixels.transpose(0, 3, 1, 2) if channels_first else pixels) * (high - low)
+        return (values if spec.dtype.kind == "f" else values.round()).astype(spec.dtype).reshape(shape)
 
-def _picture(path: Path, width: int, height: int, channels: int) -> np.ndarray:
-    from PIL import Image, ImageOps
-
-    try:
-        _refuse_stand_in(path)
-        with Image.open(path) as opened:
-            image = ImageOps.exif_transpose(opened)
-            if image.mode.startswith("I"):  # 16 bits, which Pillow would clip rather than scale.
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            image = image.convert({1: "L", 3: "RGB", 4: "RGBA"}[channels]).resize(
-                (width, height), Image.Resampling.BILINEAR
-            )
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(
-            f"cannot read the image {path}: {first_line(error)}.", "Remove it, or copy it again."
-        ) from error
-    return np.asarray(image, np.float64).reshape(height, width, channels)
+    return [(str(files[start]), partial(read, start)) for start in range(0, len(files), batch)]

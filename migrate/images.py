@@ -1,0 +1,113 @@
+"""Read image files of any depth and mode as arrays from 0 (black) to 1 (white)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from migrate.errors import InputError, first_line
+
+FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM", "GIF", "JPEG2000", "AVIF", "TGA")
+"""Pillow goes by a file's content, and for some other formats it starts a program."""
+DEEP = {"F": "floating-point", "I": "32-bit", "I;16": "16-bit"}
+"""The modes of more than 8 bits, which Pillow clips to 255 when it converts them."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a set of images has in common, so that a dark one stays darker than a bright one."""
+
+    spans: dict[str, tuple[float, float]]
+    """Black and white, for each of the `DEEP` modes that occurs."""
+    notes: list[str]
+
+
+def survey(files: Sequence[Path], channels: int) -> Survey:
+    ends: dict[str, tuple[float, float]] = {}
+    notes: dict[str, None] = {}
+    for path in files:
+        with _opened(path) as image:
+            if (mode := _deep_mode(image)) is not None:
+                values = _deep_values(image)
+                if (finite := values[np.isfinite(values)]).size:
+                    low, high = ends.get(mode, (np.inf, -np.inf))
+                    ends[mode] = (min(low, float(finite.min())), max(high, float(finite.max())))
+                if finite.size < values.size:
+                    notes["Pixels that are NaN or infinite become black, and those at +infinity white."] = None
+            elif image.has_transparency_data and channels < 4:
+                notes["Transparent parts of images become white, or black behind a white picture."] = None
+            if getattr(image, "is_animated", False):
+                notes["Of an image with several frames or pages, the first is used."] = None
+    spans = {mode: _span(mode, *found) for mode, found in ends.items()}
+    depths = [f"In the {DEEP[mode]} images, {a:g} is black and {b:g} white." for mode, (a, b) in spans.items()]
+    return Survey(spans, [*depths, *notes])
+
+
+def _span(mode: str, low: float, high: float) -> tuple[float, float]:
+    """The usual span that the values fill, or else their own. Cameras store 10 or 12 bits in 16."""
+    if mode == "F" and low > -high / 8 and 1 / 255 <= high <= 1:
+        return min(low, 0), 1
+    if mode == "F" and -1 <= low < 0 and 1 / 8 < high <= 1:
+        return -1, 1
+    for white in (255, 1023, 4095, 65535):
+        if low >= 0 and white / 16 < high <= white:
+            return 0, white
+    low = 0 if 0 <= low <= 0.9 * high or low == high > 0 else low
+    return low, high if high > low else low + 1
+
+
+def read_image(path: Path, width: int, height: int, channels: int, found: Survey) -> np.ndarray:
+    """The picture as grey, RGB or RGBA of the shape [height, width, channels], turned upright."""
+    with _opened(path) as image:
+        ImageOps.exif_transpose(image, in_place=True)
+        if (mode := _deep_mode(image)) is not None:
+            low, high = found.spans.get(mode, (0, 1))
+            grey = np.nan_to_num((_deep_values(image) - low) / (high - low), posinf=1, neginf=0).astype(np.float32)
+            bands, white = [Image.fromarray(grey)] * min(channels, 3), 1
+            bands += [Image.new("F", image.size, 1)] * (channels == 4)
+        else:
+            bands, white = list(_converted(image, channels).split()), 255
+        # Band by band, because Pillow blackens transparent pixels when it scales them together with their alpha.
+        scaled = [np.asarray(band.resize((width, height), Image.Resampling.BILINEAR), np.float64) for band in bands]
+    return np.stack(scaled, -1) / white
+
+
+def _deep_mode(image: Image.Image) -> str | None:
+    return "I;16" if image.mode.startswith("I;16") else image.mode if image.mode in DEEP else None
+
+
+def _deep_values(image: Image.Image) -> np.ndarray:
+    from PIL.TiffImagePlugin import SAMPLEFORMAT
+
+    values, tags = np.asarray(image), getattr(image, "tag_v2", None)
+    if image.mode == "I" and tags is not None and tags.get(SAMPLEFORMAT, (1,))[0] == 1:
+        values = values.view(np.uint32)  # Pillow reads an unsigned TIFF as signed.
+    return values.astype(np.float64)
+
+
+def _converted(image: Image.Image, channels: int) -> Image.Image:
+    colour = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    if colour.mode == "RGBA" and channels < 4:  # A drawing often has one colour, and its shape in the alpha alone.
+        alpha = np.asarray(colour.getchannel("A"), np.float64)
+        is_white = (np.asarray(colour.convert("L")) * alpha).sum() > 0.9 * 255 * alpha.sum()
+        colour = Image.alpha_composite(Image.new("RGBA", colour.size, "black" if is_white else "white"), colour)
+    return colour.convert({1: "L", 3: "RGB", 4: "RGBA"}[channels])
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    Image.init()
+    try:  # Given a path, Pillow maps a rotated TIFF into memory with its rows and columns swapped.
+        with (
+            path.open("rb") as file,
+            Image.open(file, formats=[name for name in FORMATS if name in Image.OPEN]) as image,
+        ):
+            yield image
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        cause = "its format is unknown" if isinstance(error, Image.UnidentifiedImageError) else first_line(error)
+        raise InputError(f"cannot read the image {path}: {cause}.", "Remove it, or copy it again.") from error
