@@ -110,7 +110,8 @@ def _forms(proven: Proven, default: Graph, bundle: Bundle) -> Iterator[Form]:
         yield Form("tf32", "tf32", proven.graph)
     if proven.real and report.criteria.tolerance.atol >= INT8_FROM:
         convolutions = report.target is not None or int8.builds_convolutions(bundle.path)
-        if (found := int8.quantise(proven.graph, trials, proven.real, convolutions)).record.applied:
+        found = int8.quantise(proven.graph, trials, proven.real, convolutions, proven.unused)
+        if found.record.applied:
             report.accuracy = found.accuracy
             yield Form("int8", "int8", found.graph)
 

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from migrate.compare import trimmed
-from migrate.errors import ConversionError
-from migrate.precision.trials import BUDGET, Trials
+from migrate.bundle import Sample
+from migrate.checking import session_for
+from migrate.compare import Tensors
+from migrate.errors import ConversionError, InputError
+from migrate.precision.accuracy import accuracy
+from migrate.precision.trials import BUDGET, LAST_CHECK, Trials, answered
 from migrate.report.record import TensorSpec
 from migrate.target import jobs
 from migrate.target.child import isolated
@@ -28,33 +33,57 @@ FEWEST_TO_HOLD_OUT = 8
 COSTLY, NO_FORM = "costs too much of the tolerance in INT8", "this TensorRT has no INT8 convolution"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Quantised:
     graph: Graph
     record: driver.Record
     accuracy: dict[str, dict[str, float]]
 
 
-def quantise(graph: Graph, trials: Trials, real: int, convolutions: bool) -> Quantised:
-    """The first `real` samples are the user's. From enough of them, every fourth is kept out of the calibration."""
+def quantise(
+    graph: Graph, trials: Trials, real: int, convolutions: bool, unused: Iterable[tuple[str, Tensors]] = ()
+) -> Quantised:
+    """Quantises on the first `real` samples, which are the user's, and holds out every fourth if there are enough.
+
+    `unused` is the rest of the user's data. The accuracy is measured on it and on the held-out samples.
+    """
     if not convolutions:
         graph = driver.run(graph, AS_PRODUCTS).graph
-    given = trials.samples[:real]
-    held_out = given[3::4] if real >= FEWEST_TO_HOLD_OUT else []
-    calibration = [sample for index, sample in enumerate(given) if not held_out or index % 4 != 3]
+    places = range(3, real, 4) if real >= FEWEST_TO_HOLD_OUT else range(0)
+    held_out = [trials.samples[index] for index in places]
+    others = [sample for index, sample in enumerate(trials.samples) if index not in places]
     nodes = quantisable(graph, convolutions)
-    scales = _scales(graph, {node.x.name for node in nodes}, replace(trials, samples=calibration))
-    chosen = [node.y.name for node in nodes]
+    scales = _scales(graph, {node.x.name for node in nodes}, replace(trials, samples=others[: real - len(held_out)]))
+    chosen = _within_budget(graph, scales, replace(trials, samples=others), [node.y.name for node in nodes])
+    if held_out and max(replace(trials, samples=held_out).errors(to_int8(graph, scales, chosen))) > LAST_CHECK:
+        # These samples are in the bundle and must pass. Once they have steered the choice, they are not held out.
+        chosen, held_out = _within_budget(graph, scales, trials, chosen), []
+    reasons = {COSTLY: len(nodes) - len(chosen), NO_FORM: len(quantisable(graph)) - len(nodes)}
+    result = to_int8(graph, scales, chosen)
+    record = driver.Record("to_int8", len(chosen), {reason: number for reason, number in reasons.items() if number})
+    if not chosen:
+        return Quantised(result, record, {})
+    unseen = itertools.chain(held_out, _answered(graph, unused, trials))
+    figures = accuracy(result, unseen, trials, True) or accuracy(result, trials.samples[:real], trials, False)
+    return Quantised(result, record, figures)
+
+
+def _within_budget(graph: Graph, scales: dict[str, float], trials: Trials, chosen: list[str]) -> list[str]:
     while chosen and max(found := trials.errors(to_int8(graph, scales, chosen))) > BUDGET:
         left_out = sensitive(chosen, partial(_error, graph, scales, trials.on_worst(found), set(chosen)), BUDGET)
         chosen = [name for name in chosen if name not in left_out]
-    reasons = {COSTLY: len(nodes) - len(chosen), NO_FORM: len(quantisable(graph)) - len(nodes)}
-    result = to_int8(graph, scales, chosen)
-    return Quantised(
-        result,
-        driver.Record("to_int8", len(chosen), {reason: number for reason, number in reasons.items() if number}),
-        _accuracy(result, replace(trials, samples=held_out or given), bool(held_out)),
-    )
+    return chosen
+
+
+def _answered(graph: Graph, data: Iterable[tuple[str, Tensors]], trials: Trials) -> Iterator[Sample]:
+    """The data with the proven fp32 graph's answers."""
+    like = trials.samples[0]
+    with session_for(graph, trials.scratch) as session:
+        for where, feed in data:
+            try:
+                yield answered(session, {**like.inputs, **feed}, like)
+            except ConversionError as error:
+                raise InputError(f"the model rejects {where}: {error}", "Check its shapes and values.") from error
 
 
 def _error(graph: Graph, scales: dict[str, float], trials: Trials, chosen: set[str], left_out: set[str]) -> float:
@@ -67,27 +96,6 @@ def _scales(graph: Graph, names: set[str], trials: Trials) -> dict[str, float]:
         for name, values in outputs.items():
             draws[name.removeprefix(measure.PREFIX)].append(values)
     return {name: scale_from(values) for name, values in draws.items()}
-
-
-def _accuracy(graph: Graph, trials: Trials, is_held_out: bool) -> dict[str, dict[str, float]]:
-    """For each float output: the cosine to the reference, and how often both are largest at the same last index."""
-    pairs = defaultdict(list)
-    for got, sample in zip(trials.outputs(graph), trials.samples, strict=True):
-        for name, want in sample.outputs.items():
-            found = trimmed(got, name, sample.outputs)
-            if want.dtype.kind == "f" and want.size and found.shape == want.shape:
-                pairs[name].append((found, want))
-    accuracy: dict[str, dict[str, float]] = {}
-    for name in pairs.keys() - set(trials.criteria.detections):
-        a, b = (
-            np.nan_to_num(np.concatenate([pair[side].ravel() for pair in pairs[name]]).astype(float)) for side in (0, 1)
-        )
-        cosine = float(a @ b / max(float(np.linalg.norm(a) * np.linalg.norm(b)), 1e-300))
-        accuracy[name] = {"cosine": cosine, "samples": len(pairs[name]), "held_out": is_held_out}
-        if all(want.ndim and want.shape[-1] > 1 for _, want in pairs[name]):
-            agreeing = np.concatenate([np.ravel(got.argmax(-1) == want.argmax(-1)) for got, want in pairs[name]])
-            accuracy[name]["top1_agreement"] = float(agreeing.mean())
-    return accuracy
 
 
 def builds_convolutions(scratch: Path) -> bool:

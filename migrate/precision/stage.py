@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 
 from migrate.bundle import Bundle, Sample
 from migrate.checking import Checker
-from migrate.compare import Criteria
+from migrate.compare import Criteria, Tensors
+from migrate.data import unused_data
 from migrate.errors import ConversionError, InputError
+from migrate.io_layout import moved_shape
 from migrate.options import Options
 from migrate.precision import fp16, int8
+from migrate.precision.accuracy import describe
 from migrate.precision.trials import Trials
 from migrate.report.journal import Journal
+from migrate.report.record import Report
+from migrate.sources.model import Input
 from migrate.strength import can_fail, stored
 from migrate.target.finish import require_match
 from rewrites.core.graph import Graph
@@ -30,6 +35,8 @@ class Proven:
     real: int
     """How many of the first samples are the user's data."""
     halved: fp16.Halved | None = None
+    unused: Iterable[tuple[str, Tensors]] = ()
+    """The user's data beyond those samples. It is read as it is needed, and only once."""
 
     def is_telling(self, criteria: Criteria) -> bool:
         """Whether a check by these wider criteria could fail, wherever the strict one could."""
@@ -40,6 +47,7 @@ class Proven:
 def lower(proven: Proven, bundle: Bundle, options: Options, journal: Journal) -> tuple[Graph, bool]:
     """The graph in the precision that was asked for, and whether the installed TensorRT can be expected to build it."""
     report, precision, buildable = bundle.report, options.precision, True
+    proven.unused = _unused(options, report, proven.samples[0])
     if precision not in ("fp16", "int8"):
         return proven.graph, buildable
     if not proven.is_telling(report.criteria):
@@ -73,6 +81,21 @@ def lower(proven: Proven, bundle: Bundle, options: Options, journal: Journal) ->
     return graph, buildable
 
 
+def _unused(options: Options, report: Report, like: Sample) -> Iterator[tuple[str, Tensors]]:
+    """The data that the proof left out, in the engine's layout."""
+    specs = [spec for spec in report.inputs if spec.name not in report.state]
+    inputs, orders = [], {}
+    for spec in specs:
+        axes = list(range(len(spec.shape)))
+        orders[spec.name] = moved_shape(axes) if spec.channels_first else axes
+        shape = [(spec.opt_shape or spec.shape)[orders[spec.name].index(axis)] for axis in axes]
+        inputs.append(Input(spec.name, spec.name, like.inputs[spec.name].dtype, shape))
+    for where, feed in unused_data(options, inputs, [*report.pinned, *report.state]):
+        if wrong := [name for name, order in orders.items() if feed[name].ndim != len(order)]:
+            raise InputError(f"{where} gives {wrong[0]!r} another rank than the other samples do.", "Reshape it.")
+        yield where, {name: feed[name].transpose(order) for name, order in orders.items()}
+
+
 def _fp16(proven: Proven, trials: Trials, journal: Journal) -> Graph:
     halved = proven.halved = fp16.halve(proven.graph, trials)
     journal.report.rewrites.append(asdict(halved.record))
@@ -87,7 +110,7 @@ def _fp16(proven: Proven, trials: Trials, journal: Journal) -> Graph:
 
 
 def _int8(proven: Proven, trials: Trials, convolutions: bool, journal: Journal) -> Graph:
-    found = int8.quantise(proven.graph, trials, proven.real, convolutions)
+    found = int8.quantise(proven.graph, trials, proven.real, convolutions, proven.unused)
     record, report = found.record, journal.report
     report.rewrites.append(asdict(record))
     report.accuracy = found.accuracy
@@ -103,7 +126,5 @@ def _int8(proven: Proven, trials: Trials, convolutions: bool, journal: Journal) 
     if left := record.skipped.get(int8.NO_FORM):
         journal.warn(f"{left} convolutions stay in fp32, because {int8.NO_FORM}. {better}")
     for name, figures in found.accuracy.items():
-        top = f", top-1 agreement {figures['top1_agreement']:.1%}" if "top1_agreement" in figures else ""
-        which = "held-out" if figures["held_out"] else "calibration"
-        journal.note(f"INT8 {name!r}: cosine {figures['cosine']:.5f}{top}, on {figures['samples']} {which} samples.")
+        journal.note(f"INT8 {name!r}: {describe(figures)}.")
     return found.graph

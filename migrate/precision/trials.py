@@ -12,10 +12,23 @@ from migrate.bundle import Sample
 from migrate.checking import session_for
 from migrate.compare import Criteria, Tensors, Tolerance, allowance, errors, trimmed
 from migrate.strength import stored
+from migrate.target.cpu import CpuSession
 from rewrites.core.graph import Graph
 
 BUDGET = 0.7
 """The share of the tolerance that a trial may use. The GPU rounds at other places, and needs the rest."""
+LAST_CHECK = (1 + BUDGET) / 2
+"""The share that a finished choice may use in a run that the search has not seen."""
+
+
+def answered(session: CpuSession, feed: Tensors, like: Sample) -> Sample:
+    """A sample with the session's answers, for the tensors that `like` has."""
+    got = session.run(feed)
+    outputs, probes = (
+        {name: trimmed(got, name, stored(like)).astype(value.dtype) for name, value in side.items()}
+        for side in (like.outputs, like.probes)
+    )
+    return Sample(feed, outputs, probes)
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,11 @@ import json
 import numpy as np
 import onnx
 import pytest
+from scipy.stats import binomtest
 
 import migrate
 from migrate.target import caches
+from migrate.target.cpu import CpuSession
 from rewrites.core.serialise import save, to_model
 from tests.helpers import graph_def, weights
 from tests.speed.layers import drawn, graph_of
@@ -56,7 +58,31 @@ def test_int8_is_calibrated_and_reports_its_accuracy(tmp_path):
     assert (accuracy["held_out"], accuracy["samples"]) == (True, 2)
     assert 0.995 < accuracy["cosine"] < 1 - 1e-6
     assert accuracy["top1_agreement"] > 0.8
+    assert accuracy["top1_low"] < 0.35  # The 16 rows of a sample count as one.
     assert result.engine_path.stat().st_size
+
+
+def test_int8_is_measured_on_all_the_data_that_it_has_not_seen(tmp_path):
+    def model(tf):
+        x = tf.nn.conv2d(tf.placeholder(tf.float32, [1, 4, 5, 3], "x"), weights(1, 1, 3, 8), 1, "SAME")
+        tf.nn.conv2d(x, weights(4, 5, 8, 30), 1, "VALID", name="y")
+
+    data, graph = [noise(1, 4, 5, 3, seed=seed) for seed in range(400)], graph_def(model)
+    exact, result = (
+        migrate.convert(graph, tmp_path / precision, precision=precision, data=data, io_layout="uff", build=False)
+        for precision in ("fp32", "int8")
+    )
+    calibration = {index * 400 // 32 for index in range(32) if index % 4 != 3}
+    unseen = [{"x": x.transpose(0, 3, 1, 2)} for index, x in enumerate(data) if index not in calibration]
+    a, b = (CpuSession(bundle.onnx_path) for bundle in (exact, result))
+    agreeing = sum(a.run(feed)["y"].argmax() == b.run(feed)["y"].argmax() for feed in unseen)
+    figures, interval = report_of(result)["accuracy"]["y"], binomtest(agreeing, 376).proportion_ci(method="wilson")
+    assert agreeing < 376
+    assert (figures["held_out"], figures["samples"]) == (True, 376)
+    assert [figures[f"top1_{key}"] for key in ("agreement", "low", "high")] == pytest.approx(
+        [agreeing / 376, *interval]
+    )
+    assert any("95% interval" in note and "376 held-out" in note for note in result.notes)
 
 
 def test_int8_needs_data(tmp_path):
