@@ -10,6 +10,8 @@ from migrate.bundle import Sample
 from migrate.strength import stored
 from rewrites.core import kinds
 from rewrites.core.graph import Graph, replace
+from rewrites.core.values import Value
+from rewrites.fuse.matching import is_magnified
 
 SMALL = 1e-3
 
@@ -17,13 +19,22 @@ SMALL = 1e-3
 def spell_out_small_sigmoids(graph: Graph, samples: Sequence[Sample]) -> None:
     """ONNX Runtime's Sigmoid is off by up to 1e-7, which is all of a score of 1e-7. 1 / (1 + exp(-x)) is not.
 
-    It is used for the outputs that hold only small scores in some sample.
+    It is used before a logarithm or a division, and for the outputs that hold only small scores in some sample.
     """
+    chosen = [node.y for node in graph.walk() if node.op == "Sigmoid" and is_magnified(node.y)]
     for name in stored(samples[0]):
-        value = graph.results[name]
-        while value.node is not None and value.node.op in kinds.MOVES:
-            value = value.node.x
-        sigmoid = value.made_by("Sigmoid")
-        if sigmoid is not None and any(np.abs(stored(s)[name]).max(initial=0) < SMALL for s in samples):
-            replace(value, (sigmoid.x.apply("Neg").apply("Exp") + 1).apply("Reciprocal"))
-            graph.tidy()
+        if any(np.abs(stored(s)[name]).max(initial=0) < SMALL for s in samples):
+            chosen += _sigmoids_in(graph.results[name])
+    for value in dict.fromkeys(chosen):
+        replace(value, (value.inputs[0].x.apply("Neg").apply("Exp") + 1).apply("Reciprocal"))
+    if chosen:
+        graph.tidy()
+
+
+def _sigmoids_in(output: Value) -> list[Value]:
+    """The results of Sigmoid that the output is a rearrangement of."""
+    sources = [output]
+    for value in sources:
+        if (move := value.made_by(*kinds.MOVES)) is not None:
+            sources += [x for x in move.inputs if x not in sources]
+    return [value for value in sources if value.made_by("Sigmoid")]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rewrites.core import kinds
-from rewrites.core.sizes import Dim, Sym
+from rewrites.core.sizes import Dim, Sym, may_be_empty
 from rewrites.core.values import Node, Size, Value
 from rewrites.driver import Outcome, Skipped, rewrite
 
@@ -15,6 +15,8 @@ def reshaped(x: Value, shape: Sequence[Dim]) -> Value | Skipped:
     foreign = [size for size in shape if isinstance(size, Sym) and size not in x.shape]
     if len(foreign) > 1 or 0 in shape:
         return Skipped("the new shape is computed at run time")
+    if foreign and any(may_be_empty(size) for size in shape if size not in foreign):
+        return Skipped("the tensor can be empty, and then its other sizes do not decide the new one")
     if sum(isinstance(size, Sym) for size in shape) == 1:
         return x.reshape([size if isinstance(size, int) else -1 for size in shape])
     sizes: list[Size] = [

@@ -137,8 +137,11 @@ def _pick(node: Node, sides: Sequence[Value], alive: Value) -> tuple[Value, Valu
     """Take each group's best box: (the scores that are left, its index, its score)."""
     (_, _, overlap, least), sigma, b = node.inputs, node.attrs["sigma"], alive.builder
     place = b.arange(alive.size(1)).cast(np.int32).unsqueeze(0)
-    best = alive.reduce("Max", 1, True)
-    index = alive.eq(best).where(place, place.reduce("Max")).reduce("Min", 1, True)  # The first of equal scores.
+    # A negative score rises as it decays, but TensorFlow takes such boxes in the order of their first scores.
+    ranks = alive.minimum(node.inputs[1]) if sigma and not least.never_negative else alive
+    best = ranks.reduce("Max", 1, True)
+    index = ranks.eq(best).where(place, place.reduce("Max")).reduce("Min", 1, True)  # The first of equal scores.
+    best = best if ranks is alive else alive.apply("GatherElements", index, axis=1)
     iou = _overlap(sides, _at(sides, index))
     if sigma:
         alive = alive * (iou * (np.float32(-0.5) / np.float32(sigma)) * iou).apply("Exp")

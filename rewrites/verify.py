@@ -13,6 +13,8 @@ from rewrites.core.serialise import to_model
 from rewrites.driver import Check
 
 Feed = Mapping[str, np.ndarray]
+SENTINEL = np.float32(1e9)
+"""A mask's -1e9 does not count as an output's largest value, or any error would pass beside it."""
 
 
 def run_model(model: onnx.ModelProto, feeds: Sequence[Feed]) -> list[list[np.ndarray]]:
@@ -38,7 +40,7 @@ def same_outputs(original: onnx.ModelProto, feeds: Sequence[Feed], rtol: float, 
             for output, a, b in zip(graph.outputs, got, want, strict=True):
                 if (a.dtype, a.shape) != (b.dtype, b.shape):
                     return f"{output.name} is {a.dtype}{list(a.shape)}, not {b.dtype}{list(b.shape)}"
-                margin = atol * np.abs(b[np.isfinite(b)]).max(initial=0) if b.dtype.kind == "f" else 0
+                margin = atol * np.abs(b[np.abs(b) < SENTINEL]).max(initial=0) if b.dtype.kind == "f" else 0
                 if not (
                     np.allclose(a, b, rtol, margin, equal_nan=True) if b.dtype.kind == "f" else np.array_equal(a, b)
                 ):

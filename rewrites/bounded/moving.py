@@ -194,8 +194,11 @@ def _tile(c: Context, x: Padded, repeats: Padded) -> Padded:
 
 def _range(c: Context, start: Padded, stop: Padded, step: Padded) -> Padded:
     a, z, d = start.value, stop.value, step.value
-    is_unit = d.const is not None and d.const == 1 and not d.is_float
-    length = c.b.scalar(z - a if is_unit else ((z - a).cast(np.float32) / d.cast(np.float32)).apply("Ceil"))
+    if d.const is not None and not d.is_float:  # float32 would round a distance above 2^24.
+        stride = abs(d.ints()[0])
+        length = (c.b.scalar(z - a if d.never_negative else a - z) + (stride - 1)) / stride
+    else:
+        length = c.b.scalar(((z - a).cast(np.float32) / d.cast(np.float32)).apply("Ceil"))
     return c.padded(c.b.arange(c.room(length, 0)).cast(a.dtype) * d + a, [length])
 
 

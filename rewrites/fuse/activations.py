@@ -3,15 +3,33 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from rewrites.core.values import Node, Value
-from rewrites.driver import Outcome, rewrite
-from rewrites.fuse.matching import affine_step, number, scalar_affine
+from rewrites.driver import Outcome, Skipped, rewrite
+from rewrites.fuse.finite import Holds, may_hold
+from rewrites.fuse.matching import affine_step, is_magnified, number, scalar_affine
 
 DEEPEST = 5
 PIECEWISE = ("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Relu", "Max", "Min", "Where")
+IN_NUMPY: dict[str, Callable[..., np.ndarray]] = {
+    "Abs": np.abs,
+    "Add": np.add,
+    "Div": np.divide,
+    "Greater": np.greater,
+    "GreaterOrEqual": np.greater_equal,
+    "Less": np.less,
+    "LessOrEqual": np.less_equal,
+    "Max": lambda *parts: np.maximum(parts[0], parts[-1]),
+    "Min": lambda *parts: np.minimum(parts[0], parts[-1]),
+    "Mul": np.multiply,
+    "Neg": np.negative,
+    "Relu": lambda x: np.maximum(x, 0),
+    "Sub": np.subtract,
+    "Where": np.where,
+}
 
 
 @rewrite("Min", "Max")
@@ -48,16 +66,44 @@ def _bound(node: Node | None) -> tuple[Value, float, float] | None:
 
 @rewrite("Add", "Sub", "Max", "Where")
 def fuse_leaky_relu(node: Node) -> Outcome:
-    """Before: Max(x, a * x), Relu(x) - a * Relu(-x), Relu(x) + a * (x - |x|) / 2, and the like.  After: PRelu[a]"""
+    """Before: Max(x, a * x), Relu(x) - a * Relu(-x), Relu(x) + a * (x - |x|) / 2, and the like.  After: PRelu[a]
+
+    Equal slopes are not enough: Where(x > 0, x, 0) removes NaN, and x - |x| makes one of infinity.
+    """
     if not node.y.is_float or not node.y.from_data:
         return None
     for x in _ancestors(node.y, DEEPEST):
         found = _slopes(node.y, x, DEEPEST)
         if found is not None and np.allclose(found[0], 1, rtol=1e-7, atol=0) and not (found[1] == 1).all():
             below = found[1]
+            if (reason := _differs(node.y, x, below)) is not None:
+                return Skipped(reason)
             if (below == below.flat[0]).all():
                 return x.apply("LeakyRelu", alpha=float(below.flat[0])) if below.any() else x.apply("Relu")
             return x.apply("PRelu", x.like(below).with_rank(x.rank))
+    return None
+
+
+def _differs(y: Value, x: Value, below: np.ndarray) -> str | None:
+    """Why y is not the activation of x with this slope, which it equals on ordinary numbers."""
+
+    def at(value: Value, probe: np.ndarray) -> np.ndarray:
+        if value is x or value.node is None:
+            return probe if value is x else value.array()
+        return IN_NUMPY[value.node.op](*(at(operand, probe) for operand in value.node.inputs))
+
+    def both(element: float) -> tuple[np.ndarray, np.ndarray]:
+        probe = np.array(element, x.dtype)
+        with np.errstate(all="ignore"):
+            fused = np.where(probe < 0, probe * below.astype(x.dtype) if below.any() else 0, probe)
+            written, fused = np.broadcast_arrays(at(y, probe), fused)
+        return written, fused
+
+    for element, level in ((np.nan, Holds.NAN), (np.inf, Holds.INFINITY), (-np.inf, Holds.INFINITY)):
+        if not np.array_equal(*both(element), equal_nan=True) and may_hold(x) >= level:
+            return f"the fused activation would give another value for {element}"
+    if any(not np.array_equal(*np.signbit(both(element))) for element in (-1, -0.0, 0.0)) and is_magnified(y):
+        return "the fused activation would give a zero of the other sign"
     return None
 
 
@@ -115,8 +161,12 @@ def fuse_gates(node: Node) -> Outcome:
         return None
     if (gate := _hard_sigmoid(inner, factor)) is not None:
         return gate
-    if node.op == "Div" and (gate := _sigmoid(node.inputs[1])) is not None:
-        return node.x * gate
+    if node.op == "Div" and (logit := _logit(node.inputs[1])) is not None:
+        # A Sigmoid may be off by 1e-7 where it is near 0, which a large factor or a logarithm would bring out.
+        is_gate = node.x.const is not None or scalar_affine(node.x)[0] is scalar_affine(logit)[0]
+        if not is_gate or is_magnified(node.y):
+            return Skipped("a Sigmoid would lose the digits of small values")
+        return node.x * logit.apply("Sigmoid")
     if (product := inner.made_by("Mul")) is None:
         return None
     for left, right in (product.inputs, product.inputs[::-1]):
@@ -144,7 +194,7 @@ def _is_usual_gelu(last: Node, erf: Node) -> bool:
 def _hard_sigmoid(value: Value, factor: float) -> Value | None:
     """`value * factor` as a HardSigmoid, if it is a line that is clipped to [0, 1]."""
     clip = value.made_by("Clip")
-    if clip is None or number(clip.arg(1)) != 0 or not _near((number(clip.arg(2)) or 0) * factor, 1):
+    if clip is None or factor <= 0 or number(clip.arg(1)) != 0 or not _near((number(clip.arg(2)) or 0) * factor, 1):
         return None
     step = affine_step(clip.x.node)
     if step is None or step.scale.size != 1 or step.shift.size != 1:
@@ -152,9 +202,9 @@ def _hard_sigmoid(value: Value, factor: float) -> Value | None:
     return step.x.apply("HardSigmoid", alpha=step.scale.item() * factor, beta=step.shift.item() * factor)
 
 
-def _sigmoid(divisor: Value) -> Value | None:
-    """1 / divisor, if the divisor is 1 + Exp(-x)."""
+def _logit(divisor: Value) -> Value | None:
+    """The x for which the divisor is 1 + Exp(-x)."""
     power, scale, shift = scalar_affine(divisor)
     exp = power.made_by("Exp")
     negation = None if exp is None else exp.x.made_by("Neg")
-    return negation.x.apply("Sigmoid") if negation is not None and scale == shift == 1 else None
+    return negation.x if negation is not None and scale == shift == 1 else None

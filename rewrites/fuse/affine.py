@@ -7,12 +7,15 @@ from dataclasses import replace
 import numpy as np
 
 from rewrites.core import kinds
+from rewrites.core.errors import UnsupportedError
 from rewrites.core.sizes import product
 from rewrites.core.values import Node, Value
 from rewrites.driver import Outcome, Skipped, rewrite
 from rewrites.fuse.matching import AFFINE, Affine, Window, affine_step, has_own_weights, per_axis, readers
 
 NORMS = ("InstanceNormalization", "LayerNormalization")
+LARGEST_SHIFT = 256
+"""Centring by more is done first, as written: after a product, two large terms would cancel and leave few digits."""
 
 
 @rewrite("BatchNormalization")
@@ -21,7 +24,11 @@ def spell_out_batch_norm(node: Node) -> Outcome:
     if node.attrs.get("training_mode") or len(node.outputs) > 1 or any(v.const is None for v in node.inputs[1:]):
         return None
     scale, shift, mean, variance = (value.array().astype(np.float64) for value in node.inputs[1:])
-    factor, shape = scale / np.sqrt(variance + node.attrs.get("epsilon", 1e-5)), [-1] + [1] * (node.x.rank - 2)
+    with np.errstate(all="ignore"):
+        factor, shape = scale / np.sqrt(variance + node.attrs.get("epsilon", 1e-5)), [-1] + [1] * (node.x.rank - 2)
+        is_near_zero = (np.abs(mean * factor) <= LARGEST_SHIFT).all()  # False for a variance of 0, too.
+    if not is_near_zero:
+        return (node.x - mean.reshape(shape)) * factor.reshape(shape) + shift.reshape(shape)
     return node.x * factor.reshape(shape) + (shift - mean * factor).reshape(shape)
 
 
@@ -75,7 +82,13 @@ def _vectors(step: Affine, axis: int) -> tuple[np.ndarray, np.ndarray] | None:
 
 
 def _scaled(w: np.ndarray, factors: np.ndarray) -> np.ndarray:
-    return w if (factors == 1).all() else (w * factors.astype(np.float32)).astype(w.dtype, copy=False)
+    if (factors == 1).all():
+        return w
+    with np.errstate(all="ignore"):
+        scaled = (w * factors.astype(np.promote_types(w.dtype, np.float32))).astype(w.dtype, copy=False)
+    if not np.isfinite(scaled).all():
+        raise UnsupportedError("the scaled weights would not be finite")
+    return scaled
 
 
 def _into_layer(layer: Node, step: Affine) -> Value | Skipped | None:
@@ -129,6 +142,8 @@ def fold_into_consumer(node: Node) -> Outcome:
         return None
     if not 1e-3 <= np.abs(scale).min() <= np.abs(scale).max() <= 1e3:
         return Skipped("the scale would move the weights out of fp16's range")
+    if np.abs(shift).max() > LARGEST_SHIFT:
+        return Skipped("the shift is so large that the sums would lose their digits")
 
     def spread(vector: np.ndarray) -> np.ndarray:
         each = vector.reshape(conv.groups, -1).repeat(len(conv.w) // conv.groups, 0)

@@ -8,6 +8,7 @@ import numpy as np
 
 from rewrites.core.values import Node, Value
 from rewrites.driver import Outcome, Skipped, rewrite
+from rewrites.fuse.finite import Holds, may_hold
 from rewrites.fuse.matching import Window, has_own_weights, readers
 
 MOST_MERGED = 1 << 17
@@ -33,6 +34,8 @@ def merge_chained(node: Node) -> Outcome:
         return None
     if len(second.w) * first.w[0].size > first.w.size + second.w.size:
         return None
+    if may_hold(first.x) is Holds.INFINITY:
+        return Skipped("an infinite input gives NaN in two convolutions, and infinity in one")
     mix = second.w.reshape(second.w.shape[:2]).astype(np.float64)
     return replace(first, w=np.tensordot(mix, first.w, 1), bias=mix @ first.bias + second.bias).convolve()
 

@@ -109,6 +109,9 @@ def _replay(node: Node, done: dict[Value, Whole], depth: int) -> Whole:
         raise refusal
     x, factors = _whole(node.x, done, depth)
     if node.op == "Transpose":
+        dealt = [axis for axis in node.attrs["perm"] if factors[axis] > 1]
+        if dealt != sorted(dealt):  # The pixels within each block would keep their order.
+            raise refusal
         return x.transpose(node.attrs["perm"]), [factors[axis] for axis in node.attrs["perm"]]
     if node.op == "Conv":
         n, attrs = x.rank - 2, dict(node.attrs)

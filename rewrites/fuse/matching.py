@@ -98,6 +98,23 @@ def readers(value: Value) -> list[Node]:
     return [node for node in dict.fromkeys(value.outputs) if not node.dead and node.op != "Shape"]
 
 
+def is_magnified(value: Value) -> bool:
+    """Whether a logarithm, a root or a division reads the tensor, so that its digits near 0 and the sign of 0 count."""
+    pending, seen = [value], {value}
+    while pending:
+        x = pending.pop()
+        for node in readers(x):
+            is_root = node.op == "Pow" and node.x is x and (number(node.inputs[1]) or 0) < 1
+            if is_root or node.op in ("Log", "Reciprocal", "Sqrt") or (node.op == "Div" and node.inputs[1] is x):
+                return True
+            if node.op in kinds.MOVES or node.op in (*AFFINE, "Cast", "Clip", "Max", "Min", "Where"):
+                is_passed_on = node.op in kinds.MOVES or sum(other.from_data for other in node.inputs) == 1
+                following = [y for y in node.outputs if is_passed_on and y not in seen]
+                pending += following
+                seen.update(following)
+    return False
+
+
 def has_own_weights(node: Node) -> bool:
     """Whether the node's weights are constant, and a changed copy would not be stored beside the original."""
     w = node.inputs[1]

@@ -38,7 +38,7 @@ def fuse_norm(node: Node) -> Outcome:
     terms = _expand(node.y, lambda value: _factor(value, found), DEEPEST)
     if terms is None or terms.keys() - {""} != {"rx", "mr"} or not np.allclose(terms["rx"], -terms["mr"], 1e-6, 0):
         return None
-    if node.y.shape != found.x.shape:
+    if node.y.shape != found.x.shape or not all(np.isfinite(term).all() for term in terms.values()):
         return None
     y = _normalised(found)
     return y if isinstance(y, Skipped) else y * terms["rx"] + terms.get("", 0)

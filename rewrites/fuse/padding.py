@@ -35,7 +35,9 @@ def fold_pad(node: Node) -> Outcome:
 
 def _never_negative(x: Value) -> bool:
     clip = x.made_by("Clip")
-    return x.made_by("Relu") is not None or (clip is not None and number(clip.arg(1)) == 0)
+    if clip is None:
+        return x.made_by("Relu") is not None
+    return number(clip.arg(1)) == 0 and ((high := clip.arg(2)) is None or high.never_negative)
 
 
 @rewrite("Slice")

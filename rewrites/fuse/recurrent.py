@@ -10,6 +10,7 @@ import numpy as np
 from rewrites.core.graph import Graph, replace, sorted_nodes
 from rewrites.core.values import Node, Value
 from rewrites.driver import whole_graph
+from rewrites.fuse.finite import may_hold
 from rewrites.fuse.matching import cut_of, scalar_affine
 
 FEWEST_STEPS = 4
@@ -94,15 +95,37 @@ def _fuse(chain: list[_Step], recurrent: tuple[Block, ...]) -> None:
     columns = zip(*(step.inputs(recurrent) for step in chain), strict=True)
     x = b.concat([b.stack(column) for column in columns], 2)
     w = np.concatenate([weights(first.terms[part], part.fixed(1)) for part in first.inputs(recurrent)], 2)
-    constants = map(x.like, (w, weights(recurrent, width), np.pad(first.bias, (0, 4 * width))[None]))
+    r = weights(recurrent, width)
+    constants = map(x.like, (w, r, np.pad(first.bias, (0, 4 * width))[None]))
     hidden = next((value for value, blocks in first.terms.items() if blocks == recurrent), None)
     attrs: dict[str, object] = {"hidden_size": width}
     if (gate := first.activation)[0] != "Sigmoid":
         attrs |= {"activations": [gate[0], "Tanh", "Tanh"], "activation_alpha": [gate[1]], "activation_beta": [gate[2]]}
-    every, _, cell = b.ops("LSTM", [x, *constants, None, state(hidden), state(first.before)], attrs, 3)
+    h, c = state(hidden), state(first.before)
+    every, _, cell = b.ops("LSTM", [x, *constants, None, h, c], attrs, 3)
+    every, cell = every.squeeze(1), cell.squeeze(0)
+    if may_hold(*(value for value in (x, h, c) if value is not None)):
+        sums = x @ np.ascontiguousarray(w[0].T)
+        if any(value is not None and may_hold(value) for value in (h, c)):
+            earlier = every.slice(0, 0, -1)
+            earlier = earlier.pad_axis(0, 1, 0) if h is None else b.concat([h, earlier])
+            sums += earlier @ np.ascontiguousarray(r[0].T) + first.bias
+        in_output, in_cell = _places_of_nan(sums, c, gate)
+        every, cell = in_output.where(np.nan, every), in_cell.gather(len(chain) - 1).where(np.nan, cell)
     for time, step in enumerate(chain):
-        replace(step.h, every.squeeze(1).gather(time))
-    replace(chain[-1].c, cell.squeeze(0))
+        replace(step.h, every.gather(time))
+    replace(chain[-1].c, cell)
+
+
+def _places_of_nan(sums: Value, c: Value | None, gate: tuple[str, float, float]) -> tuple[Value, Value]:
+    """Where each step's output and cell are NaN. ONNX Runtime's LSTM clips its sums, and so turns NaN into numbers."""
+    i, o, f, g = sums.split([sums.fixed(2) // 4] * 4, 2)
+    if c is not None and may_hold(c):  # An infinite cell stays so until its gate is 0, and then is NaN.
+        f = c * (f.apply("Sigmoid") if gate[0] == "Sigmoid" else f.apply(gate[0], alpha=gate[1], beta=gate[2]))
+    in_cell = i.apply("IsNaN") | f.apply("IsNaN") | g.apply("IsNaN")
+    spoils = (in_cell | o.apply("IsNaN")).cast(np.int32).reduce("Max", 2, True)
+    in_cell |= spoils.cumsum(0) > spoils  # One unit spoils all of them from the next step on.
+    return in_cell | o.apply("IsNaN"), in_cell
 
 
 def _orders(node: Node | None) -> list[list[Value]]:

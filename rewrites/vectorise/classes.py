@@ -72,7 +72,7 @@ class _Stacker:
         if all(value.const is not None for value in values):
             return (
                 first
-                if all(np.array_equal(value.array(), first.array()) for value in values)
+                if all(value.array().tobytes() == first.array().tobytes() for value in values)
                 else constant_lanes(values)
             )
         nodes = tuple(value.node for value in values if value.node is not None)
@@ -116,6 +116,7 @@ class _Stacker:
                 and starts.min() >= 0
                 and isinstance(axes, Value)
                 and isinstance(steps, Value)
+                and steps.never_negative
             ):
                 axis = axes.ints()[0] % node.y.rank
                 return [_windows(args[0], axis, starts + np.arange(node.y.fixed(axis)) * steps.ints()[0]).value]

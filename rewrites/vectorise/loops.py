@@ -14,6 +14,8 @@ def vectorise_maps(loop: Node) -> Outcome:
     counter, going, *state = body.inputs
     if state or trips is None or body.outputs[0].node.x is not going:
         return None
+    if (start := loop.arg(1)) is not None and (start.const is None or not start.const.all()):
+        return Skipped("a condition decides whether it starts")
     n = trips if trips.const is None else trips.ints()[0]
     found: dict[Value, Lanes | Value] = {counter: Lanes(trips.builder.arange(n))}
     for node in body.nodes:

@@ -7,6 +7,7 @@ from migrate.sources.tensorflow import tf, v1
 from rewrites.core.errors import NodeError
 from tests.detect.pairs import Pair
 from tests.helpers import weights
+from tests.spine.graphs import spoiled
 
 N = 7
 
@@ -94,6 +95,7 @@ OTHERS = {
     "map": lambda x, y: tf.map_fn(lambda row: row * tf.reduce_sum(y, 0), x),
     "one_hot": lambda x, y: tf.one_hot(labels(x), 5),
     "partition": lambda x, y: tf.dynamic_partition(x, labels(x) % 2, 2),
+    "ranges in steps": lambda x, y: [tf.range(1, length(x) * 2**24 + 2, 2**24), tf.range(length(x), 0, -2)],
     "reductions": lambda x, y: [f(x, 0) for f in (tf.reduce_sum, tf.reduce_prod, tf.reduce_max, tf.reduce_logsumexp)],
     "scatter": lambda x, y: tf.scatter_nd(labels(x)[:, None], x, [5, 3]),
     "segments": lambda x, y: [f(x, tf.sort(labels(x))) for f in (tf.math.segment_sum, tf.math.segment_mean)],
@@ -144,6 +146,15 @@ def test_chains_of_rules(seed):
         return [x, y]
 
     compared(build)
+
+
+@pytest.mark.parametrize("name", sorted(ROWS.keys() - {"top"}))
+def test_real_rows_may_hold_nan_and_infinity(name):
+    pair = Pair(lambda x, y, a, b: ROWS[name](tf.boolean_mask(x, a), tf.boolean_mask(y, b)), feed(0))
+    given = feed(6)
+    for x in spoiled(given["x"][given["a"]]):
+        given["x"][given["a"]] = x
+        pair.check(given)
 
 
 def test_a_list_that_is_cut_and_joined_keeps_its_room():

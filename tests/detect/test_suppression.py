@@ -59,6 +59,18 @@ def test_scores_that_are_not_finite(form):
     assert len(pair.check(feed)[0]) == 7
 
 
+def test_soft_suppression_of_negative_scores(form):
+    def build(boxes, scores):
+        return raw.NonMaxSuppressionV5(
+            **named(boxes, scores, 12), iou_threshold=1.0, score_threshold=-0.4, soft_nms_sigma=0.2
+        )
+
+    pair = Pair(build, scene(0, 15))
+    for seed in range(0, 12, 2):
+        feed = scene(seed, 15)
+        assert (pair.check({**feed, "scores": feed["scores"] - 0.6})[1] < 0).any()
+
+
 def test_a_long_chain_in_which_each_box_spares_the_next_but_one(form):
     left = np.arange(90, dtype=np.float32) / 4
     feed = {"boxes": np.stack([0 * left, left, 0 * left + 1, left + 1], 1), "scores": 100 - left}

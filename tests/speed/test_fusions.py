@@ -71,7 +71,7 @@ CASES = {
     "pad": (lambda tf, x: conv(tf, tf.pad(x, [[0, 0], [1, 2], [2, 1], [0, 0]]), 0, "VALID"), "fold_pad", {"Pad"}),
     "batch norm": (batch_norm, "fold_into_producer", {"BatchNormalization", *ARITHMETIC}),
     "input scale": (lambda tf, x: conv(tf, (x - weights(8)) / 3, 0, "VALID"), "fold_into_consumer", ARITHMETIC),
-    "chain": (lambda tf, x: conv(tf, conv(tf, x), 1, size=1), "merge_chained", set()),
+    "chain": (lambda tf, x: conv(tf, conv(tf, tf.tanh(x)), 1, size=1), "merge_chained", set()),
     "lstm": (recurrent(lstm_step, 32), "fuse_lstm", {"Sigmoid", "Tanh"}),
     "projection": (recurrent(plain_step, 8), "hoist_input_projection", set()),
 }

@@ -48,3 +48,19 @@ def noise(*shape, seed=0):
 def assert_close(got, want):
     assert got.shape == want.shape
     np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5 * np.abs(want).max())
+
+
+def spoiled(x, seed=0):
+    """Copies of x with a few elements that are NaN, infinite or zeros of either sign. The last has each of them."""
+    rng = np.random.default_rng([seed, *x.shape])
+    for elements in ([np.nan], [np.inf], [-np.inf], [np.inf] * 4, [0.0, -0.0] * 3, [np.nan, np.inf, -np.inf, -0.0]):
+        copy = x.copy()
+        copy.put(rng.integers(x.size, size=len(elements)), elements)
+        yield copy
+
+
+def assert_same(got, want, share, where=""):
+    """NaN and infinity are in the same places, and the rest is within a share of the largest finite value."""
+    assert got.shape == want.shape, where
+    largest = np.abs(want[np.isfinite(want)]).max(initial=1)
+    np.testing.assert_allclose(got, want, rtol=1e-3, atol=share * largest, err_msg=where)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
+from tests.spine.graphs import spoiled
+
 
 @dataclass(frozen=True)
 class Tensor:
@@ -77,7 +79,8 @@ class RandomGraph:
         return Tensor(self.constants[-1].name, fixed(*np.shape(array)))
 
     def weights(self, *shape, spread=0.6):
-        return self.constant(self.rng.normal(0, spread, shape), np.float32)
+        values = self.rng.normal(0, spread, shape)
+        return self.constant(values * (self.rng.random(shape) >= self.pick([0, 0, 0, 0.3])), np.float32)
 
     def op(self, op, inputs, dims=None, **attrs):
         result = Tensor(f"t{len(self.nodes)}", tuple(inputs[0].dims if dims is None else dims))
@@ -180,7 +183,10 @@ class RandomGraph:
         return self.pick(
             [
                 lambda: self.op("Relu", [x]),
-                lambda: self.op("Max", [x, self.op("Mul", [x, number(self.pick([0.2, 1.5, -0.3]))])]),
+                lambda: self.op("Max", [x, self.op("Mul", [x, number(self.pick([0.2, 1.5, -0.3, 0]))])]),
+                lambda: self.op("Where", [self.op("Greater", [x, number(0)]), x, number(0)]),
+                lambda: self.op("Where", [self.op("Less", [x, number(0)]), self.op("Mul", [x, number(0.1)]), x]),
+                lambda: self.op("Mul", [self.op("Add", [x, self.op("Abs", [x])]), number(0.5)]),
                 lambda: self.op("Min", [self.op("Max", [x, number(self.pick([0, -0.5, 0.9]))]), number(0.7)]),
                 lambda: self.op("Mul", [x, self.op("Sigmoid", [x])]),
             ]
@@ -236,4 +242,10 @@ class RandomGraph:
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
     def feeds(self):
-        return [{"x": self.rng.normal(size=shape).astype(np.float32)} for shape in zip(*self.input.dims, strict=True)]
+        """Both ends of the sizes and one between them, and then NaN, infinity and zeros."""
+        low, high = zip(*self.input.dims, strict=True)
+        between = self.rng.integers(low, high, endpoint=True)
+        found = [self.rng.normal(size=shape).astype(np.float32) for shape in (low, high, between)]
+        if not any(node.op_type == "ReduceMax" for node in self.nodes):  # ONNX does not say what that makes of NaN.
+            found += spoiled(found[-1])
+        return [{"x": x} for x in found]

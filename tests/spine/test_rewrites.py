@@ -13,7 +13,7 @@ from rewrites.core.retrace import load
 from rewrites.core.serialise import to_model
 from rewrites.verify import run_model
 from tests.helpers import graph_def, small_cnn
-from tests.spine.graphs import noise, run_onnx
+from tests.spine.graphs import assert_same, noise, run_onnx
 from tests.spine.random_graphs import RandomGraph
 
 GRAPHS = int(os.environ.get("TRT_MIGRATE_RANDOM_GRAPHS", 250))
@@ -28,8 +28,7 @@ def rewrite_unchecked(seed, equal):
     assert not [record for record in result.records if record.rolled_back], where
     for got, want in zip(run_model(to_model(result.graph), feeds), run_model(before, feeds), strict=True):
         for a, b in zip(got, want, strict=True):
-            assert a.shape == b.shape, where
-            np.testing.assert_allclose(a, b, rtol=1e-3, atol=2e-5 * max(np.abs(b).max(), 1), err_msg=where)
+            assert_same(a, b, 2e-5, where)
     return {record.name for record in result.records if record.applied}
 
 
