@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rewrites.core.values import Value
+from rewrites.core.values import END, Value
 from rewrites.fuse.matching import Window
 
 Block = tuple[int, int]
@@ -106,18 +106,22 @@ class Blocked:
         return cells.apply("DepthToSpace", blocksize=i) if i == j > 1 else from_blocks(cells, (i, j), len(self.conv.w))
 
 
-def subpixel(conv: Window, y: Value, finish: Finish) -> Value | None:
-    """The transposed convolution that makes y, as a plain one that writes each block of pixels into its channels."""
+def subpixel(conv: Window, y: Value, finish: Finish, may_add_zeros: bool) -> Value | None:
+    """The transposed convolution that makes y, as a plain one that writes each block of pixels into its channels.
+
+    A kernel that is a multiple of the stride needs no zero weights if the padding is cut off afterwards.
+    """
     stride, (inputs, outputs) = conv.strides[0], conv.w.shape[:2]
     taps, pads, crops = [], [0] * 4, []
     for a in (0, 1):
-        extra = y.shape[2 + a] - conv.x.shape[2 + a] * stride
+        lead = 0 if may_add_zeros else conv.pads[a] % stride
+        extra, pad = y.shape[2 + a] + lead - conv.x.shape[2 + a] * stride, conv.pads[a] - lead
         if not isinstance(extra, int):
             return None
-        first, last = -((stride - 1 + conv.pads[a]) // stride), (conv.kernel[a] - 1 - conv.pads[a]) // stride
+        first, last = -((stride - 1 + pad) // stride), (conv.kernel[a] - 1 - pad) // stride
         pads[a], pads[a + 2] = last, math.ceil(extra / stride) - first
-        crops.append(-extra % stride)
-        index = np.add.outer(np.arange(stride) + conv.pads[a], stride * np.arange(last, first - 1, -1))
+        crops.append((lead, -extra % stride))
+        index = np.add.outer(np.arange(stride) + pad, stride * np.arange(last, first - 1, -1))
         taps.append(np.where((index >= 0) & (index < conv.kernel[a]), index, -1))  # -1 reads the added zero.
     if min(pads) < 0:
         return None
@@ -125,6 +129,6 @@ def subpixel(conv: Window, y: Value, finish: Finish) -> Value | None:
     w = w.transpose(2, 3, 1, 0, 4, 5).reshape(stride * stride * outputs, inputs, *w.shape[4:])
     cells = Window(conv.x, w, np.tile(conv.bias, stride * stride), [1, 1], [1, 1], pads, 1).convolve()
     result = finish(cells).apply("DepthToSpace", blocksize=stride)
-    for axis, crop in enumerate(crops, 2):
-        result = result.slice(axis, 0, -crop) if crop else result
+    for axis, (lead, crop) in enumerate(crops, 2):
+        result = result.slice(axis, lead, -crop or END) if lead or crop else result
     return result

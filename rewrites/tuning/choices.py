@@ -13,7 +13,15 @@ from rewrites.driver import Outcome, rewrite
 from rewrites.fuse.matching import Window, readers
 from rewrites.tuning import blocks, costs, products
 from rewrites.tuning.blocks import Block, Blocked
-from rewrites.tuning.layers import ACTIVATIONS, MANY_PIXELS, activation, count_pixels, plain
+from rewrites.tuning.layers import (
+    ACTIVATIONS,
+    MANY_PIXELS,
+    SPREADS_NAN,
+    activation,
+    allows_zero_weights,
+    count_pixels,
+    plain,
+)
 
 FEW_CHANNELS, NARROW = 4, 32
 """TensorRT has a fast kernel for an image's few channels only up to NARROW outputs."""
@@ -39,8 +47,11 @@ def convolve_into_subpixels(node: Node) -> Outcome:
         return None
     if (count_pixels(node.y) or 0) < MANY_PIXELS:
         return None
+    has_zeros = allows_zero_weights(node, conv)
+    if not has_zeros and any(size % conv.strides[0] for size in conv.kernel):
+        return SPREADS_NAN
     last, finish = activation(node)
-    y = blocks.subpixel(conv, node.y, finish)
+    y = blocks.subpixel(conv, node.y, finish, has_zeros)
     return None if y is None else {last.y: y}
 
 
@@ -52,6 +63,8 @@ def convolve_in_blocks(node: Node) -> Outcome:
         return None
     if conv.w.dtype != np.float32 or (blocked := _best_blocks(conv, node.y, pixels)) is None:
         return None
+    if not allows_zero_weights(node, conv):
+        return SPREADS_NAN
     last, finish = activation(node)
     return {last.y: blocked.spell(finish)}
 
@@ -135,7 +148,9 @@ def widen_window(node: Node) -> Outcome:
         return None
     if conv.w.shape[1] > costs.GROUP or len(conv.w) < WIDE or (count_pixels(node.y) or 0) < 256:
         return None
-    return replace(conv, w=np.pad(conv.w, [(0, 0), (0, 0), (0, 0), (0, 1)]), pads=[0, 0, 0, 1]).convolve()
+    reach = 1 if allows_zero_weights(node, conv) else node.x.fixed(3)  # So far off, the zeros meet only padding.
+    w = np.pad(conv.w, [(0, 0), (0, 0), (0, 0), (0, 1)])
+    return replace(conv, w=w, rates=[1, reach], pads=[0, 0, 0, reach]).convolve()
 
 
 @rewrite("Conv")

@@ -7,7 +7,8 @@ import math
 import numpy as np
 
 from rewrites.core.values import Node, Value
-from rewrites.driver import Outcome, rewrite
+from rewrites.driver import Outcome, Skipped, rewrite
+from rewrites.fuse.finite import may_hold
 from rewrites.fuse.matching import Window, has_own_weights, readers
 from rewrites.tuning.blocks import Finish
 
@@ -15,6 +16,7 @@ ACTIVATIONS = ("Clip", "HardSigmoid", "LeakyRelu", "Relu", "Sigmoid", "Tanh")
 MANY_PIXELS = 1 << 14
 OPEN_BATCH = 4
 """What a size that varies is taken to be."""
+SPREADS_NAN = Skipped("its input can hold NaN or infinity, which the added zero weights would spread")
 
 
 def plain(node: Node, op: str = "Conv") -> Window | None:
@@ -22,6 +24,25 @@ def plain(node: Node, op: str = "Conv") -> Window | None:
     conv = Window.of(node, op)
     fits = conv is not None and conv.groups == 1 and has_own_weights(node) and node.y.from_data
     return conv if fits and node.y.dtype in (np.float32, np.float16) else None
+
+
+def allows_zero_weights(node: Node, conv: Window) -> bool:
+    """Whether the window may be filled up with zeros, although 0 times NaN or infinity is NaN.
+
+    It may if the input is finite, or if such a pixel anywhere makes the whole image NaN in the norm that follows.
+    """
+    is_normalised = [(r.op, r.x) for r in readers(node.y)] == [("InstanceNormalization", node.y)]
+    return (is_normalised and _reads_every_pixel(node, conv)) or not may_hold(conv.x)
+
+
+def _reads_every_pixel(node: Node, conv: Window) -> bool:
+    if node.op == "ConvTranspose":
+        return max(conv.pads) * 2 < min(conv.kernel) + 1
+    axes = zip(conv.kernel, conv.strides, conv.pads, node.x.shape[2:], node.y.shape[2:], strict=False)
+    return max(conv.rates) == 1 and all(
+        size >= stride and isinstance(beyond := (after - 1) * stride + size - pad - before, int) and beyond >= 0
+        for size, stride, pad, before, after in axes
+    )
 
 
 def count_pixels(y: Value) -> int | None:

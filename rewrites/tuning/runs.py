@@ -13,7 +13,7 @@ from rewrites.driver import Outcome, rewrite
 from rewrites.fuse.matching import Window, readers
 from rewrites.tuning import costs
 from rewrites.tuning.blocks import Block, Blocked, from_blocks, to_blocks
-from rewrites.tuning.layers import MANY_PIXELS, activation, count_pixels, plain
+from rewrites.tuning.layers import MANY_PIXELS, SPREADS_NAN, activation, allows_zero_weights, count_pixels, plain
 
 PIXEL: Block = (1, 1)
 BLOCKS = (PIXEL, (1, 2), (2, 2), (1, 4), (2, 4), (1, 8), (4, 4), (4, 8))
@@ -33,6 +33,8 @@ def convolve_runs_in_blocks(node: Node) -> Outcome:
     run = list(_run_from(node))
     if not run or (plan := _best_plan(run)) is None:
         return None
+    if not allows_zero_weights(*run[0]):  # The later layers of a run are finite if the first is.
+        return SPREADS_NAN
     cells, block = node.x, PIXEL
     for (layer, _), step in zip(run, plan.steps, strict=True):
         outputs, inputs = step.conv.w.shape[:2]

@@ -9,8 +9,9 @@ import numpy as np
 
 from rewrites.core.values import Node, Value
 from rewrites.driver import Outcome, rewrite
+from rewrites.fuse.finite import may_hold
 from rewrites.fuse.matching import readers
-from rewrites.tuning.layers import OPEN_BATCH
+from rewrites.tuning.layers import OPEN_BATCH, SPREADS_NAN
 
 MOST_WORK = {np.dtype(np.float16): 64 * 1024**2, np.dtype(np.float32): 32 * 512**2}
 """The batch times the square of all layers' units. Beyond it, the zeros in the joint weights cost too much."""
@@ -24,6 +25,8 @@ def run_layers_together(node: Node) -> Outcome:
     stack = _stack_from(node)
     if len(stack) < 2:
         return None
+    if may_hold(node.x):  # A step's NaN would reach the upper layers' earlier steps.
+        return SPREADS_NAN
     x, b, late = node.x, node.x.builder, len(stack) - 1
     steps, batch, _ = x.sizes
     # Until its turn, a layer has no bias, and so its state stays zero. The bias is the weight of one more input.

@@ -47,6 +47,11 @@ def norm(x):
     return x.apply("InstanceNormalization", x.like(drawn(x.shape[1])), x.like(drawn(x.shape[1]) + 1))
 
 
+def finite(x):
+    """-1 or 1, even for NaN. The steps that add zero weights need that."""
+    return (x > 0).cast(np.float32) * 2 - 1
+
+
 def narrow(x):
     for rate in (1, 1, 2, 4):
         x = conv(x, 24, rate=rate).apply("LeakyRelu", alpha=0.2)
@@ -70,12 +75,12 @@ def enlarged(x):
 
 
 def three_lstms(x):
-    return lstm(lstm(lstm(x, 24)[0].squeeze(1), 16)[0].squeeze(1), 8)[0]
+    return lstm(lstm(lstm(finite(x), 24)[0].squeeze(1), 16)[0].squeeze(1), 8)[0]
 
 
 NETWORKS = {
-    "narrow": (narrow, (1, 3, 480, 640), "convolve_runs_in_blocks"),
-    "stem": (lambda x: conv(x, 64, 7, 2).apply("Relu"), (8, 3, 224, 224), "convolve_runs_in_blocks"),
+    "narrow": (lambda x: narrow(finite(x)), (1, 3, 480, 640), "convolve_runs_in_blocks"),
+    "stem": (lambda x: conv(finite(x), 64, 7, 2).apply("Relu"), (8, 3, 224, 224), "convolve_runs_in_blocks"),
     "few pixels": (lambda x: conv(x, 64, rate=2), (2, 256, 7, 9), "convolve_rows_apart"),
     "expansion": (lambda x: conv(x, 144, 1), (2, 24, 14, 14), "widen_window"),
     "swish": (excited, (2, 32, 14, 12), "pool_before_mean"),

@@ -116,13 +116,17 @@ def test_a_long_chain_of_lookups_gives_a_small_engine(tmp_path):
     assert (tmp_path / "out/model.engine").stat().st_size < 5 << 20
 
 
+def finite(tf, x):
+    return tf.cast(x > 0, tf.float32)
+
+
 def layer(kernel, inputs, outputs, stride=1, rate=1):
     w = weights(kernel, kernel, inputs, outputs) / kernel
-    return lambda tf, x: tf.nn.relu(tf.nn.conv2d(x, w, stride, "SAME", dilations=rate) + weights(outputs))
+    return lambda tf, x: tf.nn.relu(tf.nn.conv2d(finite(tf, x), w, stride, "SAME", dilations=rate) + weights(outputs))
 
 
 def transposed(kernel, size):
-    return lambda tf, x: tf.nn.conv2d_transpose(x, weights(kernel, kernel, 4, 8), [1, size, size, 4], 2)
+    return lambda tf, x: tf.nn.conv2d_transpose(finite(tf, x), weights(kernel, kernel, 4, 8), [1, size, size, 4], 2)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from rewrites.core.serialise import to_model
 from rewrites.fuse.matching import Window
 from rewrites.precision.half import half_nodes, simulate_half, to_half
 from rewrites.tuning import blocks, products, runs
-from tests.speed.layers import NETWORKS, conv, drawn, graph_of, lstm, norm, run, three_lstms, tuned
+from tests.speed.layers import NETWORKS, conv, drawn, finite, graph_of, lstm, norm, run, three_lstms, tuned
 
 
 def assert_near(got, want, share):
@@ -94,7 +94,7 @@ def reversed_top(x):
     ("network", "left"), [(state_of_the_top, 1), (state_of_the_bottom, 2), (skipping, 2), (reversed_top, 2)]
 )
 def test_lstms_are_joined_only_if_nothing_else_needs_the_lower_one(network, left):
-    graph, x = graph_of(network, (6, 2, 5)), drawn(6, 2, 5)
+    graph, x = graph_of(lambda x: network(finite(x)), (6, 2, 5)), drawn(6, 2, 5)
     result = tuned(graph)[0]
     assert result.op_counts()["LSTM"] == left
     assert_near(run(result, x), run(graph, x), 1e-5)
