@@ -11,10 +11,13 @@ import numpy as np
 from migrate.compare import NOISE_FACTOR, TOLERANCES, Comparison, Noise, Tolerance, allowance, errors, scale_of
 
 Arrays: TypeAlias = Mapping[str, np.ndarray]
+BOX, MASK, OTHER = range(3)
 FEWEST_SORTED = 7
 """So many steps down in a row show that a column holds the scores."""
 MOST_NOISE = 0.01
 """Larger noise comes from rows that changed places, and excuses nothing."""
+PADDING_NOISE = 1e-5
+"""Padding rows that went through layers, as masks do, differ from each other by rounding errors."""
 STAND_IN = 0.1
 """How far, as a share of a column's largest value, a box may lie from the one that it has replaced."""
 
@@ -31,6 +34,12 @@ class _List:
         *images, rows = arrays[self.names[0]].shape[: self.depth]
         parts = (arrays[name].reshape(int(np.prod(images)), rows, self.width(arrays[name])) for name in self.names)
         return np.concatenate([part.astype(np.float64) for part in parts], 2)
+
+    def kinds(self, want: Arrays) -> np.ndarray:
+        """For each column: BOX, MASK, or OTHER, as a score or a class is."""
+        arrays = [want[name] for name in self.names]
+        kinds = [BOX if _is_boxes(array) else MASK if self.width(array) > 8 else OTHER for array in arrays]
+        return np.repeat(kinds, list(map(self.width, arrays)))
 
     def width(self, array: np.ndarray) -> int:
         return int(np.prod(array.shape[self.depth :]))
@@ -79,7 +88,8 @@ def _filled(rows: np.ndarray) -> int:
     """How many rows come before the padding: a closing run of equal rows, or one row that is mostly 0 or -1."""
     if not len(rows):
         return 0
-    differing = np.flatnonzero((rows != rows[-1]).any(axis=1))
+    rounding = PADDING_NOISE * np.maximum(np.abs(np.where(np.isfinite(rows[-1]), rows[-1], 0)), 1e-3)
+    differing = np.flatnonzero([(errors(row, rows[-1]) > rounding).any() for row in rows])
     start = int(differing[-1]) + 1 if len(differing) else 0
     return start if len(rows) - start > 1 or np.isin(rows[-1], (0, -1)).mean() > 0.6 else len(rows)
 
@@ -104,12 +114,12 @@ def _match(got: np.ndarray, want: np.ndarray, allowed: np.ndarray) -> np.ndarray
     return partners
 
 
-def _score_column(images: Sequence[np.ndarray]) -> int | None:
-    """The column by which the reference is sorted, best first, if there are rows enough to tell."""
-    steps, rows = np.concatenate([np.diff(rows, axis=0) for rows in images]), np.concatenate(images)
-    falls = (steps <= 0).all(axis=0) & ((steps < 0).sum(axis=0) >= FEWEST_SORTED)
-    found = np.flatnonzero(falls & (rows >= 0).all(axis=0) & (rows != np.round(rows)).any(axis=0))
-    return int(found[0]) if len(found) else None
+def _sorted_columns(images: Sequence[np.ndarray], possible: np.ndarray, fewest_steps: int) -> np.ndarray:
+    """The columns by which the reference may be sorted, best first."""
+    rows = np.concatenate([rows[:, possible] for rows in images])
+    steps = np.concatenate([np.diff(rows[:, possible], axis=0) for rows in images])
+    falls = (steps <= 0).all(axis=0) & ((steps < 0).sum(axis=0) >= fewest_steps)
+    return possible[falls & (rows != np.round(rows)).any(axis=0)]
 
 
 @dataclass
@@ -126,24 +136,38 @@ class _Outcome:
         return not self.flaw and self.total - self.matched <= int(tolerance.detections * self.total)
 
 
-def _judge(ours: np.ndarray, theirs: np.ndarray, limits: np.ndarray, tolerance: Tolerance) -> _Outcome:
+def _judge(
+    ours: np.ndarray, theirs: np.ndarray, limits: np.ndarray, kinds: np.ndarray, tolerance: Tolerance
+) -> _Outcome:
     outcome, lost, weight = _Outcome(np.zeros(theirs.shape[2])), 0.0, 0.0
-    score = _score_column([rows[: _filled(rows)] for rows in theirs]) if len(theirs) else None
-    for a, b, allowed in zip(ours, theirs, limits, strict=True):
-        m, n = _filled(a), _filled(b)
-        partners = _match(a[:m], b[:n], allowed)
+    images = [rows[: _filled(rows)] for rows in theirs] or [np.zeros((0, theirs.shape[2]))]
+    keys = _sorted_columns(images, np.flatnonzero(kinds == OTHER), 1)
+    scores = _sorted_columns(images, keys, FEWEST_SORTED)[:1]
+    for a, b, kept, allowed in zip(ours, theirs, images, limits, strict=False):
+        m, n = _filled(a), len(kept)
+        partners = _match(a[:m], kept, allowed)
         (found,) = np.nonzero(partners >= 0)
+        extra = np.delete(a[:m], partners[found], 0)
         outcome.gaps = np.maximum(outcome.gaps, errors(a[partners[found]], b[found]).max(axis=0, initial=0))
         outcome.matched += len(found)
         outcome.total += max(m, n)
         outcome.drift = max(outcome.drift, abs(m - n))
-        if score is not None:
-            if (np.diff(a[:m, score]) > allowed[:, score].max()).any():
-                outcome.flaw = "they are not in the order of their scores"
-            lost += _lost_score(np.delete(a[:m], partners[found], 0), b[:n], partners, allowed, score)
-            weight += b[:n, score].sum()
-        elif tolerance.detections < 0.05:  # Rows may swap with their neighbours, but another order altogether is wrong.
+        if not len(scores) and tolerance.detections < 0.05:  # Rows may swap with their neighbours only.
             outcome.matched -= int((abs(partners[found] - found) > max(3, n // 4)).sum())
+        if len(found) and not _is_in_order(a[:m], partners[found], scores if len(scores) else keys, allowed):
+            outcome.flaw = "they are not in the reference's order"
+        for score in scores:
+            lost += _lost_score(extra, kept, partners, allowed, score)
+            weight += np.abs(kept[:, score]).sum()
+        if (
+            m
+            and n
+            and (partners[0] < 0 or 0 not in partners)
+            and not _share_the_best(a[:m], kept, allowed[0], keys, kinds)
+        ):
+            outcome.flaw = "the best one is missing"
+        if np.isfinite(b).all() and not np.isfinite(extra).all():
+            outcome.flaw = "one is NaN or infinite"
         if m < len(a) and n < len(b):
             same_padding = bool((errors(a[-1], b[-1]) <= allowed[-1]).all())
         else:
@@ -157,13 +181,37 @@ def _judge(ours: np.ndarray, theirs: np.ndarray, limits: np.ndarray, tolerance: 
     return outcome
 
 
+def _is_in_order(rows: np.ndarray, places: np.ndarray, keys: np.ndarray, allowed: np.ndarray) -> bool:
+    """Whether the rows are sorted by a column that the reference is sorted by. Without one, they must not run back."""
+    if len(keys):
+        rises = rows[:, keys] - np.minimum.accumulate(rows[:, keys], axis=0)
+        return not (rises > 2 * allowed[:, keys].max(axis=0)).any(axis=0).all()
+    return len(places) < 3 or np.corrcoef(places, np.arange(len(places)))[0, 1] > 0.25
+
+
+def _share_the_best(
+    got: np.ndarray, want: np.ndarray, allowed: np.ndarray, keys: np.ndarray, kinds: np.ndarray
+) -> bool:
+    """Whether each side has a row near the other's first. Nothing suppresses that one, unless all scores tie."""
+    if len(keys) and (want[0, keys] - want[-1, keys] <= 2 * allowed[keys]).all():
+        return True
+    near = _nearby(want, allowed)
+    near[keys] = near[kinds == MASK] = np.inf
+    return all((errors(rows, first) <= near).all(axis=1).any() for rows, first in ((got, want[0]), (want, got[0])))
+
+
+def _nearby(want: np.ndarray, allowed: np.ndarray) -> np.ndarray:
+    """How far a row may lie from one that it stands in for."""
+    return allowed + STAND_IN * np.abs(want).max(axis=0, initial=0) * (want != np.round(want)).any(axis=0)
+
+
 def _lost_score(extra: np.ndarray, want: np.ndarray, partners: np.ndarray, allowed: np.ndarray, score: int) -> float:
     """The scores of the unmatched rows, but for those that a near twin has replaced: either may suppress the other."""
     (missing,) = np.nonzero(partners < 0)
-    near = allowed[missing] + STAND_IN * np.abs(want).max(axis=0, initial=0) * (want != np.round(want)).any(axis=0)
+    near = _nearby(want, allowed[missing])
     near[:, score] = 2 * allowed[missing, score]
     twins = _match(extra, want[missing], near)
-    sums = want[missing[twins < 0], score].sum(), np.abs(np.delete(extra, twins[twins >= 0], 0)[:, score]).sum()
+    sums = np.abs(want[missing[twins < 0], score]).sum(), np.abs(np.delete(extra, twins[twins >= 0], 0)[:, score]).sum()
     return float(np.max(sums))
 
 
@@ -173,7 +221,8 @@ def compare_detections(
     """Comparisons for the outputs that hold rows or their count. The others are left to the usual rules."""
 
     def judged(found: _List) -> _Outcome:
-        return _judge(found.table(got), found.table(want), found.limits(want, tolerance, noise), tolerance)
+        limits = found.limits(want, tolerance, noise)
+        return _judge(found.table(got), found.table(want), limits, found.kinds(want), tolerance)
 
     def parted(found: _List) -> list[_List]:
         """Proposals and detections may be equally many. Each other output then goes with the boxes that it follows."""
@@ -193,10 +242,14 @@ def compare_detections(
         for name, columns in found.columns(want):
             error, scale = float(outcome.gaps[columns].max(initial=0)), scale_of(want[name].astype(np.float64)) or 1.0
             results[name] = Comparison(subject, name, passed, error, error / scale, 1.0, unmatched, outcome.total, note)
-        for name in others if passed else ():
+        for name in others:
             is_count = want[name].shape == got[name].shape and want[name].size == len(found.table(want))
-            if is_count and 0 < (error := float(errors(got[name], want[name]).max(initial=0))) <= outcome.drift:
-                results[name] = Comparison(subject, name, True, error, note="differs by the unmatched detections")
+            if is_count and (want[name] == np.round(want[name])).all():
+                error = float(errors(got[name], want[name]).max(initial=0))
+                if error > 0.49 and not (name in results and results[name].passed):
+                    fits = round(min(error, 1e9)) <= outcome.drift
+                    note = "differs by the unmatched detections" if fits else f"the count is off by {error:g}"
+                    results[name] = Comparison(subject, name, fits, min(error, 1e9), note=note)
     return results
 
 
