@@ -54,6 +54,7 @@ def inspect(
     if is_path:
         detect(Path(model))
     require_converter()
+    from migrate.legalising import check_range
     from migrate.sources.read import read
     from rewrites.core.errors import UnsupportedError
     from rewrites.core.graph import Graph
@@ -78,6 +79,7 @@ def inspect(
     try:
         with journal.stage("export"):
             exported = opened.export()
+            check_range(exported, opened.inputs)
             results = legalise(Graph(exported.builder, exported.outputs)).results
     except (ConversionError, UnsupportedError) as error:
         found.problem, found.unconverted = str(error), journal.report.unconverted

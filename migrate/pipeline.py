@@ -16,7 +16,7 @@ from migrate.checking import Checker
 from migrate.compare import TOLERANCES, Criteria, Tensors, Tolerance
 from migrate.data import read_data
 from migrate.errors import ConversionError
-from migrate.legalising import legal_form
+from migrate.legalising import check_range, legal_form
 from migrate.options import Options, parse_bytes
 from migrate.precision.stage import Proven, lower
 from migrate.report.journal import Journal
@@ -94,6 +94,7 @@ def prove_in_fp32(source: Any, bundle: Bundle, options: Options, journal: Journa
         report.ops = {"original": model.op_counts()}
     with journal.stage("export"):
         exported = _export(model, data, keep_names=options.edit is not None)
+        check_range(exported, model.inputs)
     with journal.stage("reference"):
         reference = model.reference()
         report.reference = reference.name
