@@ -1,0 +1,1 @@
+"""Rewrites that only one flavour of TensorRT needs."""

@@ -1,0 +1,34 @@
+"""Workarounds for valid graphs that TensorRT-RTX 1.6 computes wrongly or cannot load."""
+
+from __future__ import annotations
+
+from rewrites.core.graph import Graph
+from rewrites.core.retrace import retrace
+from rewrites.driver import Record
+from rewrites.pieces import join_pieces
+from rewrites.targets.rtx import biases, chains, clips, deconvolutions, products, signs
+
+WORKAROUNDS = [
+    join_pieces,
+    chains.break_gather_chains,
+    products.lengthen_short_product,
+    deconvolutions.ungroup_deconvolution,
+    deconvolutions.undilate_deconvolution,
+    deconvolutions.fill_deconvolution_gaps,
+    deconvolutions.enlarge_deconvolution,
+    clips.split_relu6,
+    biases.keep_dense_bias,
+    signs.keep_product_sign,
+]
+
+
+def workarounds(source: Graph) -> tuple[Graph, list[Record]]:
+    """Return a guarded copy of the graph and what each workaround did, or the graph itself if none applies.
+
+    Run this last: any other rewrite, and even a retrace, may fold a guard away or make a new affected pattern.
+    """
+    graph, records = retrace(source), []
+    for step in WORKAROUNDS:
+        graph = step.run(graph, record := Record(step.name))
+        records += [record] if record.applied else []
+    return graph if records else source, records

@@ -1,0 +1,34 @@
+"""Long chains of gathers, in which each one's result is the next one's index, as in a Viterbi backtrace."""
+
+from __future__ import annotations
+
+from rewrites.core import kinds
+from rewrites.core.graph import Graph
+from rewrites.core.values import Value
+from rewrites.driver import whole_graph
+from rewrites.targets.rtx.guards import unfused
+
+GATHERS = ("Gather", "GatherElements", "GatherND")
+LONGEST = 6
+
+
+@whole_graph
+def break_gather_chains(graph: Graph) -> Graph | None:
+    """Break the chain, which TensorRT fuses into one kernel whose size doubles with each link: 229 MB for 19 links.
+
+    Before: 19 x Gather.  After: a CumSum over an axis of size 1, which nothing is fused across, after every sixth.
+    """
+    b, links, changed = graph.builder, dict[Value, int](), False
+    b.in_order = False
+    for node in list(graph.walk()):
+        if node.op in GATHERS and (index := node.inputs[1]).from_data:
+            if links.get(index, 0) >= LONGEST and index.rank < 8:
+                b.label, changed = node.y.name.partition("#")[0], True
+                with b.inside(node.y.scope):
+                    node.inputs[1] = unfused(index)
+            links[node.y] = max(links.get(node.x, 0), links.get(node.inputs[1], 0) + 1)
+        elif node.op in kinds.ELEMENTWISE or node.op in kinds.MOVES:
+            links.update(dict.fromkeys(node.outputs, max(links.get(x, 0) for x in node.inputs)))
+    if changed:
+        graph.tidy()
+    return graph if changed else None
