@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from migrate.errors import ConversionError, InputError
 from migrate.export import advice
 from migrate.export.frames import Planner
+from migrate.export.guarded import GuardedBuilder
+from migrate.export.registry import Lowering
+from migrate.export.squeezes import Squeezes
 from migrate.export.traced import DEAD, Failed, Failure, merge_failures
 from migrate.export.tracer import Tracer, Walk
 from migrate.sources import endpoints
 from migrate.sources.graph import Ref
-from migrate.sources.model import Exported
+from migrate.sources.model import Exported, Input
 from migrate.sources.safety import called_nodes
-from rewrites.core.builder import Builder
 from rewrites.core.errors import UnsupportedError
 from rewrites.core.values import Value
 
@@ -27,24 +30,26 @@ class UnconvertedError(ConversionError):
     """The cause may be the shapes that the user gave, which TensorFlow can tell."""
 
 
-def export(model: TfModel, keep_names: bool) -> Exported:
-    b = Builder()
+def _walk(model: TfModel, inputs: Sequence[Input], squeeze: Lowering, keep_names: bool = False) -> Walk:
+    b = GuardedBuilder()
     given: dict[str, list[Any]] = {}
-    for spec in model.inputs:
-        unusable = Failed(
-            (
-                Failure(
-                    spec.name,
-                    "Placeholder",
-                    f"an engine cannot take {'strings' if spec.dtype.kind == 'O' else spec.dtype}",
-                ),
-            )
-        )
+    for spec in inputs:
+        reason = f"an engine cannot take {'strings' if spec.dtype.kind == 'O' else spec.dtype}"
+        unusable = Failed((Failure(spec.name, "Placeholder", reason),))
         given[model.placeholders[spec.name]] = [spec.declare(b) if spec.dtype.kind in "fiub" else unusable]
-    tracer = Tracer(b, model.options.lowerings or {}, model.journal.warn)
-    walk = Walk(tracer, Planner(model.graph), given, keep_names)
+    tracer = Tracer(b, {"Squeeze": squeeze, **(model.options.lowerings or {})}, model.journal.warn)
+    return Walk(tracer, Planner(model.graph), given, keep_names)
+
+
+def _outputs(model: TfModel, walk: Walk) -> dict[str, Any]:
+    return dict(zip(model.results, walk.run(list(model.results.values())), strict=True))
+
+
+def export(model: TfModel, keep_names: bool) -> Exported:
+    squeezes = Squeezes()
+    walk = _walk(model, model.inputs, squeezes.lower, keep_names)
     try:
-        traced = dict(zip(model.results, walk.run(list(model.results.values())), strict=True))
+        traced = _outputs(model, walk)
     except UnsupportedError as error:
         raise InputError(
             f"the graph cannot run: {error}.", "Choose inputs and outputs that are outside its loops."
@@ -63,12 +68,13 @@ def export(model: TfModel, keep_names: bool) -> Exported:
     if (failed := merge_failures(traced.values())) is not None:
         _refuse_wrong_ranks(model)
         raise _unconverted(model, walk, failed)
+    squeezes.check(model.inputs, lambda inputs, squeeze: _outputs(model, _walk(model, inputs, squeeze)))
 
     def find(name: str) -> Value | None:
         ref = Ref.parse(name)
         return value if ref.node in walk.results and isinstance(value := walk.get(ref), Value) else None
 
-    return Exported(b, traced, find, _detections(model))
+    return Exported(walk.b, traced, find, _detections(model))
 
 
 def _refuse_wrong_ranks(model: TfModel) -> None:

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from migrate.export.guarded import Guard, is_positive, under
 from migrate.export.lists import TensorList, select
 from migrate.export.traced import Failed, merge_failures
 from rewrites.core.builder import Builder
@@ -57,10 +58,12 @@ def trace_loop(
     is_short = isinstance(plan.trips, int) and plan.trips * plan.step_nodes <= most
     is_short = plan.trips == 1 or (is_short and not loop.maps_detections(state, plan))
     if is_short or plan.trips is None:
-        state, finished = loop.unroll(state, plan)
-        if finished:
-            return state
-        plan = loop.plan(state)
+        reached, finished = loop.unroll(state, plan)
+        # A step past the end of a loop that stops early may not fit together, and a Loop does not trace it alone.
+        if finished and not (plan.may_stop_early and _has_bad_shapes(reached)):
+            return reached
+        if not finished:
+            state, plan = reached, loop.plan(reached)
     try:
         result = loop.rolled(state, plan)
         if not isinstance(plan.trips, int) or merge_failures(result) is None:
@@ -69,6 +72,11 @@ def trace_loop(
         if not isinstance(plan.trips, int):
             raise
     return loop.unroll(state, plan)[0]
+
+
+def _has_bad_shapes(state: State) -> bool:
+    failed = merge_failures(state)
+    return failed is not None and any(failure.bad_shapes for failure in failed.failures)
 
 
 @dataclass
@@ -150,7 +158,8 @@ class _Loop:
         active: Value | None = None
         final = state
         while not isinstance(plan.trips, int) or step < plan.trips:
-            test = self.condition(state)
+            with under(self.b, [] if active is None else [Guard(active)]):
+                test = self.condition(state)
             if isinstance(test, Failed):
                 return [test] * len(state), True
             if test.const is not None and not test.const.all():
@@ -163,7 +172,8 @@ class _Loop:
                 )
             if test.const is None:
                 active = test if active is None else active & test
-            following = self.body(state)
+            with under(self.b, [] if active is None else [Guard(active)]):
+                following = self.body(state)
             if active is None:
                 state = final = following
             else:  # Counters run on as constants, so that the next step's indices are known.
@@ -185,6 +195,9 @@ class _Loop:
         counted = list(plan.steps) if plan.limit is not None and not plan.may_stop_early else []
         carried = [i for i in changing if i not in (*stacked, *counted)]
         first = [self._first_value(state[i], plan.following[i]) for i in carried]
+        flag = [b.constant(1, np.int32)] if plan.limit is not None and plan.may_stop_early else []
+        entered = self.condition(state).reshape([])
+        may_be_skipped = plan.limit is None or not is_positive(b.dims(b.scalar(plan.limit))[0])
 
         def restored(values: Sequence[Value]) -> State:
             result = list(state)
@@ -196,24 +209,26 @@ class _Loop:
             before = restored(values)
             for i in plan.steps if plan.limit is not None else ():  # Without a count, TensorRT gives no counter.
                 before[i] = state[i] + counter.cast(state[i].dtype) * plan.steps[i]
-            after = self.body(before)
+            guards = [Guard(entered, above=b.scope.depth)] if may_be_skipped else []
+            if flag:
+                with under(b, [Guard(values[-1] > 0)]):
+                    active = (values[-1] > 0) & self.condition(before).reshape([])
+                guards.append(Guard(active))
+            with under(b, guards):
+                after = self.body(before)
             if (failed := merge_failures(after[i] for i in alive)) is not None:
                 raise UnsupportedError(f"in its body, {failed.failures[0].node!r}: {failed.failures[0].reason}")
             following = [after[i].stack() if isinstance(after[i], TensorList) else after[i] for i in carried]
             results = [after[i].writes[0][1] for i in stacked]
             if plan.limit is None:
                 return self.condition(after).reshape([]), following, results
-            if plan.may_stop_early:
-                active = (values[-1] > 0) & self.condition(before).reshape([])
+            if flag:
                 following = [active.where(new, old) for new, old in zip(following, values, strict=False)]
                 following.append(active.cast(np.int32))
                 results = [active.where(result, 0) for result in results]
             return None, following, results
 
-        flag = [b.constant(1, np.int32)] if plan.limit is not None and plan.may_stop_early else []
-        outputs = b.loop(
-            plan.limit, [*first, *flag], step, self.condition(state).reshape([]) if plan.limit is None else None
-        )
+        outputs = b.loop(plan.limit, [*first, *flag], step, entered if plan.limit is None else None)
         final = restored(outputs)
         for i in counted:
             final[i] = state[i] + b.scalar(0 if plan.limit is None else plan.limit).cast(state[i].dtype) * plan.steps[i]

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from migrate.export import advice, eager, loops
 from migrate.export.frames import Frame, Planner
+from migrate.export.guarded import Guard, under
 from migrate.export.lists import select
 from migrate.export.registry import Entry, Lowering, Op, entries
 from migrate.export.tf2onnx_ops import Tf2onnx, handlers
@@ -110,7 +111,8 @@ class Walk:
         try:
             if node.op == "Merge":
                 return self._merge(node, inputs)
-            results = self._convert(node, inputs)
+            with under(self.b, (Guard(*pair) for pair in sorted(guards, key=lambda pair: pair[0].name))):
+                results = self._convert(node, inputs)
         except UnsupportedError as error:
             results = [Failed((Failure(node.name, node.op, str(error), isinstance(error, ShapeError)),))]
         except (IndexError, ValueError, ZeroDivisionError, KeyError, TypeError) as error:
@@ -216,10 +218,13 @@ class Walk:
                 reachable.append((test, name))
                 if test is None or test.const is not None:
                     break
-        results = self.tracer.call(self.graph, reachable.pop()[1], inputs)
+        last = reachable.pop()[1]
+        with under(self.b, (Guard(test, False) for test, _ in reachable if test is not None)):
+            results = self.tracer.call(self.graph, last, inputs)
         for test, name in reversed(reachable):
             assert test is not None
-            chosen = self.tracer.call(self.graph, name, inputs)
+            with under(self.b, [Guard(test)]):
+                chosen = self.tracer.call(self.graph, name, inputs)
             results = [merge_failures(pair) or select(test, *pair) for pair in zip(chosen, results, strict=True)]
         return results
 

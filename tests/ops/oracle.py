@@ -35,26 +35,29 @@ class Drawn:
                 return f"{node.name}={value.tolist() if value.size <= 12 else list(value.shape)}"
             return f"{node.name}={node.op}({', '.join(node.input)}){attrs}"
 
-        small, large = self.case.samples
+        small, *_, large = self.case.samples
         inputs = [f"{name}: {x.dtype}{list(x.shape)}..{list(large[name].shape)}" for name, x in small.items()]
         nodes = [text(node) for node in self.graph.node if node.op != "Placeholder" and node.name not in self.outputs]
         return "; ".join([*inputs, *nodes])[:1500]
 
     def trial(self):
-        samples = self.case.samples
-        inputs = {name: [list(sample[name].shape) for sample in samples] for name in samples[0]}
-        inputs = {name: ends if ends[0] else "[]" for name, ends in inputs.items()}
-        model = read(self.graph, Options(inputs=inputs, outputs=self.outputs), Journal())
         try:
-            reference = model.reference()
-            expected = [reference.run(sample) for sample in samples]
+            return compared(self.graph, self.case.samples, self.outputs, self.case.tolerance or 0.0, self.describe())
         except RejectedError:
             reject()
-        exported = model.export()
-        result = driver.run(legalise(Graph(exported.builder, exported.outputs)), DEFAULT)
-        assert not [record for record in result.records if record.rolled_back]
-        onnx = to_model(result.graph).SerializeToString()
-        return Trial(onnx, list(samples), expected, self.case.tolerance or 0.0, self.describe())
+
+
+def compared(graph, samples, outputs, step=0.0, description=""):
+    """Converts a graph for the range of shapes from its first sample to its last."""
+    inputs = {name: [list(sample[name].shape) for sample in (samples[0], samples[-1])] for name in samples[0]}
+    inputs = {name: ends if ends[0] else "[]" for name, ends in inputs.items()}
+    model = read(graph, Options(inputs=inputs, outputs=outputs), Journal())
+    reference = model.reference()
+    expected = [reference.run(sample) for sample in samples]
+    exported = model.export()
+    result = driver.run(legalise(Graph(exported.builder, exported.outputs)), DEFAULT)
+    assert not [record for record in result.records if record.rolled_back]
+    return Trial(to_model(result.graph).SerializeToString(), list(samples), expected, step, description)
 
 
 def explore(drawer, action, **changes):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from migrate.export import squeezes
 from migrate.export.registry import Op, lowers
 from migrate.export.traced import Complex, from_array
 from migrate.sources.tensorflow import float_content, tf
@@ -108,11 +109,9 @@ def expand_dims(op: Op, x: Value, axis: Value) -> Value:
     return x.unsqueeze(*checked_axes(axis.ints("the axis"), x.rank + 1))
 
 
-@lowers("Squeeze", "Without axes, only dimensions that are fixed at 1 go.", cheap=True)
+@lowers("Squeeze", "Without axes, a range that reaches size 1 is refused if that changes a result.", cheap=True)
 def squeeze(op: Op, x: Value) -> Value:
-    return x.squeeze(
-        *(checked_axes(op["squeeze_dims"], x.rank) or [axis for axis, size in enumerate(x.shape) if size == 1])
-    )
+    return squeezes.squeeze(op, x)
 
 
 def checked_axes(axes: Sequence[int], rank: int) -> list[int]:
