@@ -5,11 +5,13 @@ from __future__ import annotations
 import importlib.util
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from migrate.errors import ConversionError, InputError, MismatchError
+from migrate.errors import ConversionError, MismatchError
 from migrate.options import Options, ShapeLike
+from migrate.ownership import require_same_model
 from migrate.report.journal import Journal, Progress
 from migrate.result import Result
 from migrate.sources.detect import detect
@@ -46,7 +48,7 @@ def convert(
 
     Args:
         model: A path, a live GraphDef, tf.function or Keras model, or the bytes of a UFF file.
-        output_dir: The bundle's folder. By default NAME-trt, in the current folder.
+        output_dir: The bundle's folder. By default NAME-trt in the current folder, unless another model has that.
         inputs: Tensors to feed, each with a shape, a (min, [opt,] max) range, or None. The graph is cut there.
         outputs: Tensors to compute.
         pins: Tensors to fix to a value, as `--set` does.
@@ -77,14 +79,17 @@ def convert(
     destination = default_folder(model) if output_dir is None else Path(output_dir)
     if isinstance(model, str | os.PathLike):
         detect(Path(model))
-    for kept in (model, data, reference):
-        if isinstance(kept, str | os.PathLike) and Path(kept).resolve().is_relative_to(destination.resolve()):
-            raise InputError(
-                f"the output folder {destination} holds {kept}, and would be replaced.", "Name another with -o."
-            )
     require_converter()
-    journal = Journal(progress=progress)
-    with staged(destination, journal.report) as bundle:
+
+    def watch(kind: str, text: str) -> None:
+        """A model's hash is known once it has been read."""
+        if output_dir is None and (kind, text) == ("stage", "export"):
+            require_same_model(destination, journal.report.model)
+        if progress is not None:
+            progress(kind, text)
+
+    journal = Journal(progress=watch)
+    with staged(destination, journal.report, inputs=_paths([model, data, reference, plugins])) as bundle:
         from migrate import kept_plugins, pipeline
 
         try:
@@ -94,7 +99,19 @@ def convert(
 
             store_after_mismatch(model, options, bundle, journal)
             raise
+        finally:
+            if data is not None and journal.report.samples:
+                journal.note("The bundle holds copies of the inputs from --data. Share it only as you would those.")
     return Result(destination, journal.report)
+
+
+def _paths(given: Any) -> list[Path]:
+    """List the paths among the arguments, and the links in those that are folders."""
+    if isinstance(given, str | os.PathLike):
+        with suppress(OSError):
+            return [Path(given), *(path for path in Path(given).iterdir() if path.is_symlink())]
+        return [Path(given)]
+    return [path for item in given for path in _paths(item)] if isinstance(given, list | tuple) else []
 
 
 def default_folder(model: Any) -> Path:

@@ -1,95 +1,65 @@
-"""Write a bundle beside its destination and move it into place in one step."""
+"""Write a bundle beside its destination, and move it into place once it is whole."""
 
 from __future__ import annotations
 
-import ctypes
 import errno
-import fcntl
-import glob
-import json
+import itertools
 import os
-import re
 import shutil
-import signal
-import tempfile
-import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+import stat
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from migrate import supervisor
-from migrate.bundle import REPORT, Bundle
+from migrate import folders, ownership
+from migrate.bundle import PAGE, REPORT, Bundle
 from migrate.errors import InputError, MigrateError, MismatchError
+from migrate.ownership import entries
 from migrate.report.record import Report
 
-OWN_FILES = re.compile(
-    r"model\.(onnx|engine|weights)|report\.(json|html)|samples|candidate-[\w-]+\.onnx|check\.py|trtexec\.sh|diagnosis"
-    r"|state\.npz|sequence"
-)
-"""What a bundle may hold. A folder with anything else in it is never replaced."""
-WORK_FOLDERS = ".*.partial-*"
-
-
-def failed_folder(destination: Path) -> Path:
-    return destination.with_name(destination.name + ".failed")
-
-
-def check_destination(folder: Path) -> None:
-    if not folder.exists():
-        return
-    if not folder.is_dir():
-        raise InputError(f"the output {folder} is a file.", "Name a new folder with -o.")
-    names = sorted(entry.name for entry in folder.iterdir() if not entry.match(WORK_FOLDERS))
-    foreign = [name for name in names if not OWN_FILES.fullmatch(name)] if _is_bundle(folder) else names
-    if not foreign and (folder / "samples").is_dir():
-        foreign = [f"samples/{p.name}" for p in (folder / "samples").iterdir() if not re.fullmatch(r"\d+\.npz", p.name)]
-    if foreign:
-        raise InputError(
-            f"the output folder {folder} holds other files ({', '.join(foreign[:3])}{', ...' * (len(foreign) > 3)}).",
-            "A bundle replaces its whole folder. Name a new or empty one with -o, or move those files.",
-        )
-
-
-def _is_bundle(folder: Path) -> bool:
-    try:
-        return {"format_version", "verdict"} <= set(json.loads((folder / REPORT).read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return False
+Stamps = dict[str, tuple[int, int, int]]
+"""By a file's name, what changes when it is written or replaced."""
 
 
 @contextmanager
-def staged(destination: Path, report: Report, *, update: bool = False) -> Iterator[Bundle]:
-    """A bundle to fill, which becomes `destination`, or `destination.failed` if the run fails.
+def staged(
+    destination: Path, report: Report, *, update: bool = False, inputs: Collection[Path] = ()
+) -> Iterator[Bundle]:
+    """Yield a bundle to fill, which becomes `destination`, or `destination.failed` if the run fails.
 
     With `update` it starts as the destination's files, hard-linked: replace them, never write into them.
+    A folder that holds any of the run's `inputs` is left as it is.
     """
     typed = destination
     try:
+        for path in _inside(destination, inputs):
+            problem = f"the output folder {destination} holds {path}, and would be replaced."
+            raise ownership.OccupiedError(problem, "Name another with -o.")
         if not update:
-            check_destination(destination)
+            ownership.require_replaceable(destination)
         destination = destination.resolve()
-        with _work_folder(destination) as work:
-            bundle = Bundle(work / "bundle", report)
-            if update:
-                unfinished = shutil.ignore_patterns(WORK_FOLDERS)
-                shutil.copytree(destination, bundle.path, True, unfinished, _link_or_copy)
-            else:
-                bundle.path.mkdir()
+        with folders.work_folder(destination) as new:
+            bundle, before = Bundle(new, report), _stamps(destination) if update else {}
+            for name in before:
+                _link_or_copy(destination / name, new / name)
+            linked, foreign = _stamps(new), before.keys() - ownership.of_bundle(destination)
             try:
                 yield bundle
             except MigrateError as error:
                 if not isinstance(error, InputError):
-                    _keep_failure(bundle, destination, error)
+                    with suppress(OSError, InputError):  # The failure itself matters more than its record.
+                        folders.remove(new, foreign & _unchanged(new, linked))
+                        _keep_failure(bundle, destination, error, inputs)
                 raise
-            bundle.write_report()
-            if not update:
-                check_destination(destination)
-            with _uninterrupted():
-                _move_into_place(bundle.path, destination, update)
-            bundle.path = destination
-            with suppress(InputError, OSError):
-                check_destination(failed_folder(destination))
-                shutil.rmtree(failed_folder(destination), ignore_errors=True)
+            folders.remove(new, foreign & _unchanged(new, linked))
+            _finish(bundle, destination, before, linked)
+        for failed in itertools.takewhile(os.path.lexists, _failed_folders(destination)):
+            with suppress(OSError):
+                if ownership.record(failed) and _is_spent(failed, inputs):
+                    folders.remove(failed, ownership.of_bundle(failed))
+                    for name in (*ownership.SUBFOLDERS, "."):
+                        with suppress(OSError):
+                            (failed / name).rmdir()
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         cause = "a part of that path is a file" if error.errno in (errno.EEXIST, errno.ENOTDIR) else error.strerror
@@ -99,88 +69,77 @@ def staged(destination: Path, report: Report, *, update: bool = False) -> Iterat
         ) from error
 
 
-def _keep_failure(bundle: Bundle, destination: Path, error: MigrateError) -> None:
+def write_record(bundle: Bundle) -> None:
+    """Write the report of a bundle in a work folder, where every file is its own. A diagnosis lists its own files."""
+    bundle.report.files = sorted(n for n in entries(bundle.path) | {REPORT, PAGE} if not n.startswith("diagnosis/"))
+    bundle.write_report()
+
+
+def _finish(bundle: Bundle, destination: Path, before: Stamps, linked: Stamps) -> None:
+    owned = ownership.of_bundle(destination)
+    for name in sorted(((entries(bundle.path) | {REPORT, PAGE}) & entries(destination)) - owned):
+        spare = ownership.spare_name(destination / name).relative_to(destination)
+        bundle.report.warnings.append(f"The {name} that was here is no file of this bundle. It is kept as {spare}.")
+    write_record(bundle)
+    # What was saved during an update is newer than its link, unless another run has replaced the whole bundle.
+    same = _unchanged(destination, before)
+    was_edited = REPORT in same and same != entries(destination) | before.keys()
+    untouched = _unchanged(bundle.path, linked) | (entries(destination) - before.keys() - entries(bundle.path))
+    folders.replace(bundle.path, destination, ownership.of_bundle(destination), untouched if was_edited else ())
+    bundle.path = destination
+
+
+def _keep_failure(bundle: Bundle, destination: Path, error: MigrateError, inputs: Collection[Path]) -> None:
     bundle.report.status = "mismatch" if isinstance(error, MismatchError) else "failed"
     bundle.report.verdict = str(error)
-    with suppress(OSError, InputError):  # The failure itself matters more than its record.
-        check_destination(failed_folder(destination))
-        bundle.write_report()
-        _move_into_place(bundle.path, failed_folder(destination), False)
-        error.failed_dir = failed_folder(destination)
+    write_record(bundle)
+    failed = next(f for f in _failed_folders(destination) if not os.path.lexists(f) or _is_spent(f, inputs))
+    if failed.exists():  # It shows no more than either folder did.
+        mode = stat.S_IMODE(failed.stat().st_mode & bundle.path.stat().st_mode)
+        for folder in (failed, bundle.path):
+            with suppress(OSError):
+                folder.chmod(mode)
+    folders.inherit_permissions(bundle.path, destination)
+    folders.replace(bundle.path, failed, ownership.of_bundle(failed))
+    error.failed_dir = failed
 
 
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Hold back Ctrl-C and SIGTERM while the old bundle makes way for the new."""
-    caught: list[int] = []
-    with ExitStack() as stack:
-        for number in (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ():
-            stack.callback(signal.signal, number, signal.signal(number, lambda got, _: caught.append(got)))
-        yield
-    for held in caught[:1]:
-        signal.raise_signal(held)
+def _failed_folders(destination: Path) -> Iterator[Path]:
+    yield destination.with_name(f"{destination.name}.failed")
+    yield from (destination.with_name(f"{destination.name}.failed-{number}") for number in itertools.count(2))
 
 
-def _must_stay(folder: Path) -> bool:
-    """A mount point, the current folder and one whose parent is read-only cannot be swapped for another."""
-    return folder.is_dir() and (
-        os.path.ismount(folder) or Path.cwd().is_relative_to(folder) or not os.access(folder.parent, os.W_OK)
-    )
+def _is_spent(folder: Path, inputs: Collection[Path]) -> bool:
+    """Tell whether a folder holds only the record of a failed run, none of which this run reads."""
+    if folder.is_symlink() or not folder.is_dir() or _inside(folder, inputs):
+        return False
+    is_failure = ownership.record(folder).get("status") in ("failed", "mismatch")
+    return entries(folder) <= (ownership.of_bundle(folder) if is_failure else set())
 
 
-@contextmanager
-def _work_folder(destination: Path) -> Iterator[Path]:
-    """A locked folder on the destination's disk. Those that a killed run left behind are no longer locked, and go."""
-    home = destination if _must_stay(destination) else destination.parent
-    home.mkdir(parents=True, exist_ok=True)
-    prefix = f".{destination.name[:200]}.partial-"
-    for entry in home.glob(glob.escape(prefix) + "*"):
-        with suppress(OSError), (entry / "locked").open() as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(entry)
-    with tempfile.TemporaryDirectory(prefix=prefix, dir=home) as name, Path(name, "new").open("w") as lock:
-        supervisor.remove_after_crash(Path(name))
-        with suppress(OSError):  # Some network file systems have no locks.
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            Path(name, "new").rename(Path(name, "locked"))
-        yield Path(name)
+def _inside(folder: Path, paths: Collection[Path]) -> list[Path]:
+    real = os.path.realpath(folder)
+    return [path for path in paths if Path(os.path.realpath(path)).is_relative_to(real)]
 
 
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copy2(source, target)
+def _stamps(folder: Path) -> Stamps:
+    found = {}
+    for name in entries(folder):
+        with suppress(FileNotFoundError):
+            status = (folder / name).lstat()
+            found[name] = status.st_ino, status.st_size, status.st_mtime_ns
+    return found
 
 
-def _move_into_place(new: Path, destination: Path, update: bool) -> None:
-    if not destination.exists():
-        shutil.move(new, destination)
-    elif _must_stay(destination) or new.stat().st_dev != destination.stat().st_dev:
-        _replace_files(new, destination, update)
-    elif not _exchange(new, destination):
-        old = new.with_name("old")
-        destination.rename(old)
+def _unchanged(folder: Path, earlier: Stamps) -> set[str]:
+    return {name for name, stamp in _stamps(folder).items() if earlier.get(name) == stamp}
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    """The user's files come along too, since an edited model.onnx may keep its weights in one."""
+    if source.is_symlink() or source.is_file():
+        target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            new.rename(destination)
-        except BaseException:
-            old.rename(destination)
-            raise
-
-
-def _replace_files(new: Path, destination: Path, update: bool) -> None:
-    """For a folder that cannot be swapped. The report goes first and comes back last."""
-    (destination / REPORT).unlink(missing_ok=True)
-    for entry in destination.iterdir():
-        if OWN_FILES.fullmatch(entry.name):
-            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
-    for entry in sorted(new.iterdir(), key=lambda path: path.name == REPORT):
-        if not update or OWN_FILES.fullmatch(entry.name):
-            shutil.move(entry, destination / entry.name)
-
-
-def _exchange(a: Path, b: Path) -> bool:
-    """Swap two folders atomically, where the system can."""
-    at_cwd, rename_exchange = -100, 2
-    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
-    return renameat2 is not None and renameat2(at_cwd, bytes(a), at_cwd, bytes(b), rename_exchange) == 0
+            os.link(source, target, follow_symlinks=False)
+        except OSError:
+            shutil.copy2(source, target, follow_symlinks=False)

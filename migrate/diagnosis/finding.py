@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from migrate.bundle import Bundle, Sample
 from migrate.compare import Comparison
 from migrate.report.record import Report, TensorSpec
+from migrate.staging import write_record
 
 if TYPE_CHECKING:
     from migrate.diagnosis.search import Search
@@ -145,4 +146,4 @@ def write_minimal(piece: Piece, found: Diagnosis, parent: Report, folder: Path) 
     bundle = Bundle(folder, report)
     save(piece.model, bundle.onnx_path)
     bundle.write_samples([sample])
-    bundle.write_report()
+    write_record(bundle)

@@ -9,13 +9,15 @@ from __future__ import annotations
 import itertools
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import onnx
 
+from migrate import ownership
 from migrate.bundle import ONNX, Bundle, Sample
 from migrate.compare import Tensors, compare_arrays, errors
 from migrate.diagnosis import network, stored
@@ -29,7 +31,9 @@ from migrate.report.journal import Journal
 from migrate.target.cpu import CpuSession
 
 MOST_BYTES = 1 << 30
-"""Samples are stored until their inner values pass this size."""
+"""The most that is stored for all samples together."""
+MOST_VALUES = 1 << 26
+"""The most inner values that are held for one sample. A model that has more is watched at fewer tensors."""
 MOST_FOLDED, MOST_COMPARED = 12, 20_000
 MOVES = ("Transpose", "Cast", "Identity")
 
@@ -45,18 +49,29 @@ def store(original: Original, bundle: Bundle, net: Network, journal: Journal, fi
     """`first` names a sample that must be among the stored ones."""
     report, result, size = bundle.report, Stored(net.fingerprint(), original.origins), 0
     samples = dict(zip(report.samples, bundle.samples(), strict=True))
-    with stored.replacing(bundle.path / stored.FOLDER) as folder:
+    with stored.replacing(bundle.path / stored.FOLDER, ownership.of_reference) as folder:
         matcher = _Matcher(original, net, bundle, folder)
-        failing = {name: matcher.failing_ends(sample) for name, sample in samples.items()}
-        for name in sorted(samples, key=lambda name: (name != first, not failing[name])):
-            if size > MOST_BYTES:
+        surveys = matcher.survey(samples)
+        for name in sorted(samples, key=lambda n: (n != first, not surveys[n].failing, sum(surveys[n].sizes.values()))):
+            failing, sizes = surveys[name]
+            watched = matcher.affordable(sizes)
+            if result.anchors and size + 8 * sum(watched.values()) > MOST_BYTES:  # A value has up to 8 bytes.
                 journal.warn(f"Inner values are stored for {len(result.anchors)} of {len(samples)} samples, for size.")
                 break
-            result.anchors[name], values = matcher.match(samples[name], failing[name])
+            if len(watched) < len(sizes):
+                journal.warn("For size, only some inner tensors are stored, so a diagnosis may name a run of nodes.")
+            result.anchors[name], values = matcher.match(samples[name], failing, watched)
             np.savez(folder / Path(name).name, *values.values(), allow_pickle=False)
             size += sum(array.nbytes for array in values.values())
+            del values
         result.write_index(folder)
     return result
+
+
+class _Survey(NamedTuple):
+    failing: list[str]
+    sizes: dict[str, int]
+    """How many values each inner tensor has."""
 
 
 class _Matcher:
@@ -67,14 +82,17 @@ class _Matcher:
             for name in names:
                 self.readers[name].append(tensor)
         self.candidates = self._candidates()
-        self._watched = dict.fromkeys([*net.outputs, *bundle.report.probes, *self.candidates])
+        self._ends = dict.fromkeys([*net.outputs, *bundle.report.probes])
         self._scratch, self._types = scratch, dict[str, str]()
-        self._session = self._open(net.widened() if net.uses_half else net)
+        self._wide = net.widened() if net.uses_half else net
 
-    def _open(self, net: Network) -> CpuSession:
+    def _open(self, model: onnx.ModelProto) -> CpuSession:
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
-            network.save(net.cut(self._watched, {}), Path(folder, ONNX))
+            network.save(model, Path(folder, ONNX))
             return CpuSession(Path(folder, ONNX))
+
+    def _run(self, net: Network, tensors: Iterable[str], sample: Sample) -> Tensors:
+        return self._open(net.cut({**self._ends, **dict.fromkeys(tensors)}, {})).run(sample.inputs)
 
     def _candidates(self) -> dict[str, list[str]]:
         """For each ONNX tensor: the outputs of its own node, then what may have been folded into that node."""
@@ -96,26 +114,70 @@ class _Matcher:
             found[label] = names
         return {t: found[label] for t in self.net.producers if (label := self.net.label(t)) in found}
 
-    def failing_ends(self, sample: Sample) -> list[str]:
-        results = self.criteria.compare("onnx", self._session.run(sample.inputs), ends_of(sample))
-        return [comparison.output for comparison in results if not comparison.passed]
+    def survey(self, samples: Mapping[str, Sample]) -> dict[str, _Survey]:
+        """Run each sample without keeping its inner tensors."""
+        model, shapes = self._wide.with_shapes(self._ends, list(self.candidates))
+        session, found = self._open(model), {}
+        for name, sample in samples.items():
+            got = session.run(sample.inputs)
+            sizes = {tensor: int(got.pop(shapes[tensor]).prod()) for tensor in self.candidates}
+            results = self.criteria.compare("onnx", got, ends_of(sample))
+            found[name] = _Survey([comparison.output for comparison in results if not comparison.passed], sizes)
+        return found
 
-    def match(self, sample: Sample, failing: list[str]) -> tuple[dict[str, Anchor], Tensors]:
+    def affordable(self, sizes: dict[str, int]) -> dict[str, int]:
+        """Choose the tensors to watch: all if they fit, or else the smallest and an even share of the others."""
+        if sum(sizes.values()) <= MOST_VALUES:
+            return sizes
+        useful = [t for t in sizes if sizes[t] <= MOST_VALUES // 2 and self._is_result(t, self.candidates[t][0])]
+        chosen, left = set(), MOST_VALUES
+        for tensor in sorted(useful, key=sizes.__getitem__):
+            if left - sizes[tensor] >= MOST_VALUES * 3 // 4:
+                chosen.add(tensor)
+                left -= sizes[tensor]
+        others = [tensor for tensor in useful if tensor not in chosen]
+        share, credit = left / max(sum(sizes[tensor] for tensor in others), 1), 0.0
+        for tensor in others:
+            credit += share * sizes[tensor]
+            if credit >= sizes[tensor]:
+                chosen.add(tensor)
+                credit -= sizes[tensor]
+        return {tensor: size for tensor, size in sizes.items() if tensor in chosen}
+
+    def _pairs(self, sample: Sample, watched: dict[str, int], got: Tensors) -> Iterator[tuple[str, str, np.ndarray]]:
+        """Yield each tensor with its nearest origin. A tensor has several to try, so they are computed in groups."""
+        groups: list[list[str]] = [[]]
+        held: dict[str, int] = {}
+        for tensor, size in watched.items():
+            wanted = dict.fromkeys(self.candidates[tensor], size)
+            if held and sum((held | wanted).values()) > 2 * MOST_VALUES:
+                groups.append([])
+                held = {}
+            groups[-1].append(tensor)
+            held |= wanted
+        for group in groups:
+            inner = self.original.inner(sample, {name for tensor in group for name in self.candidates[tensor]})
+            for name, array in inner.items():
+                origin, finite = self.original.origins[name], np.isfinite(array)
+                ends = (float(extreme(array, where=finite, initial=0)) for extreme in (np.min, np.max))
+                origin.peak = max(origin.peak, *map(abs, ends))
+            for tensor in group:
+                if best := _nearest(got[tensor], {n: inner[n] for n in self.candidates[tensor] if n in inner}):
+                    yield tensor, *best
+            del inner
+
+    def match(self, sample: Sample, failing: list[str], watched: dict[str, int]) -> tuple[dict[str, Anchor], Tensors]:
         """Tensors that agree are anchors. One that does not is an anchor only if its error reaches a failing output."""
-        inner, got = self.original.inner(sample), self._session.run(sample.inputs)
-        if not self._types:
-            typed = self._open(self.net).run(sample.inputs) if self.net.uses_half else got
-            self._types = {name: array.dtype.name for name, array in typed.items()}
-        for name, array in inner.items():
-            origin = self.original.origins[name]
-            origin.peak = max(origin.peak, float(np.abs(array[np.isfinite(array)].astype(np.float64)).max(initial=0)))
+        if self._wide is not self.net and watched.keys() - self._types.keys():
+            self._types |= {name: array.dtype.name for name, array in self._run(self.net, watched, sample).items()}
+        got = self._run(self._wide, watched, sample)
+        self._types = {name: array.dtype.name for name, array in got.items()} | self._types
         pairs, close = {}, set()
-        for tensor, names in self.candidates.items():
-            if (best := _nearest(got[tensor], {name: inner[name] for name in names if name in inner})) is not None:
-                result = compare_arrays("", tensor, got[tensor], best[1], self.criteria.tolerance)
-                if is_close(result, self.criteria.tolerance):
-                    close.add(tensor)
-                pairs[tensor] = *best, result.passed
+        for tensor, origin_name, want in self._pairs(sample, watched, got):
+            result = compare_arrays("", tensor, got.pop(tensor), want, self.criteria.tolerance)
+            if is_close(result, self.criteria.tolerance):
+                close.add(tensor)
+            pairs[tensor] = origin_name, want, result.passed
         suspects = self.net.upstream(failing, close)
         chosen: dict[str, tuple[str, np.ndarray]] = {}
         for tensor, (origin_name, want, passed) in pairs.items():

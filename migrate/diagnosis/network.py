@@ -77,6 +77,17 @@ class Network:
             model.graph.output.append(untyped if dtype is None else _typed(name, dtype, None))
         return model
 
+    def with_shapes(self, ends: Mapping[str, Any], tensors: list[str]) -> tuple[onnx.ModelProto, dict[str, str]]:
+        """Return the part that computes `ends` and the shapes of `tensors`, with the output for each shape."""
+        model = self.cut({**ends, **dict.fromkeys(tensors)}, {})
+        del model.graph.output[len(ends) :]
+        shapes = {tensor: f"{tensor}/measured_shape" for tensor in tensors}
+        # ONNX Runtime starts with the last node that nothing reads. In this order no tensor waits for its Shape.
+        for tensor in reversed(tensors):
+            model.graph.node.append(helper.make_node("Shape", [tensor], [shapes[tensor]]))
+            model.graph.output.append(_typed(shapes[tensor], np.int64, None))
+        return model, shapes
+
     def widened(self) -> Network:
         """The same graph with float32 in the place of float16, which neither overflows nor drifts."""
         model = onnx.ModelProto()

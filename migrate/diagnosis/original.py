@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -72,13 +72,14 @@ class Original:
         self.origins, self.labels, self._vanished = _trace(self._model)
         self._reference = self._model.reference()
 
-    def inner(self, sample: Sample) -> Tensors:
+    def inner(self, sample: Sample, names: Collection[str]) -> Tensors:
         feed = {
             spec.name: sample.inputs[spec.name].transpose(_as_declared(self._specs[spec.name])).astype(spec.dtype)
             for spec in self._model.inputs
         }
-        values = self._fetch(feed, [*self.origins, *self._vanished])
-        for tensor, (node, op, kept) in self._vanished.items():
+        vanished = {tensor: found for tensor, found in self._vanished.items() if found[2] in names}
+        values = self._fetch(feed, [*(name for name in self.origins if name in names), *vanished])
+        for tensor, (node, op, kept) in vanished.items():
             own = values.pop(tensor, None)
             if own is not None and kept in values and not np.array_equal(own, values[kept], equal_nan=True):
                 # The node does something after all, so what stands in its place should hold the node's result.

@@ -6,12 +6,12 @@ import dataclasses
 import importlib.util
 import os
 import shlex
-import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from migrate import folders, ownership
 from migrate.api import require_converter
 from migrate.bundle import Bundle
 from migrate.compare import Comparison
@@ -27,8 +27,6 @@ from migrate.target.child import isolated
 
 if TYPE_CHECKING:
     from migrate.diagnosis.trials import Trial
-
-RESULTS = ("diagnosis.json", "diagnosis.html")
 
 
 def diagnose(
@@ -68,15 +66,19 @@ def diagnose(
                 stored = case.store(None)
                 tensors = max(map(len, stored.anchors.values()))
                 return Diagnosis(folder, f"Stored {tensors} inner tensors for each of {len(stored.anchors)} samples")
-            for name in RESULTS:
-                (folder / name).unlink(missing_ok=True)
-            shutil.rmtree(folder / "minimal", ignore_errors=True)
+            earlier = {name for name in ownership.of_diagnosis(opened.path) if not name.startswith("reference/")}
+            if isinstance(model, str | os.PathLike) and Path(model).resolve() in {
+                folder.resolve() / n for n in earlier
+            }:
+                raise InputError(f"{model} is a result of the last diagnosis.", "Name the model that was converted.")
+            folders.remove(folder, earlier)
             found = case.solve()
             page = html.page("diagnosis.html", found=found, report=opened.report)
             portable = dataclasses.replace(found, path=Path(), minimal_path=found.minimal_path and Path("minimal"))
-            for name, text in zip(RESULTS, (portable.to_json(), page), strict=True):
-                (folder / f".{name}").write_text(text, encoding="utf-8", errors="backslashreplace")
-                (folder / f".{name}").replace(folder / name)
+            with folders.work_folder(folder / "results") as new:
+                for name, text in zip(ownership.DIAGNOSIS_RESULTS, (portable.to_json(), page), strict=True):
+                    (new / name).write_text(text, encoding="utf-8", errors="backslashreplace")
+                folders.move_files(new, folder, ownership.DIAGNOSIS_RESULTS)
     except OSError as error:
         raise InputError(
             f"cannot write {folder}: {error.strerror or error}.", "Check the free space, or diagnose a copy."
@@ -193,6 +195,6 @@ class _Case:
         piece, found.minimal_path = smallest[0], self.folder / "minimal"
         size, total = len(piece.model.graph.node), len(self.net.model.graph.node)
         found.details.append(f"The minimal bundle repeats the fault with {size} of the {total} ONNX nodes.")
-        with replacing(found.minimal_path) as new:
+        with replacing(found.minimal_path, ownership.of_bundle) as new:
             finding.write_minimal(piece, found, self.report, new)
         return found

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import shutil
-import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
+from migrate import folders
 from migrate.bundle import Bundle
 from migrate.compare import Tensors
 from migrate.errors import InputError, first_line
+from migrate.ownership import INDEX
 from migrate.report.record import from_plain
 
 FORMAT_VERSION = 1
-FOLDER, INDEX = "diagnosis/reference", "index.json"
+FOLDER = "diagnosis/reference"
 
 
 @dataclass
@@ -77,11 +77,8 @@ class Stored:
 
 
 @contextmanager
-def replacing(folder: Path) -> Iterator[Path]:
-    """A new folder that takes the place of `folder` once it is complete."""
-    folder.parent.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as work:
-        (new := Path(work, "new")).mkdir()
+def replacing(folder: Path, owned: Callable[[Path], set[str]]) -> Iterator[Path]:
+    """Yield a new folder whose files take the place of the `owned` ones in `folder`, once it is complete."""
+    with folders.work_folder(folder) as new:
         yield new
-        shutil.rmtree(folder, ignore_errors=True)
-        new.rename(folder)
+        folders.replace(new, folder, owned(folder))

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from migrate import ownership
 from migrate.api import convert, require_converter
+from migrate.bundle import sha256
 from migrate.errors import InputError, MismatchError
 from migrate.result import Result
 from migrate.sources.detect import detect
@@ -35,12 +37,18 @@ def convert_to_uff(
     detect(Path(input_file))
     require_converter()
     from migrate.legacy import graphsurgeon as gs
-    from migrate.legacy import preprocessing, writer
+    from migrate.legacy import preprocessing, uff, writer
 
     named = Path(input_file if output is None else output)
     folder, options = bundle_for(named), {"io_layout": "uff", **options}
     if preprocessor is not None and Path(preprocessor).resolve().is_relative_to(folder.resolve()):
         raise InputError(f"the output folder {folder} holds {preprocessor}.", "Name another with -o.")
+    if write_preprocessed:
+        uff.require_other_file(uff.preprocessed_path(named), input_file)
+    earlier = ownership.record(folder).get("model", {})
+    is_edited_graph = "path" not in earlier and earlier.get("format") == "uff"  # As an earlier run with -p leaves it.
+    if output is None and not is_edited_graph:
+        ownership.require_same_model(folder, {"path": str(named), "sha256": sha256([named] * named.is_file())})
     graph = preprocessing.preprocessed(input_file, preprocessor)
     edits = preprocessor is not None or input_node
     outputs = preprocessing.output_names(graph, output_node) if output_node or edits else None
@@ -62,7 +70,7 @@ def convert_to_uff(
                 error.args = (f"{error}\n  {preprocessor} may change what the model computes. Try without -p.",)
             raise
     if write_preprocessed:
-        graph.write(named.with_name(f"{named.stem}_preprocessed.pb"))
+        uff.save(uff.preprocessed_path(named), graph.as_graph_def().SerializeToString(deterministic=True))
     return result
 
 

@@ -13,8 +13,10 @@ from typing import Any
 from google.protobuf import text_format
 
 from migrate.errors import InputError
+from migrate.folders import copy_permissions
 from migrate.legacy import preprocessing, writer
 from migrate.legacy.preprocessing import UffException
+from migrate.ownership import spare_name
 from migrate.sources.uff.schema import OWN_DESCRIPTOR, MetaGraph
 
 __all__ = ["UffException", "from_tensorflow", "from_tensorflow_frozen_model", "model"]
@@ -52,12 +54,16 @@ def from_tensorflow(
     meta = writer.write(graph.as_graph_def(), outputs)
     serialised = meta.SerializeToString(deterministic=True)
     if output_filename is not None:
-        path = Path(output_filename)
-        _save(path, serialised, OWN_DESCRIPTOR.encode())
+        path, mark = Path(output_filename), OWN_DESCRIPTOR.encode()
+        files: list[tuple[Path, bytes, bytes | None]] = [(path, serialised, mark)]
         if text:
-            _save(path.with_suffix(".pbtxt"), _dump(serialised).encode(), OWN_DESCRIPTOR.encode())
+            files.append((path.with_suffix(".pbtxt"), _dump(serialised).encode(), mark))
         if write_preprocessed:
-            _save(path.with_name(f"{path.stem}_preprocessed.pb"), graph.as_graph_def().SerializeToString())
+            files.append((preprocessed_path(path), graph.as_graph_def().SerializeToString(deterministic=True), None))
+        for file in files:
+            require_other_file(file[0], graphdef, preprocessor)
+        for file in files:
+            save(*file)
     if not return_graph_info:
         return serialised
     return serialised, graph.graph_inputs, [graph.node_map[name.partition(":")[0]] for name in outputs]
@@ -79,15 +85,25 @@ def _dump(serialised: bytes) -> str:
     return str(text_format.MessageToString(meta))
 
 
-def _save(path: Path, content: bytes, mark: bytes = b"") -> None:
-    """A file without the mark is kept under another name: NVIDIA's converter may never run again."""
+def save(path: Path, content: bytes, mark: bytes | None = None) -> None:
+    """Write a file. A different one without the mark is kept under another name: its writer may never run again."""
     try:
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            Path(folder, "new").write_bytes(content)
-            if path.is_file() and mark not in path.read_bytes()[:200]:
-                names = (path.with_name(f"{path.name}.old{number or ''}") for number in range(1000))
-                kept = path.rename(next(name for name in names if not name.exists()))
-                _log.warning("%s was written by another converter, and is now %s.", path, kept)
-            Path(folder, "new").replace(path)
+            (new := Path(folder, "new")).write_bytes(content)
+            if path.is_file():
+                copy_permissions(path, new)
+                if (earlier := path.read_bytes()) != content and (mark is None or mark not in earlier[:200]):
+                    _log.warning("%s was there already, and is now %s.", path, path.rename(spare_name(path)))
+            new.replace(path)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}.", "Check the path and its permissions.") from error
+
+
+def preprocessed_path(output: Path) -> Path:
+    return output.with_name(f"{output.stem}_preprocessed.pb")
+
+
+def require_other_file(output: Path, *inputs: Any) -> None:
+    for path in inputs:
+        if isinstance(path, str | os.PathLike) and os.path.realpath(path) == os.path.realpath(output):
+            raise InputError(f"the output {output} would replace the input.", "Give the output another name.")

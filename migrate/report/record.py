@@ -74,6 +74,8 @@ class Report:
     accuracy: dict[str, dict[str, float]] = field(default_factory=dict)
     """Of the INT8 model, by output."""
     candidates: list[dict[str, Any]] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)
+    """What trt-migrate wrote into the folder. Nothing else there is ever deleted or overwritten."""
 
     @property
     def failed(self) -> bool:

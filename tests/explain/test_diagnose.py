@@ -2,10 +2,12 @@
 
 import json
 
+import numpy as np
 import onnx
 import pytest
 
 import migrate
+from migrate.diagnosis import matching
 from tests.explain.faults import deep, spoil_convolution
 from tests.helpers import cli, save
 
@@ -65,3 +67,13 @@ def test_a_fault_in_the_middle_of_a_real_model(shared, tmp_path, name):
     assert planted in found.nodes
     assert "Conv" in found.op
     assert len(found.nodes) < 12
+
+
+def test_a_large_model_is_stored_within_the_limits(bundle, monkeypatch):
+    monkeypatch.setattr(matching, "MOST_VALUES", 24 * 32 * 8 * 6)
+    monkeypatch.setattr(matching, "MOST_BYTES", 400_000)
+    spoil_convolution(bundle, 0.5)
+    assert "conv3" in migrate.diagnose(bundle).nodes
+    files = list(bundle.glob("diagnosis/reference/*.npz"))
+    assert 0 < sum(file.stat().st_size for file in files) <= matching.MOST_BYTES
+    assert all(0 < sum(array.size for array in np.load(file).values()) <= matching.MOST_VALUES for file in files)
