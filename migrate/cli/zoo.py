@@ -27,6 +27,8 @@ from migrate.options import IO_LAYOUTS, PRECISIONS
 @click.option("--retry-failed", is_flag=True, help="Try again the models that failed in an earlier run.")
 @click.option("--scheduler", metavar="ADDRESS", help="Do the work on the workers of this Dask scheduler.")
 @click.option("--precision", type=click.Choice(PRECISIONS, case_sensitive=False), help="As for convert.")
+@click.option("--data", metavar="PATH", help="As for convert, for every model that has no data of its own.")
+@click.option("--pixel-range", type=float, nargs=2, metavar="LOW HIGH", help="As for convert.")
 @click.option("--io-layout", type=click.Choice(IO_LAYOUTS, case_sensitive=False), help="As for convert.")
 @click.option("--target", metavar="NAME", help="As for convert.")
 @click.option("--no-build", is_flag=True, help="Stop after each ONNX model is proven.")

@@ -61,6 +61,9 @@ class Board:
 
 def show(result: BatchResult, terminal: Terminal) -> None:
     if result.failures:
+        for model in result.models:
+            if not model.ok:
+                terminal.line(f"{model.name}: {model.verdict}\n")
         terminal.line("Failures by cause:")
         terminal.table((str(len(models)), cause, _names(models)) for cause, models in result.failures.items())
         terminal.line()

@@ -12,8 +12,8 @@ from pathlib import Path, PurePosixPath
 from migrate.bundle import ONNX, REPORT
 from migrate.errors import InputError
 from migrate.sources.detect import decode
-from migrate.zoo import archives
-from migrate.zoo.jobs import Job
+from migrate.zoo import archives, unread
+from migrate.zoo.jobs import FAILED, Job
 from migrate.zoo.ledger import STATE, Fingerprints
 
 HEAD = 512
@@ -38,7 +38,7 @@ def find_jobs(root: Path, output: Path | None, note: Note) -> list[Job]:
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         is_output = here != root and real == output
         if real in seen or is_output or (REPORT in names and is_bundle(here)):
-            if real not in seen and not is_output and not here.name.endswith(".failed"):
+            if real not in seen and not is_output and not FAILED.search(here.name):
                 bundles.append(here)
             folders.clear()
         elif not (here / STATE).is_dir():
@@ -80,7 +80,7 @@ def choose(files: Mapping[PurePosixPath, bytes], packed: bool, note: Note) -> li
         is_part = path.parent in saved and re.fullmatch(r"(saved_model|keras_metadata|fingerprint)\.pb\w*", path.name)
         if not inside and not is_part and not path.name.startswith(".") and "__MACOSX" not in path.parts:
             by_folder[path.parent].append(path)
-    found = set(saved)
+    found, unused = set(saved), []
     for folder, paths in by_folder.items():
         whole = [p for p in paths if _is_whole_model(p, files[p])]
         texts = [p for p in paths if p not in whole and TEXT_GRAPH.match(decode(files[p]))]
@@ -94,9 +94,12 @@ def choose(files: Mapping[PurePosixPath, bytes], packed: bool, note: Note) -> li
         if len(metas) > 1 and folder / "checkpoint" in files:
             latest = re.search(r'model_checkpoint_path: "(?:.*[/\\])?(.*)"', decode(files[folder / "checkpoint"]))
             spare += [p for p in metas if latest and folder / f"{latest[1]}.meta" in metas and p.stem != latest[1]]
+        unused += sorted(set(paths) - {*whole, *texts, *metas, *spare})
         found = (found | {*whole, *texts, *metas}) - set(spare)
         if spare:
             note(f"Left out as other forms of a model that is converted: {', '.join(map(str, spare))}.")
+    for text in unread.notes(files, unused):
+        note(text)
     return sorted(found)
 
 
@@ -134,7 +137,7 @@ def open_archives(jobs: list[Job], most_bytes: int, prints: Fingerprints, note: 
             opened.append(job)
             continue
         try:
-            members, notes = prints.remembered(job.path, "members", lambda path: list_models(path, most_bytes))
+            members, notes = prints.remembered(job.path, "contents", lambda path: list_models(path, most_bytes))
         except (InputError, OSError):
             opened.append(job)
             continue

@@ -43,8 +43,7 @@ def write_manifest(
     source, tell = Path(os.path.abspath(zoo)), progress or (lambda kind, text: None)
     target = Path(f"{source.name.partition('.')[0] or 'zoo'}.yaml" if path is None else path)
     target = target if target.suffix.lower() in manifest.SUFFIXES else target / "manifest.yaml"
-    if target.exists():
-        raise InputError(f"{target} exists already.", "Name a new file with -o.")
+    _require_new(target)
     if source.is_file() and source.suffix.lower() in manifest.SUFFIXES:
         raise InputError(f"{zoo} is a manifest already.", "Give --init a folder of models, or an archive.")
     given, most_unpacked = read_defaults(defaults, allow_code, jobs), settings.size(max_unpacked)
@@ -73,10 +72,16 @@ def write_manifest(
         shared = {key: _typed(key, value, target) for key, value in defaults.items() if value is not None}
         form = manifest.SUFFIXES[target.suffix.lower()]
         text = {"yaml": _yaml, "toml": _toml, "csv": _csv}[form](shared, entries)
+        _require_new(target)
         ledger.write_whole(target, text, "utf-8-sig" if form == "csv" else "utf-8")
     except OSError as error:
         raise InputError(f"cannot write {target}: {error.strerror or error}.", "Check its folder.") from error
     return target
+
+
+def _require_new(target: Path) -> None:
+    if os.path.lexists(target):
+        raise InputError(f"{target} exists already.", "Name a new file with -o.")
 
 
 def _typed(key: str, value: Any, target: Path) -> Any:

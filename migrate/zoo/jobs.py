@@ -7,11 +7,13 @@ import json
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 SUMMARIES = ("summary.html", "summary.json", "summary.csv", "junit.xml")
+FAILED = re.compile(r"\.failed(-\d+)?$")
 SUCCESSES = ("validated", "built", "checked")
 
 
@@ -32,6 +34,11 @@ class Job:
     @property
     def source(self) -> str:
         return str(self.path) if self.member is None else f"{self.path}/{self.member}"
+
+    def builds_while_converting(self, versions: Mapping[str, str]) -> bool:
+        """Which layers become INT8 depends on what TensorRT-RTX can build, so the conversion must know of the build."""
+        is_rtx = "tensorrt-rtx" in versions and "tensorrt" not in versions
+        return is_rtx and self.options.get("precision") == "int8" and self.options.get("build", True)
 
 
 @dataclass(frozen=True)
@@ -83,4 +90,4 @@ def assign_folders(jobs: list[Job], root: Path) -> list[str]:
 def _safe(name: str) -> str:
     plain = re.sub(r"[^\w.+-]+", "_", unicodedata.normalize("NFC", name)).lstrip(".-+") or "model"
     plain = plain.encode()[:120].decode(errors="ignore")
-    return f"{plain}_" if plain.casefold() in SUMMARIES or plain.casefold().endswith(".failed") else plain
+    return f"{plain}_" if plain.casefold() in SUMMARIES or FAILED.search(plain.casefold()) else plain

@@ -16,6 +16,7 @@ from typing import Any
 
 from migrate.bundle import sha256
 from migrate.errors import InputError
+from migrate.folders import copy_permissions
 from migrate.sources.detect import detect
 from migrate.sources.read import model_files
 
@@ -25,11 +26,17 @@ SETTLED = 2.0
 """Seconds after which a further change to a file is sure to change its time stamp."""
 
 
+def model_file(output: Path, folder: str, suffix: str) -> Path:
+    return output / STATE / "models" / f"{folder.replace('/', '%')}.{suffix}"
+
+
 def write_whole(path: Path, text: str, encoding: str = "utf-8") -> None:
     """The caller holds the lock that covers `path`."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
+            if path.is_file():
+                copy_permissions(path, partial)
             file.write(text)
         partial.replace(path)
     finally:

@@ -9,10 +9,14 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from migrate import ownership
+from migrate.bundle import sha256
 from migrate.errors import InputError
 from migrate.report.journal import Progress
+from migrate.sources.detect import detect
+from migrate.sources.read import model_files
 from migrate.zoo import archives, discover, ledger, machine, plan, settings, summary
-from migrate.zoo.jobs import SUMMARIES, Job, ModelResult, assign_folders
+from migrate.zoo.jobs import Job, ModelResult, assign_folders
 from migrate.zoo.local import Executor, Local
 from migrate.zoo.schedule import Schedule
 from migrate.zoo.summary import BatchResult
@@ -80,7 +84,12 @@ def batch(
                 raise InputError(f"there is no model in {zoo} or its archives.", "Check the path.")
             for text in _place(found, source, output):
                 note(text)
-            with closing(_executor(scheduler, jobs, found, source, output)) as executor:
+            _check_bundles(output, found, output_dir is not None, prints)
+            if with_data := sum("data" in job.options and not job.is_bundle for job in found):
+                note(
+                    f"The bundles of {with_data} model(s) get copies of their data. Share them only as you would that."
+                )
+            with closing(_executor(scheduler, jobs, found, source, output, note)) as executor:
                 shown = watch or (lambda result: None)
                 results = Schedule(found, output, executor, prints, most_unpacked, retry_failed, shown).run()
             result = BatchResult(output, results, notes, round(time.monotonic() - start, 3))
@@ -115,9 +124,37 @@ def _check_output(output: Path, jobs: list[Job]) -> None:
             raise InputError(problem, "Name another with -o. For a single bundle, use `trt-migrate build`.")
     if output.exists() and not output.is_dir():
         raise InputError(f"the output {output} is a file.", "Name a folder with -o.")
-    for name in SUMMARIES:
-        if (output / name).exists() and not (output / ledger.STATE).is_dir() and not summary.is_ours(output):
-            raise InputError(f"{output / name} would be replaced.", "Move it, or name another folder with -o.")
+    for path in summary.foreign(output):
+        raise InputError(f"{path} would be replaced.", "Move it, or name another folder with -o.")
+
+
+def _check_bundles(output: Path, jobs: list[Job], is_named: bool, prints: ledger.Fingerprints) -> None:
+    """Another model's bundle is replaced only if a batch wrote it, into a folder that the user has named."""
+    listed = ledger.recall(output / "summary.json").get("models", [])
+    sources = {model["bundle"]: model["model"] for model in listed}
+    for job in jobs:
+        folder = output / job.folder
+        is_batchs = ledger.model_file(output, job.folder, "lock").exists()
+        if (is_named and is_batchs) or not (earlier := ownership.record(folder).get("model")):
+            continue
+        if job.is_bundle:
+            ownership.require_same_model(folder, ownership.record(job.path).get("model") or earlier)
+        elif (
+            ledger.STATE in Path(earlier.get("path", "")).parts
+        ):  # It was unpacked, so only the summary has its source.
+            archive = next(filter(archives.is_archive, Path(sources.get(job.folder, "")).parents), None)
+            if archive is not None and prints.file(archive) != prints.file(job.path):
+                problem = f"{folder} is the bundle of another model, {sources[job.folder]}."
+                raise InputError(problem, "Name a new folder with -o. To replace that bundle, delete it first.")
+        elif earlier.get("path") != str(job.path):
+            ownership.require_same_model(folder, {"path": str(job.path), "sha256": _model_hash(job.path)})
+
+
+def _model_hash(path: Path) -> str:
+    try:
+        return sha256(model_files(*detect(path)))
+    except (InputError, OSError):
+        return ""
 
 
 def _place(jobs: list[Job], source: Path, output: Path) -> list[str]:
@@ -128,7 +165,9 @@ def _place(jobs: list[Job], source: Path, output: Path) -> list[str]:
     return assign_folders(jobs, plan.root_of(source))
 
 
-def _executor(scheduler: str | None, count: int | None, jobs: list[Job], source: Path, output: Path) -> Executor:
+def _executor(
+    scheduler: str | None, count: int | None, jobs: list[Job], source: Path, output: Path, note: discover.Note
+) -> Executor:
     if scheduler is None:
         limits = sorted(job.memory or machine.USUAL_MEMORY for job in jobs)
         return Local(count or machine.default_jobs(limits[len(limits) // 2]))
@@ -138,4 +177,4 @@ def _executor(scheduler: str | None, count: int | None, jobs: list[Job], source:
         from migrate.zoo.cluster import Cluster
     except ImportError as error:
         raise InputError("--scheduler needs Dask.", "Install it:  pip install 'dask[distributed]'") from error
-    return Cluster(scheduler, output, source, not all(job.is_bundle for job in jobs))
+    return Cluster(scheduler, output, source, not all(job.is_bundle for job in jobs), note)

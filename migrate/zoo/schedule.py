@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from migrate.bundle import REPORT, WEIGHTS
-from migrate.zoo import archives
-from migrate.zoo.jobs import SUMMARIES, Job, ModelResult, digest
+from migrate.zoo import archives, summary
+from migrate.zoo.jobs import Job, ModelResult, digest
 from migrate.zoo.ledger import Fingerprints
 from migrate.zoo.local import Executor
 from migrate.zoo.steps import Step, build_options
@@ -43,8 +43,7 @@ class Schedule:
             self._offer(self._first_step(job))
         self.prints.save()
         if any(self._waiting.values()):
-            for name in SUMMARIES:  # If this run is killed, they would describe bundles that it has replaced.
-                (self.output / name).unlink(missing_ok=True)
+            summary.remove(self.output)  # If this run is killed, they would describe bundles that it has replaced.
         self._work()
         return [self._results[job.folder] for job in self.jobs]
 
@@ -87,7 +86,7 @@ class Schedule:
             seconds, peak = round(before.seconds + result.seconds, 3), max(before.peak_memory, result.peak_memory)
             result = replace(result, seconds=seconds, peak_memory=peak)
         self._results[job.folder] = result
-        if step.kind == "convert" and result.ok and job.options.get("build", True):
+        if step.kind == "convert" and result.ok and job.options.get("build", True) and self._can_build(job, result):
             key = digest(step.key, build_options(job.options), self._builders)
             following = replace(step, kind="build", key=key, seconds=step.seconds - result.seconds)
             if not result.reused:
@@ -95,6 +94,11 @@ class Schedule:
             self._offer(following, fresh=not result.reused)
         else:
             self.watch(result)
+
+    def _can_build(self, job: Job, converted: ModelResult) -> bool:
+        """A conversion that was to build, and did not, has made an INT8 model that only its target can build."""
+        was_tried = all(job.builds_while_converting(m.versions) for m in self.executor.machines("convert"))
+        return not was_tried or converted.status != "checked" or "require_gpu" in job.options
 
     @functools.cached_property
     def _builders(self) -> list[str]:
@@ -111,6 +115,8 @@ class Schedule:
             key = digest(self._bundle_content(job.path), build_options(job.options), self._builders)
             return Step("build", job, self.output, key, job.timeout, self.most_unpacked)
         options = {name: value for name, value in job.options.items() if name not in BUILD_ONLY}
+        if options.get("precision") == "int8":
+            options["build"] = job.options.get("build", True)
         readers: dict[str, Callable[[Any], Any]] = {
             "data": self.prints.tree,
             "reference": self.prints.model,

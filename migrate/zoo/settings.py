@@ -205,7 +205,7 @@ def read(typed: str, value: Any) -> tuple[str, Any]:
         result: Any = not truth(value) if key == "no_build" else READERS[key](value)
         key = {"no_build": "build", "set": "pins"}.get(key, key)
         if key in Options.__dataclass_fields__:
-            Options(**{key: result})
+            Options(**{"data": Path(), key: result})  # What depends on other keys is checked once all are merged.
     except InputError as error:
         raise InputError(f"{typed.strip()}: {error}") from None
     return key, result

@@ -57,7 +57,7 @@ class Step:
         return self.file("bundle.json" if self.job.is_bundle else f"{self.kind}.json")
 
     def file(self, suffix: str) -> Path:
-        return self.output / ledger.STATE / "models" / f"{self.job.folder.replace('/', '%')}.{suffix}"
+        return ledger.model_file(self.output, self.job.folder, suffix)
 
     def failure(self, cause: str, verdict: str) -> ModelResult:
         return ModelResult(self.job.name, self.job.source, "failed", verdict, [cause])

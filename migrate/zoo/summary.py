@@ -6,6 +6,7 @@ import csv
 import dataclasses
 import io
 import json
+import os
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -13,11 +14,19 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+from migrate.ownership import spare_name
 from migrate.zoo import ledger
 from migrate.zoo.jobs import SUMMARIES, ModelResult
 
 FORMAT_VERSION = 1
 COLUMNS = "name status causes verdict model bundle relative_error latency_ms seconds peak_memory reused".split()
+MARKS = (
+    rb'<table id="models">\s*<tr><th>Model<th>Status',
+    rb'\A\{\s*"format_version": \d+,\s*"verdict": .*\s*"exit_status"',
+    rb'\A\xef\xbb\xbf"name","status","causes",.*"reused"\r?\n',
+    rb'<testsuites name="trt-migrate"',
+)
+"""What shows that each of SUMMARIES came from a batch."""
 
 
 @dataclass(frozen=True)
@@ -76,14 +85,26 @@ class BatchResult:
         return json.dumps(content, indent=1)
 
 
-def is_ours(folder: Path) -> bool:
-    """Whether the summaries in this folder came from a batch, though its hidden state was not copied with them."""
-    return {"verdict", "failures", "models"} <= ledger.recall(folder / "summary.json").keys()
+def foreign(folder: Path) -> list[Path]:
+    """List the files that have a summary's name, but are not as a batch wrote them."""
+    found = []
+    for name, mark in zip(SUMMARIES, MARKS, strict=True):
+        path = folder / name
+        if os.path.lexists(path) and not (path.is_file() and re.search(mark, path.read_bytes())):
+            found.append(path)
+    return found
+
+
+def remove(folder: Path) -> None:
+    for path in {folder / name for name in SUMMARIES}.difference(foreign(folder)):
+        path.unlink(missing_ok=True)
 
 
 def write(result: BatchResult) -> None:
     from migrate.report import html
 
+    for path in foreign(result.path):  # It was saved while the batch ran.
+        result.notes.append(f"{path.name} was not written by a batch, and is now {path.rename(spare_name(path)).name}.")
     page, as_json, table, junit = (result.path / name for name in SUMMARIES)
     ledger.write_whole(page, html.page("summary.html", result=result))
     ledger.write_whole(table, _csv(result), "utf-8-sig")  # Without the mark, Excel misreads accents.

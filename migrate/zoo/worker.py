@@ -12,11 +12,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import migrate
+from migrate import ownership
 from migrate.bundle import Bundle
 from migrate.errors import InputError, MigrateError, MismatchError, suggest
 from migrate.report.record import Report
 from migrate.staging import staged
 from migrate.target import child
+from migrate.versions import installed_versions
 from migrate.zoo import archives, discover
 from migrate.zoo.jobs import ModelResult
 from migrate.zoo.nursery import Tell
@@ -44,7 +46,9 @@ NO_DISK = "cannot read or write"
 def convert(step: Step, tell: Tell) -> ModelResult:
     def work() -> migrate.Result:
         with _model(step) as model:
-            options = {**step.job.options, "build": False, "require_gpu": False}
+            if builds := step.job.builds_while_converting(installed_versions()):
+                os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Only the step "build" waits its turn for a GPU.
+            options = {**step.job.options, "build": builds, "require_gpu": False}
             return migrate.convert(model, step.bundle, progress=_stages(tell), **options)
 
     return _outcome(step, work, NO_CONVERSION)
@@ -57,11 +61,21 @@ def build(step: Step, tell: Tell) -> ModelResult:
 
     def work() -> migrate.Result:
         if step.job.is_bundle and step.job.path.resolve() != step.bundle.resolve():
-            with staged(step.bundle, Bundle.open(step.job.path).report) as copy:
-                shutil.copytree(step.job.path, copy.path, dirs_exist_ok=True, copy_function=shutil.copyfile)
+            _copy(Bundle.open(step.job.path), step.bundle)
         return migrate.build(step.bundle, progress=_stages(tell), **step.build_options)
 
     return _outcome(step, work, NO_ENGINE)
+
+
+def _copy(source: Bundle, destination: Path) -> None:
+    """Copy a bundle's own files. A new folder shows no more than the source does."""
+    with staged(destination, source.report, inputs=[source.path]) as copy:
+        if not destination.exists():
+            copy.path.chmod(copy.path.stat().st_mode & (source.path.stat().st_mode | 0o7700))
+        for name in ownership.of_bundle(source.path):
+            if ".." not in Path(name).parts and not Path(name).is_absolute() and (source.path / name).is_file():
+                (copy.path / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(source.path / name, copy.path / name)
 
 
 def inspect(step: Step, tell: Tell) -> dict[str, Any] | str:
@@ -110,7 +124,8 @@ def _outcome(step: Step, work: Callable[[], migrate.Result], refusal: str) -> Mo
         report = Bundle.open(error.failed_dir).report if error.failed_dir else Report()
         result = _described(step, report, error.failed_dir)
         if isinstance(error, InputError):
-            cause = NO_DISK if isinstance(error.__cause__, OSError) else BAD_INPUT
+            is_disk = isinstance(error, ownership.OccupiedError) or isinstance(error.__cause__, OSError)
+            cause = NO_DISK if is_disk else BAD_INPUT
         else:
             cause = DIFFERENT if isinstance(error, MismatchError) else refusal
         causes = [f"op {op}" for op in result.unconverted_ops] or [cause]

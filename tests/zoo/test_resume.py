@@ -85,5 +85,10 @@ def test_a_cluster_that_loses_a_worker(zoo, undisturbed, tmp_path):
                 psutil.Process(victims.pop()).kill()
 
         result = migrate.batch(zoo, tmp_path, scheduler=cluster.scheduler_address, watch=kill)
+        assert set(cluster.scheduler.worker_plugins) <= {"shuffle"}  # That one is Dask's own.
+        for worker in cluster.scheduler.workers.values():
+            assert not worker.resources
+        for nanny in cluster.workers.values():
+            assert not psutil.Process(nanny.pid).children()
     assert not victims
     assert outcome(result) == undisturbed
