@@ -21,7 +21,7 @@ def _elementwise(c: Context, *inputs: Padded | None) -> Padded:
     given = [x for x in inputs if x is not None]
     if c.node.op in ("Div", "Mod") and not given[1].value.is_float:  # A zero in the padding would stop the CPU check.
         given[1] = Padded(given[1].filled(1), given[1].counts)
-    values, counts = aligned(given, broadcasts=True)
+    values, counts = aligned(given, broadcasts=range(c.node.y.rank))
     remaining = iter(values)
     return Padded(c.same_op(*(None if x is None else next(remaining) for x in inputs))[0], counts)
 
@@ -83,7 +83,7 @@ def _matmul(c: Context, a: Padded, b: Padded) -> Padded:
     m, n = a.value.rank - 1, b.value.rank - 2
     left = Padded(a.filled(0, [m]).unsqueeze(-1), a.counts)  # As [..., rows, inner, 1] and [..., 1, inner, columns].
     right = Padded(b.filled(0, [n]).unsqueeze(-3), {axis + (axis >= n): size for axis, size in b.counts.items()})
-    (x, y), counts = aligned([left, right])
+    (x, y), counts = aligned([left, right], broadcasts=range(max(m - 1, n)))
     product = x.squeeze(-1) @ y.squeeze(-3)
     return Padded(
         product, {min(axis, product.rank - 1): size for axis, size in counts.items() if axis != product.rank - 1}

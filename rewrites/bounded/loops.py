@@ -49,6 +49,7 @@ class BoundedLoop:
             raise UnsupportedError("the number of its steps depends on the data, and has no upper bound")
         # Without results to stack, the loop can simply stop. TensorRT then gives no counter, so one is carried.
         self.stops = self.wanted is not None and not self.stacks
+        self.has_spare_steps = self.wanted is not None and self.stacks
         self.rooms = [
             _Room(entry, axis, first.value.size(axis))
             for entry, (first, inner) in enumerate(zip(self.firsts, node.attrs["body"].inputs[2:], strict=True))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -59,11 +59,11 @@ class Context:
 
 
 def aligned(
-    tensors: Sequence[Padded], skipped: int | None = None, broadcasts: bool = False
+    tensors: Sequence[Padded], skipped: int | None = None, broadcasts: Container[int] = ()
 ) -> tuple[list[Value], dict[int, Value]]:
     """Tensors that fit together in truth, cut so that they do with their padding, and the counts of the result.
 
-    With `broadcasts`, an axis whose count turns out to be 1 is repeated.
+    Along the axes in `broadcasts`, a tensor whose count turns out to be 1 is repeated.
     """
     rank = max(tensor.value.rank for tensor in tensors)
     values, counts = [tensor.value for tensor in tensors], {}
@@ -74,7 +74,7 @@ def aligned(
         if not ragged:
             continue
         distinct = list(dict.fromkeys(ragged.values()))
-        repeats = broadcasts and bool(whole or len(distinct) > 1)
+        repeats = axis in broadcasts and bool(whole or len(distinct) > 1)
         rooms = [values[i].size(places[i]) for i in ragged]
         size = whole[0] if whole else functools.reduce(larger if repeats else smaller, rooms)
         if not whole:

@@ -19,6 +19,7 @@ from rewrites.core.sizes import Dim
 from rewrites.core.values import Node, Value, fixed_size
 
 RULES = {**moving.RULES, **computing.RULES}
+INDEXED = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
 
 
 def _size_inputs(node: Node) -> Sequence[int]:
@@ -36,6 +37,8 @@ class Bounder(Retracer):
         super().__init__(source)
         self.intervals = Intervals()
         self._counts: dict[Dim, Value] = {}
+        self._may_be_spare = False
+        """The node is in a loop that runs on to its bound. In the spare steps, indices and divisors can be anything."""
 
     def output(self, tensor: Any) -> Mapping[str, Value]:
         result = self.get(tensor)
@@ -50,9 +53,15 @@ class Bounder(Retracer):
     def node(self, node: Any, args: list[Any]) -> Sequence[Any]:
         sized = any(isinstance(x, Value) and x.from_data for i, x in enumerate(args) if i in _size_inputs(node))
         label = self.b.label
+        may_stray = self._may_be_spare and node.op in (*INDEXED, "Div", "Mod") and node.inputs[1].from_data
+        if may_stray and node.op not in INDEXED and not node.y.is_float:
+            divisor = Padded.of(args[1])
+            safe = divisor.value.eq(0).where(1, divisor.value)
+            args = [args[0], Padded(safe, divisor.counts) if divisor.counts else safe]
+        sized |= may_stray and node.op in INDEXED  # The rules for padded tensors keep indices within range.
         try:
             if node.op == "Loop":
-                results = BoundedLoop(node, args, partial(self.body, node.attrs["body"]), self.b, self.intervals).run()
+                results = self._loop(node, args)
             elif sized or node.op in kinds.SIZED_BY_DATA or any(isinstance(x, Padded) for x in args):
                 if node.op not in RULES:
                     raise UnsupportedError(f"{node.op} is not converted for tensors whose size depends on the data")
@@ -72,6 +81,13 @@ class Bounder(Retracer):
             raise NodeError(label, str(error)) from error
         listed = results if isinstance(results, list) else [results]
         return [self._settled(Padded.of(result), old) for result, old in zip(listed, node.outputs, strict=True)]
+
+    def _loop(self, node: Node, args: list[Any]) -> list[Padded]:
+        loop = BoundedLoop(node, args, partial(self.body, node.attrs["body"]), self.b, self.intervals)
+        outer, self._may_be_spare = self._may_be_spare, self._may_be_spare or loop.has_spare_steps
+        results = loop.run()
+        self._may_be_spare = outer
+        return results
 
     def _settled(self, result: Padded, old: Value) -> Padded | Value:
         """Without the counts that turn out not to depend on the data, and with one count for sizes that are equal."""

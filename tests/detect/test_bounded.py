@@ -82,6 +82,7 @@ OTHERS = {
     "bincount": lambda x, y: [tf.math.bincount(labels(x)), tf.math.bincount(labels(x), x[:, 1], minlength=3)],
     "booleans": lambda x, y: [tf.reduce_any(x > 1), tf.reduce_all(x > -1, 0), tf.concat([x > 0, y > 0], 0)],
     "broadcast one row": lambda x, y: tf.cond(length(x) > 1, lambda: x[:1], lambda: x) * y,
+    "broadcast one matrix": lambda x, y: tf.cond(length(x) > 1, lambda: x[:1], lambda: x)[:, None] @ y[:, :, None],
     # TensorFlow gives an empty batch the wrong number of channels, so the result is reshaped.
     "convolve crops": lambda x, y: tf.reshape(
         tf.nn.conv2d(tf.reshape(x, [-1, 3, 1, 1]), weights(2, 1, 1, 2), 1, "SAME"), [-1, 6]
@@ -164,6 +165,22 @@ def test_a_list_that_is_cut_and_joined_keeps_its_room():
         return x
 
     assert compared(build).graph.outputs[0].shape == (N, 3)
+
+
+def test_the_spare_steps_of_a_loop_neither_read_past_the_end_nor_divide_by_zero(tmp_path):
+    def build(x, wanted):
+        steps = tf.clip_by_value(wanted, 0, 20)
+
+        def step(i, rows):
+            return i + 1, rows.write(i, x[i] * tf.cast(12 // (steps - i), tf.float32))
+
+        rows = tf.TensorArray(tf.float32, steps, element_shape=[3])
+        return v1.while_loop(lambda i, _: i < steps, step, [0, rows])[1].stack()
+
+    pair = Pair(build, {"x": weights(5, 3), "wanted": np.int32(2)})
+    for wanted in (0, 2, 5):
+        assert len(pair.check({"x": weights(5, 3), "wanted": np.int32(wanted)})[0]) == wanted
+    pair.assert_builds(tmp_path)
 
 
 def test_inputs_with_a_range_of_lengths(tmp_path):
