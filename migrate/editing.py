@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import onnx
@@ -11,6 +11,7 @@ import onnx_graphsurgeon as gs
 from migrate.bundle import Sample
 from migrate.errors import ConversionError, InputError, first_line
 from migrate.report.record import Report
+from migrate.sources.model import NEXT
 from migrate.strength import MILD, weakness
 from migrate.target.cpu import CpuSession
 from rewrites.core.errors import UnsupportedError
@@ -20,7 +21,7 @@ from rewrites.edit import EditError, to_editable
 
 
 def apply_edit(
-    edit: Callable[[Any], Any], graph: Graph, samples: list[Sample], report: Report
+    edit: Callable[[Any], Any], graph: Graph, samples: list[Sample], report: Report, state: Collection[str] = ()
 ) -> tuple[Graph, list[Sample]]:
     model, probes = _edited(edit, graph, report.probes)
     try:
@@ -34,6 +35,11 @@ def apply_edit(
         Sample(sample.inputs, {k: v for k, v in result.items() if k not in probes}, {k: result[k] for k in probes})
         for sample, result in zip(samples, results, strict=True)
     ]
+    for name in state:
+        if any(name + NEXT not in s.outputs or s.outputs[name + NEXT].shape != s.inputs[name].shape for s in samples):
+            raise InputError(
+                f"the edit removed or reshaped {name + NEXT!r}, which carries the model's state.", "Keep that output."
+            )
     flaws = {value.name: weakness(samples, value.name) for value in edited.outputs if value.inputs[0].x.from_data}
     if flaws and all(why not in (None, *MILD) for why in flaws.values()):
         raise InputError(

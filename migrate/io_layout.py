@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from migrate.bundle import Sample
 from migrate.compare import Tensors
 from migrate.report.journal import Journal
+from migrate.sources.model import NEXT
 from rewrites.core.graph import Graph
 from rewrites.core.retrace import Retracer
 from rewrites.core.values import Value
@@ -27,7 +28,13 @@ def _order(rank: int) -> list[int]:
 
 
 def apply(
-    layout: str, graph: Graph, samples: list[Sample], probes: Sequence[str], detections: Sequence[str], journal: Journal
+    layout: str,
+    graph: Graph,
+    samples: list[Sample],
+    probes: Sequence[str],
+    detections: Sequence[str],
+    journal: Journal,
+    state: Collection[str] = (),
 ) -> tuple[Graph, list[Sample], frozenset[str]]:
     """The graph and the samples in the engine's layout, and the names of the tensors that were transposed."""
     if layout == "keep":
@@ -40,7 +47,10 @@ def apply(
             return value in graph.inputs and channels.get(value) == (2, 4)
         return value.rank in (4, 5) and channels.get(value, (value.rank - 1, 0))[0] != 1
 
+    inputs = {value.name for value in graph.inputs}
+    paired = {name + end for name in state for end in ("", NEXT)}  # An output of state follows its input.
     moved = frozenset(value.name for value in (*graph.inputs, *outputs) if is_channels_last(value))
+    moved = moved - paired | {name + end for name in paired & moved & inputs for end in ("", NEXT)}
     if moved:
         journal.note(f"Channels-first in the engine: {', '.join(sorted(moved))}.")
     else:
@@ -59,7 +69,11 @@ def apply(
             value = self.get(tensor)
             return {tensor.name: value.transpose(_order(value.rank)) if tensor.name in moved else value}
 
+    return Mover(graph).run(), [moved_sample(sample, moved) for sample in samples], moved
+
+
+def moved_sample(sample: Sample, moved: Collection[str]) -> Sample:
     def transposed(arrays: Tensors) -> Tensors:
         return {n: np.ascontiguousarray(a.transpose(_order(a.ndim))) if n in moved else a for n, a in arrays.items()}
 
-    return Mover(graph).run(), [Sample(transposed(s.inputs), transposed(s.outputs), s.probes) for s in samples], moved
+    return Sample(transposed(sample.inputs), transposed(sample.outputs), sample.probes)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from migrate import editing, io_layout
+from migrate import editing, io_layout, state
 from migrate.bundle import WEIGHTS, Bundle, Sample
 from migrate.candidates import write_forms, write_model
 from migrate.checking import Checker
@@ -43,9 +43,10 @@ def run(
     report.versions, report.precision, report.io_layout = installed_versions(), options.precision, options.io_layout
     report.workspace = None if options.workspace is None else parse_bytes(options.workspace)
     report.target = None if options.target is None else Target.parse(options.target).name
-    proven = prove_in_fp32(source, bundle, options, journal)
+    proven, stream = prove_in_fp32(source, bundle, options, journal)
     graph, buildable = lower(proven, bundle, options, journal)
     graph = for_target(graph, bundle, journal)
+    report.comparisons = state.prove(graph, stream, report.criteria, bundle)
     if one_form:
         with journal.stage("write"):
             write_model(bundle, graph)
@@ -55,10 +56,12 @@ def run(
     if options.require_gpu and not buildable:
         raise ConversionError("the engine cannot be built here, so it has not run.", "Leave out --require-gpu.")
     if options.build and buildable:
-        _build(bundle, destination, options, journal, proven)
+        _build(bundle, destination, options, journal, proven, stream)
 
 
-def _build(bundle: Bundle, destination: Path, options: Options, journal: Journal, proven: Proven) -> None:
+def _build(
+    bundle: Bundle, destination: Path, options: Options, journal: Journal, proven: Proven, stream: state.Stream
+) -> None:
     """TensorRT fails to build a few valid graphs. The graph before the rewrites may then work."""
     report = bundle.report
     attempt = partial(
@@ -73,6 +76,7 @@ def _build(bundle: Bundle, destination: Path, options: Options, journal: Journal
             raise
         journal.warn(f"A form with fewer rewrites is used, since with them {str(error).splitlines()[0]}")
         report.comparisons, report.ops["final"], report.candidates = checker.comparisons, proven.legal.op_counts(), []
+        report.comparisons = state.prove(proven.legal, stream, report.criteria, bundle)
         for record in report.rewrites:
             if record["name"] in {step.name for step in DEFAULT}:
                 record.update(applied=0, rolled_back="TensorRT failed on the result")
@@ -82,11 +86,12 @@ def _build(bundle: Bundle, destination: Path, options: Options, journal: Journal
         attempt()
 
 
-def prove_in_fp32(source: Any, bundle: Bundle, options: Options, journal: Journal) -> Proven:
+def prove_in_fp32(source: Any, bundle: Bundle, options: Options, journal: Journal) -> tuple[Proven, state.Stream]:
     report = bundle.report
     with journal.stage("read"):
         model = read(source, options, journal)
-        data = read_data(options, model.inputs, list(model.pins), journal)
+        data = read_data(options, state.fed_inputs(model), [*model.pins, *state.first_values(model)], journal)
+        data = state.with_state(model, data)
         settle_shapes(model.inputs, data, journal)
         report.pinned = {
             name: value.tolist() if value.dtype.kind != "O" else str(value) for name, value in model.pins.items()
@@ -101,9 +106,11 @@ def prove_in_fp32(source: Any, bundle: Bundle, options: Options, journal: Journa
         is_exact = options.precision in ("fp32", "tf32")  # Else the user's tolerance is for the lowered model only.
         exact_options = options if is_exact else dataclasses.replace(options, rtol=None, atol=None)
         tolerance = _tolerance(exact_options, exported, "fp32", journal)
+        data = state.with_state(model, data, run=True)
         evidence = gather_evidence(model, exported, reference, data, tolerance, journal)
+        stream, report.probes = state.record(model, evidence.samples), evidence.probes
+        samples = evidence.samples + state.reached_samples(stream, reference, evidence.probes)
         del reference
-        samples, report.probes = evidence.samples, evidence.probes
         criteria = Criteria(tolerance, evidence.noise, exported.detections)
         probes = {name: value for name in evidence.probes if (value := exported.find(name)) is not None}
         graph = Graph(exported.builder, {**exported.outputs, **probes})
@@ -113,14 +120,18 @@ def prove_in_fp32(source: Any, bundle: Bundle, options: Options, journal: Journa
         )
     if options.edit is not None:
         with journal.stage("edit"):
-            _rewritten(graph, [], samples, criteria, bundle, model, exported)
-            graph, samples = editing.apply_edit(options.edit, graph, samples, report)
+            state.prove(_rewritten(graph, [], samples, criteria, bundle, model, exported)[0], stream, criteria, bundle)
+            graph, samples = editing.apply_edit(options.edit, graph, samples, report, stream.first)
+            stream = state.replayed(graph, stream, bundle)
     with journal.stage("rewrite"):
         graph, samples, moved = io_layout.apply(
-            options.io_layout, graph, samples, report.probes, criteria.detections, journal
+            options.io_layout, graph, samples, report.probes, criteria.detections, journal, stream.first
         )
         legal, graph = _rewritten(graph, DEFAULT, samples, criteria, bundle, model, exported, moved, journal)
-    return Proven(graph, legal, samples, criteria, len(data))
+        if (stream := stream.in_layout(moved)).first:
+            state.prove(graph, stream, criteria, bundle)
+            bundle.write_state(stream.first, stream.without_state())
+    return Proven(graph, legal, samples, criteria, len(data)), stream
 
 
 def _export(model: Model, data: list[tuple[str, Tensors]], keep_names: bool) -> Exported:

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from migrate.sources.checkpoint import VARIABLES
 from migrate.sources.endpoints import is_feed
 from migrate.sources.graph import Ref, TfGraph, TfNode
 from migrate.sources.safety import has_side_effect
 from migrate.sources.tensorflow import tf, v1
+from migrate.sources.variables import VARIABLES
 
 PLAIN_OPS = {
     "RefSwitch": "Switch",
@@ -42,7 +42,12 @@ def constant_node(name: str, value: np.ndarray, dtype: tf.DType) -> v1.NodeDef:
 
 
 def cut(
-    whole: v1.GraphDef, graph: TfGraph, outputs: Sequence[Ref], inputs: Sequence[Ref], pins: Mapping[Ref, np.ndarray]
+    whole: v1.GraphDef,
+    graph: TfGraph,
+    outputs: Sequence[Ref],
+    inputs: Sequence[Ref],
+    pins: Mapping[Ref, np.ndarray],
+    keep_variables: bool = False,
 ) -> v1.GraphDef:
     result = v1.GraphDef(library=whole.library, versions=whole.versions)
     cuts = {ref: stand_in(graph, ref) for ref in (*inputs, *pins)}
@@ -53,7 +58,7 @@ def cut(
         result.node.append(constant_node(cuts[ref], value, graph.dtype(ref)))
         result.node[-1].input.extend(f"^{name}" for name in graph.nodes[ref.node].controls if _is_pivot(graph, name))
 
-    useless = _needing_more(graph, cuts)
+    useless, plain = _needing_more(graph, cuts, keep_variables), {} if keep_variables else PLAIN_OPS
     made = set(cuts.values())
     pending = [ref.node for ref in outputs if ref not in cuts] + [
         text[1:] for node in result.node for text in node.input
@@ -63,16 +68,16 @@ def cut(
             continue
         made.add(name)
         original = graph.nodes[name]
-        data = original.inputs[1:] if original.op == "Assign" else original.inputs
+        data = original.inputs[1:] if original.op == "Assign" and plain else original.inputs
         controls = [control for control in original.controls if control in graph.nodes and control not in useless]
         node = result.node.add()
         node.CopyFrom(original.proto)
-        node.op, node.device = PLAIN_OPS.get(node.op, node.op), ""
+        node.op, node.device = plain.get(node.op, node.op), ""
         node.input[:] = [*(cuts.get(ref, ref.short) for ref in data), *(f"^{control}" for control in controls)]
         for key in (
             "_class",
             "_output_shapes",
-            *(("use_locking", "validate_shape") if original.op in PLAIN_OPS else ()),
+            *(("use_locking", "validate_shape") if original.op in plain else ()),
         ):
             node.attr.pop(key, None)
         pending += [ref.node for ref in data if ref not in cuts] + controls
@@ -85,15 +90,15 @@ def _is_pivot(graph: TfGraph, name: str) -> bool:
     return name in graph.nodes and graph.source_of(Ref(name)).op in ("Switch", "Merge")
 
 
-def _needing_more(graph: TfGraph, cuts: Mapping[Ref, str]) -> set[str]:
+def _needing_more(graph: TfGraph, cuts: Mapping[Ref, str], keep_variables: bool) -> set[str]:
     """Nodes that need a variable or an input that is not given, or that write files. Nothing need wait for them."""
 
     def is_root(node: TfNode) -> bool:
         is_given = all(Ref(node.name, port) in cuts for port in range(len(node.output_types))) and node.output_types
         lacks = (
             is_feed(node)
-            or node.op in VARIABLES
-            or node.op.startswith(("Assign", "Print"))
+            or (not keep_variables and (node.op in VARIABLES or node.op.startswith("Assign")))
+            or node.op.startswith("Print")
             or has_side_effect(node.proto)
         )
         return bool(

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from tensorflow.python.framework import convert_to_constants as freezer
+from tensorflow.python.grappler import tf_optimizer
 
 from migrate.compare import Tensors
 from migrate.errors import ConversionError, InputError, first_line
 from migrate.options import Options
-from migrate.sources.model import engine_name
+from migrate.sources.graph import TfGraph
+from migrate.sources.model import RejectedError, engine_name
 from migrate.sources.source import Source
 from migrate.sources.tensorflow import eager_mode, tf, v1
+from migrate.sources.variables import assigning_nodes, make_constant, make_variable
 from rewrites.core.serialise import LARGEST_INLINE
 
 
@@ -66,10 +69,49 @@ def _frozen(function: Any) -> tuple[v1.GraphDef, list[Any], list[Any]]:
     return graph, function.inputs, function.outputs
 
 
+def _is_assigning(function: Any) -> bool:
+    graph = TfGraph.of(function.graph.as_graph_def()) if function.variables else TfGraph([], {})
+    return any(assigning_nodes(graph, graph.nodes.values()))
+
+
+def _inlined(function: Any) -> v1.GraphDef:
+    """As the freezer inlines calls, except that a Case stays whole too."""
+    graph = function.graph.as_graph_def()
+    for node in (*graph.node, *(node for inner in graph.library.function for node in inner.node_def)):
+        node.attr.pop("_lower_using_switch_merge", None)
+    for inner in graph.library.function:
+        inner.attr.pop("api_implements", None)
+    meta, config = v1.MetaGraphDef(graph_def=graph), v1.ConfigProto()
+    meta.collection_def["train_op"].node_list.value.extend(t.name for t in (*function.inputs, *function.outputs))
+    options = config.graph_options.rewrite_options
+    options.min_graph_nodes, options.function_optimization = -1, options.AGGRESSIVE
+    options.optimizers.append("function")
+    return tf_optimizer.OptimizeGraph(config, meta)
+
+
+def _with_variables(function: Any) -> tuple[v1.GraphDef, dict[str, Any]]:
+    """The inlined graph with a node for each variable that the function captures, and those variables by node."""
+    graph, variables = _inlined(function), {}
+    owners = {id(variable.handle): variable for variable in function.variables}
+    inner = function.inputs[len(function.inputs) - len(function.captured_inputs) :]
+    captured = {tensor.op.name: outer for tensor, outer in zip(inner, function.captured_inputs, strict=True)}
+    for node in (node for node in graph.node if node.name in captured):
+        if (variable := owners.get(id(captured[node.name]))) is not None:
+            variables[node.name] = variable
+            node.CopyFrom(make_variable(node.name, "VarHandleOp", np.asarray(variable.numpy())))
+        elif captured[node.name].dtype != tf.resource:
+            node.CopyFrom(make_constant(node.name, np.asarray(captured[node.name])))
+    return graph, variables
+
+
 def from_function(kind: str, function: Any, keep_alive: object = None) -> Source:
     """Freeze a concrete function. Its inputs and outputs keep the names that its callers use."""
+    variables: dict[str, Any] = {}
     try:
-        graph, fed, computed = _frozen(function)
+        if _is_assigning(function):
+            (graph, variables), fed, computed = _with_variables(function), function.inputs, function.outputs
+        else:
+            graph, fed, computed = _frozen(function)
     except (tf.errors.OpError, ValueError, KeyError) as error:
         raise ConversionError(f"TensorFlow cannot freeze the model: {first_line(error)}") from error
     placeholders = [tensor for tensor in fed if tensor.dtype != tf.resource]
@@ -95,4 +137,41 @@ def from_function(kind: str, function: Any, keep_alive: object = None) -> Source
         return {name: np.asarray(value) for name, value in zip(names, found, strict=True)}
 
     outputs = {name: tensor.name for name, tensor in zip(names, computed, strict=True)}
-    return Source(kind, graph, inputs, outputs, original=original)
+    if not variables:
+        return Source(kind, graph, inputs, outputs, original=original)
+
+    def load(roots: Sequence[str]) -> Tensors:
+        with eager_mode():
+            return {root: np.array(variables[root].numpy()) for root in roots}
+
+    def calls(feeds: Sequence[Tensors]) -> Iterator[tuple[Tensors, Tensors]]:
+        """Makes all calls before it yields, so that the user's variables always get their values back."""
+        done, failure = [], None
+        try:
+            for feed in feeds:
+                done.append((original(feed), load(assigned)))
+        except tf.errors.OpError as error:
+            failure = error
+        finally:
+            with eager_mode():
+                for root in assigned:
+                    variables[root].assign(first[root])
+        yield from done
+        if failure is not None:
+            raise RejectedError(first_line(failure)) from failure
+
+    indexed = TfGraph.of(graph)
+    effects = list(assigning_nodes(indexed, indexed.nodes.values()))
+    reached = indexed.upstream(ref for node in effects for ref in node.inputs if indexed.dtype(ref) == tf.resource)
+    assigned = [root for root in variables if root in reached]
+    first = load(assigned)
+    return Source(
+        kind,
+        graph,
+        inputs,
+        outputs,
+        load=load,
+        variable_names={root: engine_name(variable.name) for root, variable in variables.items()},
+        effects=[node.name for node in effects],
+        calls=calls,
+    )

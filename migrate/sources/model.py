@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -16,6 +16,8 @@ from migrate.options import ShapeRange
 if TYPE_CHECKING:
     from rewrites.core.builder import Builder
     from rewrites.core.values import Value
+
+NEXT = "_next"
 
 
 @dataclass
@@ -51,6 +53,15 @@ class Exported:
 
 class RejectedError(Exception):
     """The reference cannot run on these inputs."""
+
+
+@dataclass(frozen=True)
+class State:
+    """The inputs NAME of a model that take the output NAME_next of the call before."""
+
+    first: Tensors
+    replay: Callable[[Sequence[Tensors]], Iterator[Tensors]]
+    """The outputs of consecutive calls of the model with its real variables, from their first values."""
 
 
 class Reference(Protocol):

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 
 import numpy as np
 
 from migrate.errors import InputError
-from migrate.options import Options
+from migrate.options import Options, ShapeRange
 from migrate.report.journal import Journal
-from migrate.sources import endpoints, training
-from migrate.sources.checkpoint import VARIABLES
+from migrate.sources import endpoints, stateful, training
 from migrate.sources.cut import cut, stand_in
 from migrate.sources.graph import Ref, TfGraph
-from migrate.sources.model import Input, check_distinct, engine_name, no_such_tensor, pinned_value
+from migrate.sources.model import NEXT, Input, State, check_distinct, engine_name, no_such_tensor, pinned_value
+from migrate.sources.replay import FunctionReplay, GraphReplay
 from migrate.sources.source import Source
 from migrate.sources.tensorflow import v1
 from migrate.sources.tf_model import TfModel
+from migrate.sources.variables import VARIABLES
 
 MOST_DEDUCED_OUTPUTS = 32
 
@@ -24,17 +26,22 @@ MOST_DEDUCED_OUTPUTS = 32
 def prepare(source: Source, options: Options, journal: Journal) -> TfModel:
     whole, graph = source.graph, TfGraph.of(source.graph)
     _check_edges(graph, whole)
+    variables = stateful.state_names(source, graph)
+    source = dataclasses.replace(source, aliases={**{name: root for root, name in variables.items()}, **source.aliases})
     ranges = options.input_ranges()
     given = {name: _resolve(name, source, graph) for name in ranges}
     pinned = {name: _resolve(name, source, graph) for name in options.pins or {}}
-    outputs = _outputs(source, graph, options, list(given.values()), journal)
+    cuts = [ref for ref in given.values() if ref.node not in variables]
+    outputs = _outputs(source, graph, options, cuts, variables, journal)
     ends = list(outputs.values())
+    effects = _effects(source, graph, options, ends, [*cuts, *pinned.values()], variables, journal)
+    assigns = stateful.is_assigning(graph, [*ends, *effects], [*cuts, *pinned.values()])
 
     def declared(ref: Ref) -> list[int] | None:
         return endpoints.declared_shape(named, ref, source.graph)
 
     named = graph
-    if source.freeze is not None:
+    if source.freeze is not None and not assigns:
         whole = source.freeze([ref.node for ref in (*ends, *given.values(), *pinned.values())])
         graph = TfGraph.of(whole)
     pins = {}
@@ -50,7 +57,26 @@ def prepare(source: Source, options: Options, journal: Journal) -> TfModel:
             node.name, value, _numpy_type(graph, Ref(node.name)), node.attrs.get("shape")
         )
         journal.note(f"{node.name!r} is {what}: pinned to {json.dumps(value)}. Override it with --set or --input.")
+    as_given = whole
     whole, graph = _without_dropout(whole, graph, ends, [*given.values(), *pins], journal)
+    if assigns and whole is not as_given:  # The user's own function would draw its masks.
+        source = dataclasses.replace(source, calls=None)
+
+    real_outputs, lifted, state = dict(outputs), None, {}
+    if assigns:
+        feeds = [*cuts, *endpoints.open_feeds(graph, ends, [*cuts, *pins])]
+        unknown = [*given.values(), *(feeds or [Ref(n.name) for n in needed.values() if n.op.endswith("WithDefault")])]
+        lifted = stateful.lift(source, whole, graph, ends, effects, {**dict.fromkeys(unknown), **pins})
+    if lifted is not None:
+        whole, graph = lifted.graph, TfGraph.of(lifted.graph)
+        state = {variables[root]: root for root in lifted.following}
+        given = {name: ref for name, ref in given.items() if ref.node not in lifted.following}
+        outputs = {name: lifted.moved.get(ref, ref) for name, ref in outputs.items()}
+        outputs |= {name + NEXT: lifted.following[root] for name, root in state.items()}
+        ends = list(outputs.values())
+    for name in options.output_names():
+        if engine_name(name) not in outputs and engine_name(name).removesuffix(NEXT) in variables.values():
+            raise InputError(f"{name!r} is no output: no call carries that variable on.", "Leave it out of --output.")
 
     found = endpoints.open_feeds(graph, ends, [*given.values(), *pins])
     needed = graph.upstream(ends, [*given.values(), *pins, *found])
@@ -76,6 +102,22 @@ def prepare(source: Source, options: Options, journal: Journal) -> TfModel:
         inputs.append(
             Input(engine_name(name), str(ref), _numpy_type(graph, ref), None if is_open else shape, ranges.get(name))
         )
+    carried = None
+    if lifted is not None and state:
+        fed = {spec.name: Ref.parse(spec.tensor) for spec in inputs}
+        replay = GraphReplay(lifted, fed, real_outputs, state, effects, pins, options.allow_code)
+        carried = State(
+            {name: lifted.values[root] for name, root in state.items()}, _own_calls(source, replay) or replay
+        )
+        for name, value in carried.first.items():
+            shape, size = list(value.shape), ShapeRange.parse(name, value.shape)
+            if ranges.get(name) not in (None, size):
+                raise InputError(f"{name!r} is state, and has the shape {shape}.", "Leave it out of --input.")
+            inputs.append(Input(name, str(Ref(state[name])), value.dtype, shape, size))
+        journal.note(
+            f"The model keeps state: {', '.join(state)}. Each is an input NAME and an output NAME{NEXT}, "
+            "which the next call takes. state.npz holds the first values."
+        )
     check_distinct(inputs, dict.fromkeys(outputs, ""), list(map(str, pins)))
 
     cuts = [Ref.parse(spec.tensor) for spec in inputs]
@@ -88,6 +130,45 @@ def prepare(source: Source, options: Options, journal: Journal) -> TfModel:
         source,
         options,
         journal,
+        carried,
+    )
+
+
+def _effects(
+    source: Source,
+    graph: TfGraph,
+    options: Options,
+    ends: list[Ref],
+    cuts: list[Ref],
+    variables: dict[str, str],
+    journal: Journal,
+) -> list[Ref]:
+    """The nodes that run in each call beside the outputs."""
+    effects, wanted = list(map(Ref, source.effects)), set(map(engine_name, options.output_names()))
+    for root, updates in stateful.separate_updates(graph, [*ends, *effects], cuts).items() if variables else ():
+        if root in variables and variables[root] + NEXT in wanted:
+            effects += [Ref(node.name) for node in updates]
+        elif root in variables and not all(node.op.startswith("AssignSub") for node in updates):  # A moving average.
+            journal.note(
+                f"No output waits for {updates[0].name!r}, so {variables[root]!r} keeps its value. "
+                f"If your program runs that node in each call, add --output {variables[root]}{NEXT}."
+            )
+    return effects
+
+
+def _own_calls(source: Source, replay: GraphReplay) -> FunctionReplay | None:
+    """The user's function, unless the model is cut inside it."""
+    takes, gives = ({Ref.parse(t): key for key, t in side.items()} for side in (source.inputs, source.outputs))
+    if source.calls is None or {*replay.inputs.values(), *replay.pins} != set(takes):
+        return None
+    if not set(replay.outputs.values()) <= set(gives):
+        return None
+    return FunctionReplay(
+        source.calls,
+        {name: takes[ref] for name, ref in replay.inputs.items()},
+        {name: gives[ref] for name, ref in replay.outputs.items()},
+        replay.state,
+        {takes[ref]: value for ref, value in replay.pins.items()},
     )
 
 
@@ -97,7 +178,8 @@ def _is_old(graph: v1.GraphDef) -> bool:
 
 
 def _numpy_type(graph: TfGraph, ref: Ref) -> np.dtype[np.generic]:
-    dtype = graph.dtype(ref)
+    node = graph.nodes[ref.node]
+    dtype = node.attrs["dtype"] if node.op in VARIABLES else graph.dtype(ref)
     if not dtype.is_numpy_compatible:
         raise InputError(f"{ref.short!r} is a {dtype.name}, not a tensor of numbers.", "Cut at another tensor.")
     return np.dtype(dtype.as_numpy_dtype)
@@ -128,8 +210,11 @@ def _resolve(name: str, source: Source, graph: TfGraph) -> Ref:
     return ref
 
 
-def _outputs(source: Source, graph: TfGraph, options: Options, cuts: list[Ref], journal: Journal) -> dict[str, Ref]:
-    if names := options.output_names() or list(source.outputs):
+def _outputs(
+    source: Source, graph: TfGraph, options: Options, cuts: list[Ref], variables: dict[str, str], journal: Journal
+) -> dict[str, Ref]:
+    following = {name + NEXT for name in variables.values()}
+    if names := [name for name in options.output_names() if engine_name(name) not in following] or list(source.outputs):
         return {engine_name(name): _resolve(name, source, graph) for name in names}
     found = endpoints.likely_outputs(graph, cuts)
     if not 0 < len(found) <= MOST_DEDUCED_OUTPUTS:

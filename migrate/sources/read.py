@@ -50,6 +50,8 @@ def read(model: Any, options: Options, journal: Journal) -> Model:
         digest = hashlib.sha256()
         for part in (*source.graph.node, source.graph.library):  # The whole may be too large for one message.
             digest.update(part.SerializeToString(deterministic=True))
+        for value in source.load(list(source.variable_names)).values() if source.load else ():
+            digest.update(value.tobytes())
         journal.report.model = {"name": type(model).__name__, "format": source.kind, "sha256": digest.hexdigest()}
     journal.report.model["format"] = source.kind
     return prepare(source, options, journal)

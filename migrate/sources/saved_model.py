@@ -13,12 +13,15 @@ from migrate.options import Options
 from migrate.report.journal import Journal
 from migrate.sources import checkpoint, live, safety
 from migrate.sources.detect import decode
+from migrate.sources.graph import Ref, TfGraph
+from migrate.sources.order import run_order
 from migrate.sources.source import Source
 from migrate.sources.tensorflow import eager_mode, tf, v1
+from migrate.sources.variables import UPDATE
 
 
 def read(folder: Path, options: Options, journal: Journal) -> Source:
-    meta = _serving_graph(folder)
+    meta = _inference_graph(folder, options.signature, journal)
     key = _choose_signature(meta, options.signature, journal)
     if key is None or not meta.HasField("object_graph_def"):
         source = checkpoint.with_variables("saved_model", meta, str(folder / "variables" / "variables"))
@@ -57,19 +60,46 @@ def read(folder: Path, options: Options, journal: Journal) -> Source:
     return source
 
 
-def _serving_graph(folder: Path) -> v1.MetaGraphDef:
+def _inference_graph(folder: Path, signature: str | None, journal: Journal) -> v1.MetaGraphDef:
     binary = folder / "saved_model.pb"
     try:
         if binary.exists():
             saved = SavedModel.FromString(binary.read_bytes())
         else:
             saved = text_format.Parse(decode((folder / "saved_model.pbtxt").read_bytes()), SavedModel())
-        return min(
-            saved.meta_graphs,
-            key=lambda meta: (list(meta.meta_info_def.tags) != ["serve"], "serve" not in meta.meta_info_def.tags),
-        )
+        graphs = list(saved.meta_graphs)
+        chosen = graphs[0] if len(graphs) == 1 else min(graphs, key=lambda meta: _preference(meta, signature))
     except (DecodeError, text_format.ParseError, ValueError) as error:
         raise InputError(f"the graph in {folder} is cut short or damaged.", "Copy the folder again.") from error
+    if len(graphs) > 1:
+        journal.note(f"Of the {len(graphs)} graphs, using the one with the tags {sorted(chosen.meta_info_def.tags)}.")
+    return chosen
+
+
+def _preference(meta: v1.MetaGraphDef, signature: str | None) -> tuple[object, ...]:
+    """Least for the graph that is meant for inference: by its tags, and else by how little training it does."""
+    tags, graph = sorted(meta.meta_info_def.tags), TfGraph.of(meta.graph_def)
+    signatures = [value for key, value in meta.signature_def.items() if not key.startswith("__")]
+    ends = [Ref.parse(info.name) for value in signatures for info in value.outputs.values()]
+    run = [node.proto for node in run_order(graph, ends)] if ends else meta.graph_def.node
+    training = sum(map(_is_training_op, safety.called_nodes(v1.GraphDef(node=run, library=meta.graph_def.library))))
+    lacks_signature = signature is not None and signature not in meta.signature_def
+    return (
+        lacks_signature,
+        "train" in tags,
+        "serve" not in tags,
+        "eval" in tags,
+        not signatures,
+        training,
+        len(tags),
+        tags,
+    )
+
+
+def _is_training_op(node: v1.NodeDef) -> bool:
+    if node.op.startswith("FusedBatchNorm"):
+        return "is_training" not in node.attr or bool(node.attr["is_training"].b)
+    return "Random" in node.op or bool(UPDATE.fullmatch(node.op))
 
 
 def _choose_signature(meta: v1.MetaGraphDef, wanted: str | None, journal: Journal) -> str | None:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from migrate.compare import Tensors
 from migrate.sources.tensorflow import v1
+
+Calls: TypeAlias = Callable[[Sequence[Tensors]], Iterator[tuple[Tensors, Tensors]]]
 
 
 @dataclass
@@ -22,3 +25,11 @@ class Source:
     """For a graph with variables: the frozen graph of these nodes."""
     original: Callable[[Tensors], Tensors] | None = None
     """The model before it was frozen, by the signature's names."""
+    load: Callable[[list[str]], Tensors] | None = None
+    """For a graph with variables: the values of these variables' nodes."""
+    variable_names: dict[str, str] = field(default_factory=dict)
+    """The name that users know a variable by, where that is not its node's."""
+    effects: list[str] = field(default_factory=list)
+    """Nodes that run in every call, whichever outputs are wanted."""
+    calls: Calls | None = None
+    """Consecutive calls of a function that assigns variables: its outputs, and the variables' values by node."""

@@ -10,7 +10,7 @@ from migrate.options import Options
 from migrate.report.journal import Journal
 from migrate.sources import earlier
 from migrate.sources.graph import Ref, TfGraph
-from migrate.sources.model import Exported, Input, Reference
+from migrate.sources.model import Exported, Input, Reference, State
 from migrate.sources.reference import TfReference
 from migrate.sources.source import Source
 from migrate.sources.tensorflow import v1
@@ -27,12 +27,13 @@ class TfModel:
         source: Source,
         options: Options,
         journal: Journal,
+        state: State | None = None,
     ) -> None:
         """`results` and `placeholders` say where in `graph_def` the engine's outputs and inputs are."""
         self.graph_def, self.graph = graph_def, TfGraph.of(graph_def)
         self.inputs, self.results, self.placeholders, self.pins = inputs, results, placeholders, pins
         self.outputs = {name: str(ref) for name, ref in results.items()}
-        self.options, self.journal = options, journal
+        self.options, self.journal, self.state = options, journal, state
         by_tensor = {str(Ref.parse(tensor)): key for key, tensor in (*source.inputs.items(), *source.outputs.items())}
         tensors = {**{spec.name: spec.tensor for spec in inputs}, **self.outputs}
         self.signature_names = {name: by_tensor[tensor] for name, tensor in tensors.items() if tensor in by_tensor}
