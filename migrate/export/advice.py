@@ -10,6 +10,7 @@ from typing import Any
 
 from migrate.export.traced import Failure
 from migrate.sources.graph import Ref, TfGraph, TfNode
+from migrate.sources.scalars import IFS, SELECTS, SWITCHES
 from migrate.sources.tensorflow import tf
 from rewrites.core.values import Value
 
@@ -18,7 +19,8 @@ REASONS = {
         "an engine cannot decode or encode files"
     ),
     r"CTCBeamSearchDecoder|GatherTree": "a beam search cannot run in an engine",
-    r"Parse\w*Example\w*|ReadFile|\w+Reader\w*": "an engine cannot read or parse records",
+    r"Parse\w*Example\w*|\w+Reader\w*": "an engine cannot read or parse records",
+    r"ReadFile|MatchingFiles|ImmutableConst|Restore\w*": "it reads a file, which neither an engine nor its export may",
     r"(Stateless)?(Random\w+|Multinomial|TruncatedNormal\w*)": (
         "random numbers cannot be proven against TensorFlow; feed them as an input"
     ),
@@ -100,7 +102,24 @@ def cuts(
         options.append(
             (weight(set(graph.upstream(before))), f"To stop before them, and do the rest yourself:  {flags}")
         )
-    return [text for _, text in sorted(options, reverse=True)]
+    flags = [name for name, node in needed.items() if node.op == "Placeholder" and node.attrs["dtype"].is_bool]
+    pins = [
+        f"If they serve only one value of {name!r}, pin the other:  "
+        + " or ".join(f"--set {shlex.quote(f'{name}={value}')}" for value in ("false", "true"))
+        for name in flags
+        if _decides(graph, needed[name], blocked)
+    ]
+    return [*pins, *(text for _, text in sorted(options, reverse=True))]
+
+
+def _decides(graph: TfGraph, flag: TfNode, blocked: set[str]) -> bool:
+    """Whether an input is the condition of a choice that comes after the blocked nodes, or holds them."""
+    for node in (graph.nodes[name] for name in graph.downstream(blocked)):
+        branch = graph.upstream(node.inputs).values() if node.op == "Merge" else [node]
+        for choice in (other for other in branch if other.op in (*SWITCHES, *IFS, *SELECTS)):
+            if graph.source_of(choice.inputs[choice.op in SWITCHES], "Squeeze", "Cast", "LogicalNot") is flag:
+                return True
+    return False
 
 
 def _is_number(dtype: tf.DType) -> bool:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 
 from migrate.sources.graph import Ref, TfGraph, TfNode
+from migrate.sources.scalars import Scalars
 from migrate.sources.tensorflow import tf, v1
 
 PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
@@ -33,15 +35,14 @@ def likely_outputs(graph: TfGraph, cuts: list[Ref]) -> list[Ref]:
     nodes = graph.nodes
     feeds = [node.name for node in nodes.values() if is_feed(node)]
     starts = [ref.node for ref in cuts] or feeds or [n.name for n in nodes.values() if n.op == "PlaceholderWithDefault"]
-    training = {
-        n.name for n in nodes.values() if TRAINING.fullmatch(n.op) or re.match(r"(.*/)?gradients(_\d+)?/", n.name)
-    }
+    backward = _backward_pass(graph)
+    training = backward | {node.name for node in nodes.values() if TRAINING.fullmatch(node.op)}
     # A moving average's update flows back into the model through a Merge, which is no reason to drop the model.
     dropped = (
         graph.downstream((name for name in training if not nodes[name].op.startswith(("Assign", "Print"))), _not_merge)
         | training
     )
-    if any("gradients" in name or "Apply" in nodes[name].op or "CrossEntropy" in nodes[name].op for name in training):
+    if backward or any("Apply" in nodes[name].op or "CrossEntropy" in nodes[name].op for name in training):
         dropped |= graph.downstream(_labels(graph, feeds, dropped))
     alive = graph.downstream(starts, lambda node: node.op not in ("Shape", "ShapeN", "Size", "Rank", "ZerosLike"))
     alive = (alive | graph.downstream(name for name in alive if SIZED_BY_DATA.fullmatch(nodes[name].op))) - dropped
@@ -67,6 +68,26 @@ def likely_outputs(graph: TfGraph, cuts: list[Ref]) -> list[Ref]:
         or [n for n in nodes.values() if n.inputs and n.output_types and not graph.consumers.get(n.name)]
     )
     return [Ref(node.name, port) for node in chosen for port in range(_result_count(node))]
+
+
+def _backward_pass(graph: TfGraph) -> set[str]:
+    """The scopes of tf.gradients. The name only groups the nodes: they must start from ones, or be training ops."""
+    scopes = defaultdict(set)
+    for name in graph.nodes:
+        if found := re.match(r"(.*?/)??gradients(_\d+)?/", name):
+            scopes[found[0]].add(name)
+
+    def is_evidence(node: TfNode) -> bool:
+        is_seed = node.op == "Fill" and Scalars(graph, {})(node.inputs[1]) == 1
+        return (
+            is_seed or node.op == "BroadcastGradientArgs" or bool(TRAINING.fullmatch(node.op) and node.op != "Assert")
+        )
+
+    def trains(names: set[str]) -> bool:
+        updates = any("Apply" in graph.nodes[name].op for name in graph.downstream(names))
+        return updates or any(is_evidence(graph.nodes[name]) for name in names)
+
+    return {name for names in scopes.values() if trains(names) for name in names}
 
 
 def _is_loop_state(graph: TfGraph, node: TfNode) -> bool:

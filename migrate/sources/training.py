@@ -1,157 +1,171 @@
-"""Find what training left in a graph: switches, dropout rates, and dropout that is still live."""
+"""Find what training left in a graph: switches, dropout rates, and dropout that is still live. No name counts."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from migrate.sources.endpoints import PLACEHOLDERS
+from migrate.sources.dropout import SCALING, find_dropout, is_fresh, is_zero
 from migrate.sources.graph import Ref, TfGraph, TfNode
-from migrate.sources.safety import called_nodes
+from migrate.sources.safety import named_functions
+from migrate.sources.scalars import IFS, MERGES, PASSING, SELECTS, SWITCHES, Scalars, is_scalar_input
 from migrate.sources.tensorflow import tf, v1
 
-UNIFORM = ("RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2")
-PASSING = ("Identity", "Cast", "Squeeze", "Reshape", "Enter", "PlaceholderWithDefault")
-TRAINING_NAME = re.compile(r"(?i)train|learning_phase|phase")
-INFERENCE_NAME = re.compile(r"(?i)(is_?)?(test|testing|inference|eval|infer)(_\d+)?")
+LAYERS = re.compile(r"Conv\dD\w*|DepthwiseConv2dNative|(Batch)?MatMul(V\d)?|Einsum|(Resource)?Gather(V2)?")
+NORMS = re.compile(r"FusedBatchNorm(V\d)?|BatchNormWithGlobalNormalization|Rsqrt|Sqrt")
 
 
-def inference_values(graph: TfGraph, needed: dict[str, TfNode]) -> Iterator[tuple[TfNode, Any, str]]:
-    """Placeholders that only training varies, each with its value for inference and what it is."""
-    for node in needed.values():
-        if node.op not in (*PLACEHOLDERS, "PlaceholderWithDefault") or node.attrs.get("shape") not in (None, [], [1]):
+@dataclass
+class _Run:
+    """What the graph does at one value of a placeholder. Nodes go by their path through the function calls."""
+
+    nodes: set[str] = field(default_factory=set)
+    dropouts: set[str] = field(default_factory=set)
+    batch_statistics: set[str] = field(default_factory=set)
+    norms: int = 0
+    weights: set[str] = field(default_factory=set)
+    shares: set[str] = field(default_factory=set)
+    """The nodes through which a dropout's share acts."""
+    readers: set[str] = field(default_factory=set)
+    """The nodes that take the placeholder's value into arithmetic on tensors."""
+
+    def is_inference_of(self, other: _Run) -> bool:
+        """The same layers, with less dropout, or with stored statistics where the other takes the batch's."""
+        fewer_dropouts = self.dropouts < other.dropouts
+        stored = self.batch_statistics < other.batch_statistics and self.norms >= other.norms
+        none_more = self.dropouts <= other.dropouts and self.batch_statistics <= other.batch_statistics
+        return none_more and (stored or (fewer_dropouts and self.weights == other.weights))
+
+
+def inference_values(
+    graph: TfGraph, needed: dict[str, TfNode], given: Collection[str] | None = None
+) -> Iterator[tuple[TfNode, Any, str]]:
+    """Placeholders that only training varies, each with its value for inference and what it is.
+
+    `given` names the nodes that the user feeds or pins.
+    """
+    ends = [Ref(name) for name in needed if not any(n.name in needed for n in graph.consumers.get(name, ()))]
+    # Only a control edge ties a constant in a branch to its condition.
+    pivots = [Ref(name) for node in needed.values() if not node.inputs for name in node.controls if name in graph.nodes]
+    tests = (node.inputs[1] for node in map(graph.source_of, pivots) if node.op in SWITCHES)
+    origins = (graph.source_of(test, "Squeeze", "Cast", "LogicalNot") for test in tests)
+    hidden = {node.name: node for node in origins if given is not None and node.name not in given}
+    for node in filter(is_scalar_input, (needed | hidden).values()):
+        dtype = node.attrs["dtype"]
+        if not (dtype.is_bool or dtype.is_integer or dtype.is_floating):
             continue
-        value: Any = (
-            _switch_value(graph, node) if node.attrs["dtype"] == tf.bool or node.attrs["dtype"].is_integer else None
-        )
-        if value is not None:
+        runs = [_Run() for _ in range(3 if dtype.is_integer else 2)]
+        for value, run in enumerate(runs):
+            _follow(run, Scalars(graph, {node.name: float(value)}), ends, {node.name}, needed)
+        off, on = runs[:2]
+        if not (on.is_inference_of(off) or off.is_inference_of(on)) or runs[-1].nodes not in (off.nodes, on.nodes):
+            continue
+        value = on.is_inference_of(off)
+        if dtype.is_bool:
             yield node, value, "a training switch"
-        elif node.attrs["dtype"].is_floating and (value := _dropout_value(graph, node)) is not None:
-            yield node, value, "the share that dropout " + ("keeps" if value else "drops")
+        elif (off.readers | on.readers) <= (off.shares | on.shares):  # Else the number is data too.
+            is_share = dtype.is_floating and off.readers | on.readers
+            what = f"the share that dropout {'keeps' if value else 'drops'}" if is_share else "a training switch"
+            yield node, (float if dtype.is_floating else int)(value), what
 
 
-def _is_training_op(proto: v1.NodeDef) -> bool:
-    if proto.op.startswith("FusedBatchNorm"):
-        return "is_training" not in proto.attr or bool(proto.attr["is_training"].b)
-    return proto.op.startswith(("Random", "StatelessRandom", "Assign"))
+def _follow(
+    run: _Run,
+    scalars: Scalars,
+    ends: Sequence[Ref],
+    varied: set[str],
+    needed: Mapping[str, TfNode],
+    path: tuple[str, ...] = (),
+    origins: Mapping[str, str] | None = None,
+) -> None:
+    """Record what these tensors need. `origins` says which stored tensor each of a function's arguments is."""
+    graph, prefix = scalars.graph, "".join(f"{step} " for step in path)
+    reach = graph.downstream(varied)
 
+    def origin(ref: Ref) -> str:
+        node = graph.source_of(ref, *PASSING, "ReadVariableOp", "Cast")
+        is_stored = node.op in ("Const", "Variable", "VariableV2", "VarHandleOp")
+        return prefix + node.name if is_stored else (origins or {}).get(node.name, "")
 
-def _switch_value(graph: TfGraph, flag: TfNode) -> bool | None:
-    """The side of the conditions on this flag that does no training; by its name if both sides look alike."""
-    votes, decides = {True: 0, False: 0}, False
-    pending, seen = [(flag, True)], set()
+    def is_varied(ref: Ref) -> bool:
+        return ref.node in reach and scalars(ref) is not None
+
+    pending = [ref.node for ref in ends]
     while pending:
-        node, plain = pending.pop()
-        for reader in graph.consumers.get(node.name, ()):
-            if reader.name in seen:
-                continue
-            seen.add(reader.name)
-            if reader.op in (*PASSING, "LogicalNot"):
-                pending.append((reader, plain != (reader.op == "LogicalNot")))
-            elif (
-                reader.op in ("Switch", "RefSwitch", "If", "StatelessIf")
-                and reader.inputs["Switch" in reader.op].node == node.name
-            ):
-                decides = True
-                for side in (True, False):
-                    votes[side == plain] += any(map(_is_training_op, _branch(graph, reader, side)))
-    if bool(votes[True]) != bool(votes[False]):
-        return not votes[True]
-    if (
-        not decides
-        and (flag.attrs["dtype"] != tf.bool or flag.attrs.get("shape") is None)
-        and not re.search(r"(?i)training|learning_phase", flag.name)
-    ):
-        return None
-    if INFERENCE_NAME.fullmatch(flag.name.rpartition("/")[2]):
-        return True
-    return False if TRAINING_NAME.search(flag.name.rpartition("/")[2]) else None
+        if (name := pending.pop()) not in needed or (key := prefix + name) in run.nodes:
+            continue
+        run.nodes.add(key)
+        node = needed[name]
+        pending += [ref.node for ref in (node.inputs[:1] if node.op in IFS else scalars.taken(node))]
+        run.norms += bool(NORMS.fullmatch(node.op))
+        if LAYERS.fullmatch(node.op):
+            run.weights.update(filter(None, map(origin, node.inputs)))
+        if _takes_batch_statistics(graph, node):
+            run.batch_statistics.add(key)
+        if (dropout := find_dropout(graph, node)) is not None:
+            is_fed = dropout.share.node in reach
+            if not is_fed or is_fresh(graph, dropout):
+                run.shares.update(prefix + member for member in dropout.members)
+                run.dropouts.update([key] if dropout.kept(scalars) != 1 else [])
+        functions, inputs = _calls(scalars, node)
+        is_choice = node.op in (*SWITCHES, *MERGES, *IFS, "Shape")
+        data = node.inputs[node.op in SELECTS :]
+        if not functions and not is_choice and any(map(is_varied, data)) and scalars(Ref(name)) is None:
+            run.readers.add(key)
+        for function in (function for function in functions if function not in path[1::2]):
+            inner, results = scalars.inside(function, inputs)
+            arguments = dict(zip(inner.graph.nodes, inputs, strict=False))
+            if node.op.endswith("While"):  # Only what the body hands on unchanged keeps its value.
+                same = {a for a, ref in zip(arguments, results, strict=False) if inner.graph.source_of(ref).name == a}
+                inner = Scalars(inner.graph, {a: x for a, x in inner.given.items() if a in same})
+            passed = {argument for argument, ref in arguments.items() if is_varied(ref)}
+            stored = {argument: origin(ref) for argument, ref in arguments.items()}
+            _follow(run, inner, results, passed, inner.graph.nodes, (*path, name, function), stored)
+            used = (ref for argument, ref in arguments.items() if f"{prefix}{name} {function} {argument}" in run.nodes)
+            pending += [ref.node for ref in used]
 
 
-def _branch(graph: TfGraph, node: TfNode, side: bool) -> Iterator[v1.NodeDef]:
-    if "Switch" in node.op:
-        first = [
-            reader.name for reader in graph.consumers.get(node.name, ()) if Ref(node.name, int(side)) in reader.inputs
-        ]
-        inside = graph.downstream(
-            (name for name in first if graph.nodes[name].op != "Merge"), lambda n: n.op != "Merge"
-        )
-        return (graph.nodes[name].proto for name in inside)
-    call = v1.GraphDef(node=[v1.NodeDef(op=node.attrs["then_branch" if side else "else_branch"])])
-    call.library.function.extend(graph.functions.values())
-    return called_nodes(call)
+def _calls(scalars: Scalars, node: TfNode) -> tuple[list[str], list[Ref]]:
+    """The functions that a node may run, and the tensors that it hands them."""
+    names, inputs = [node.op, *named_functions(node.proto.attr)], node.inputs
+    if node.op in IFS and (test := scalars(inputs[0])) is not None:
+        names = [node.attrs["then_branch" if test else "else_branch"]]
+    elif node.op.endswith("While"):
+        names = [node.attrs["body"]]
+    return [name for name in names if name in scalars.graph.functions], inputs[node.op.endswith(("If", "Case")) :]
 
 
-def _is_uniform(graph: TfGraph, ref: Ref) -> bool:
-    """Uniform noise in [0, 1), perhaps behind the scaling by constants that tf.random.uniform adds."""
-    node = graph.source_of(ref)
-    for ops in (("Add", "AddV2"), ("Mul",)):
-        if node.op in ops and _is_constant(graph, node.inputs[1]):
-            node = graph.source_of(node.inputs[0])
-    return node.op in UNIFORM and all(
-        float(tf.make_ndarray(n.attrs["value"]).max(initial=0)) in (0.0, 1.0)
-        for n in graph.upstream([ref], [Ref(node.name)]).values()
-        if n.op == "Const"
-    )
-
-
-def _is_constant(graph: TfGraph, ref: Ref) -> bool:
-    node = graph.source_of(ref)
-    return node.op == "Const" or (node.op == "Sub" and all(graph.source_of(r).op == "Const" for r in node.inputs))
-
-
-def _dropout_share(graph: TfGraph, mask: TfNode) -> tuple[Ref, bool] | None:
-    """For a dropout mask: the tensor that sets it, and whether that is the share kept rather than dropped."""
-    if mask.op == "Floor" and (total := graph.source_of(mask.inputs[0])).op in ("Add", "AddV2"):
-        for share, noise in (total.inputs, total.inputs[::-1]):
-            if _is_uniform(graph, noise) and not _is_uniform(graph, share):
-                return share, True
-    if mask.op in ("GreaterEqual", "Greater", "Less", "LessEqual") and _is_uniform(graph, mask.inputs[0]):
-        return mask.inputs[1], mask.op.startswith("Less")
-    return None
-
-
-def _dropout_value(graph: TfGraph, placeholder: TfNode) -> float | None:
-    for name in graph.downstream([placeholder.name], lambda node: not node.op.startswith(("Mul", "RealDiv", "Select"))):
-        if (found := _dropout_share(graph, graph.nodes[name])) is not None:
-            share, kept = found
-            node = graph.source_of(share, *PASSING[:-1], "Switch")
-            while node.op == "Sub":  # 1 - share
-                node, kept = graph.source_of(node.inputs[1], *PASSING[:-1], "Switch"), not kept
-            if node is placeholder:
-                return float(kept)
-    return None
+def _takes_batch_statistics(graph: TfGraph, node: TfNode) -> bool:
+    """A batch norm in training mode, or a variance across the batch."""
+    if node.op.startswith("FusedBatchNorm"):
+        return bool(node.attrs.get("is_training"))
+    if node.op not in ("Mean", "Sum") or graph.source_of(node.inputs[0]).op not in ("SquaredDifference", "Square"):
+        return False
+    axes = graph.source_of(node.inputs[1], *PASSING)
+    return axes.op == "Const" and 0 in tf.make_ndarray(axes.attrs["value"])
 
 
 def live_dropout(graph: TfGraph, needed: dict[str, TfNode]) -> dict[str, list[v1.NodeDef]]:
     """Replacements that give each dropout mask its mean value, which is what dropout does at inference."""
     replacements: dict[str, list[v1.NodeDef]] = {}
     for mask in needed.values():
-        if (found := _dropout_share(graph, mask)) is None:
+        if (found := find_dropout(graph, mask)) is None or found.noise.name not in needed or not is_fresh(graph, found):
             continue
-        share, kept = found
-        dtype = graph.dtype(share)
+        share, dtype = str(found.share), graph.dtype(found.share)
         typed = {"T": v1.AttrValue(type=dtype.as_datatype_enum)}
-        mean = [v1.NodeDef(name=f"{mask.name}/mean", op="Identity", input=[str(share)], attr=typed)]
-        if not kept:
-            one = v1.NodeDef(name=f"{mask.name}/one", op="OnesLike", input=[str(share)], attr=typed)
-            mean = [one, v1.NodeDef(name=mean[0].name, op="Sub", input=[one.name, str(share)], attr=typed)]
-        readers = [mask] if mask.op == "Floor" else [r for r in graph.consumers[mask.name] if r.name in needed]
-        for reader in readers:
-            is_factor = reader.op in ("Floor", "Cast") and all(
-                r.op == "Mul" for r in graph.consumers.get(reader.name, ())
-            )
-            if is_factor and reader.output_types == [dtype] and graph.consumers.get(reader.name):
+        mean = [v1.NodeDef(name=f"{mask.name}/mean", op="Identity", input=[share], attr=typed)]
+        if not found.is_kept:
+            one = v1.NodeDef(name=f"{mask.name}/one", op="OnesLike", input=[share], attr=typed)
+            mean = [one, v1.NodeDef(name=mean[0].name, op="Sub", input=[one.name, share], attr=typed)]
+        for reader in (r for r in found.readers if r.name in needed and r.output_types == [dtype]):
+            users = [user for user in graph.consumers.get(reader.name, ()) if user.name in needed]
+            if reader.op in ("Floor", "Cast") and users and all(user.op in SCALING for user in users):
                 last = v1.NodeDef(name=reader.name, op="Identity", input=[mean[-1].name], attr=typed)
-            elif reader.op == "SelectV2" and reader.output_types == [dtype] and _is_zero(graph, reader.inputs[2]):
+            elif reader.op in SELECTS and is_zero(graph, reader.inputs[2]):
                 last = v1.NodeDef(name=reader.name, op="Mul", input=[str(reader.inputs[1]), mean[-1].name], attr=typed)
             else:
                 continue
             replacements[reader.name] = [*mean, last]
     return replacements
-
-
-def _is_zero(graph: TfGraph, ref: Ref) -> bool:
-    node = graph.source_of(ref)
-    return node.op == "ZerosLike" or (node.op == "Const" and not tf.make_ndarray(node.attrs["value"]).any())
