@@ -8,6 +8,7 @@ import zipfile
 from pathlib import Path
 
 from migrate.errors import InputError
+from migrate.sources.packed import check_packed
 
 SUPPORTED = "trt-migrate reads frozen graphs, SavedModels, checkpoints, Keras, UFF and ONNX files."
 FOREIGN = {
@@ -84,9 +85,11 @@ def _file(path: Path) -> tuple[str, Path]:
     if kind := _uff(path, head):
         return kind, path
     if head.startswith(b"\x89HDF"):
+        check_packed(path)
         return "keras", path
     if head.startswith(b"PK"):
         if zipfile.is_zipfile(path) and "config.json" in zipfile.ZipFile(path).namelist():
+            check_packed(path)
             return "keras", path
         raise InputError(
             f"{path} is a zip archive that is not a Keras model, or is cut short.",
