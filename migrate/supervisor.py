@@ -18,6 +18,9 @@ from pathlib import Path
 from typing import IO, NoReturn
 
 STOPS = (signal.SIGINT, signal.SIGTERM)
+PING = signal.SIGURG
+"""Python answers this signal as soon as it runs. Native code leaves it unanswered."""
+SECONDS_TO_PING, SECONDS_TO_ANSWER = 0.1, 2.0
 _files: dict[str, IO[bytes]] = {}
 
 
@@ -45,7 +48,7 @@ def split() -> None:
     sys.stdout.flush()
     signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)
     try:
-        _files.update({name: tempfile.TemporaryFile() for name in ("log", "folders")})  # noqa: SIM115
+        _files.update({name: tempfile.TemporaryFile() for name in ("log", "folders", "answers")})  # noqa: SIM115
         child = os.fork()
     except OSError:  # The command matters more than its supervision.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)
@@ -53,6 +56,7 @@ def split() -> None:
     if child:
         _watch(child)
     die_with_parent()
+    signal.signal(PING, lambda *_: os.write(_files["answers"].fileno(), b"."))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)
 
 
@@ -60,15 +64,32 @@ def _watch(child: int) -> NoReturn:
     stops: list[float] = []
 
     def pass_on(number: int, _: object) -> None:
-        """Native code can run for minutes before Python sees a signal, so a later one does not wait."""
+        """The child cleans up after itself if it can. A later signal does not wait for that."""
         stops.append(time.monotonic())
         with suppress(ProcessLookupError):
             os.kill(child, signal.SIGKILL if stops[-1] - stops[0] > 1 else number)
+        if len(stops) == 1:
+            signal.setitimer(signal.ITIMER_REAL, SECONDS_TO_PING)
 
+    def ping(*_: object) -> None:
+        """Not together with the stop, or another thread may take both and leave the main one asleep."""
+        with suppress(ProcessLookupError):
+            os.kill(child, PING)
+        signal.signal(signal.SIGALRM, end_native_code)
+        signal.setitimer(signal.ITIMER_REAL, SECONDS_TO_ANSWER)
+
+    def end_native_code(*_: object) -> None:
+        if not _end_of("answers", 1):
+            with suppress(ProcessLookupError):
+                os.kill(child, signal.SIGKILL)
+
+    signal.signal(signal.SIGALRM, ping)
     for number in STOPS:
-        signal.signal(number, pass_on)
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, pass_on)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    signal.setitimer(signal.ITIMER_REAL, 0)
     if status >= 0:
         sys.exit(status)
     for folder in filter(None, _end_of("folders", 1 << 20).split(b"\0")):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
-from google.protobuf.message import DecodeError, EncodeError
+from google.protobuf.message import DecodeError, EncodeError, Message
 
 from migrate.compare import Tensors
 from migrate.errors import ConversionError, InputError, first_line
 from migrate.options import Options
 from migrate.report.journal import Journal
-from migrate.sources import earlier
+from migrate.sources import earlier, onnx_loops
 from migrate.sources.detect import SUPPORTED
 from migrate.sources.model import (
     Exported,
@@ -32,6 +32,7 @@ from migrate.sources.model import (
     no_such_tensor,
     pinned_value,
 )
+from migrate.sources.step_limit import OutOfStepsError, StepLimit
 from migrate.target.cpu import CpuSession
 from rewrites.core.errors import UnsupportedError
 from rewrites.core.retrace import Retracer, import_model
@@ -47,6 +48,7 @@ class OnnxReference:
         if sum(math.prod(tensor.dims) * 4 for tensor in model.graph.initializer) > LARGEST_INLINE:
             self._folder = tempfile.TemporaryDirectory(prefix="trt-migrate-")
             self.model = _with_weights_in(Path(self._folder.name, "weights"), model)
+        self.model, self._limit = onnx_loops.with_step_limit(self.model) or self.model, StepLimit()
 
     def _session(self) -> CpuSession:
         if self._folder is None:
@@ -65,10 +67,16 @@ class OnnxReference:
             self._renamed.get(name, name): value if jitter is None else jittered(value, rng)
             for name, value in feed.items()
         }
-        try:
-            results = self._sessions[tuple(inner)].run(fed)
-        except ConversionError as error:
-            raise RejectedError(str(error)) from error
+
+        def attempt(steps: int) -> Tensors:
+            try:
+                return self._sessions[tuple(inner)].run({**fed, onnx_loops.STEPS: np.array(steps)})
+            except ConversionError as error:
+                if onnx_loops.STEPS in str(error.__cause__):
+                    raise OutOfStepsError from error
+                raise RejectedError(str(error)) from error
+
+        results = self._limit.run(attempt)
         names = {own: name for name, own in self._renamed.items()}
         return {names.get(name, name): value for name, value in results.items()}
 
@@ -194,16 +202,41 @@ def _load(path: Path) -> onnx.ModelProto:
             raise DecodeError
         with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
             model = onnx.shape_inference.infer_shapes(model)  # With its weights, it may be too large for that.
-        onnx.load_external_data_for_model(model, str(path.parent))
+        for tensor in filter(onnx.external_data_helper.uses_external_data, list(_tensors_in(model))):
+            _load_weights(tensor, path)
     except DecodeError as error:
         raise InputError(
             f"{path} is not a whole model: it is cut short, damaged or something else.", SUPPORTED
         ) from error
-    except (OSError, onnx.checker.ValidationError) as error:
+    except (OSError, ValueError, onnx.checker.ValidationError) as error:
         raise InputError(
             f"cannot read the weights of {path}: {first_line(error)}", "Put its data file beside it."
         ) from error
     return model
+
+
+def _tensors_in(message: Any) -> Iterator[onnx.TensorProto]:
+    """Every tensor, also the sparse ones and those in functions, which `onnx.load` leaves for others to read."""
+    if isinstance(message, onnx.TensorProto):
+        yield message
+    elif not isinstance(message, onnx.ValueInfoProto):
+        for field, value in message.ListFields():
+            for item in () if field.message_type is None else [value] if isinstance(value, Message) else value:
+                yield from _tensors_in(item)
+
+
+def _load_weights(tensor: onnx.TensorProto, model: Path) -> None:
+    home = model.parent.resolve()
+    for location in (entry.value for entry in tensor.external_data if entry.key == "location"):
+        file = (home / location).resolve()
+        if not file.is_relative_to(home) or any(part.startswith(".") for part in file.relative_to(home).parts):
+            raise InputError(
+                f"{model} takes its weights from {location!r}, which is hidden or outside the model's folder.",
+                "Save it again with its data file beside it, or replace a link by the file itself.",
+            )
+    onnx.external_data_helper.load_external_data_for_tensor(tensor, str(model.parent))
+    tensor.data_location = onnx.TensorProto.DEFAULT
+    del tensor.external_data[:]
 
 
 def _dtype(tensor: Any) -> np.dtype[Any]:

@@ -9,9 +9,10 @@ import numpy as np
 
 from migrate.compare import TOLERANCES, Tensors, compare_arrays
 from migrate.errors import ConversionError, first_line
-from migrate.sources import runnable, safety
+from migrate.sources import runnable, safety, tf_loops
 from migrate.sources.cut import TABLE_FILLERS
 from migrate.sources.model import RejectedError, jittered
+from migrate.sources.step_limit import OutOfStepsError, StepLimit
 from migrate.sources.tensorflow import float_content, session, tf, v1
 
 if TYPE_CHECKING:
@@ -29,19 +30,22 @@ class TfReference:
         if not model.options.allow_code:
             safety.refuse_side_effects(model.graph_def)
         self._unfrozen = model.unfrozen
-        self._may_rewrite = True
+        self._may_rewrite, self._limit = True, StepLimit()
         self._open(*runnable.mend(model.graph_def, runnable.ALWAYS))
 
     def _open(self, graph_def: v1.GraphDef, changes: list[str]) -> None:
         graph_def, self._large = _with_large_weights_fed(graph_def)
+        counting = tf_loops.with_step_counter(graph_def)
+        graph_def = graph_def if counting is None else counting
         try:
             try:
                 graph = _imported(graph_def)
             except ValueError:  # The shape functions of some ops need their input's rank.
                 graph = _imported(self._with_ranks(graph_def))
+            self._reset = None if counting is None else tf_loops.add_reset(graph)
             self._session = session(graph)
-            self._session.run([op for op in graph.get_operations() if op.type in TABLE_FILLERS], self._large)
-        except (ValueError, tf.errors.OpError) as error:
+            self._fetch([op for op in graph.get_operations() if op.type in TABLE_FILLERS], {})
+        except (ValueError, RejectedError, tf.errors.OpError) as error:
             raise ConversionError(
                 f"TensorFlow cannot load the graph, so there is no reference for an engine: {first_line(error)}",
                 "Cut around that node with --input and --output.",
@@ -74,7 +78,7 @@ class TfReference:
 
     def _run(self, fetches: dict[str, str], fed: Tensors) -> Tensors:
         try:
-            results = self._session.run(fetches, self._large | fed)
+            results = self._fetch(fetches, fed)
         except tf.errors.OpError:
             if not self._may_rewrite:
                 raise
@@ -83,8 +87,21 @@ class TfReference:
             if changes == self._changes:
                 raise
             self._open(mended, changes)
-            results = self._session.run(fetches, self._large | fed)
+            results = self._fetch(fetches, fed)
         return {name: _plain(value) for name, value in results.items()}
+
+    def _fetch(self, fetches: Any, fed: Tensors) -> Any:
+        def attempt(steps: int) -> Any:
+            if self._reset is not None:
+                self._session.run(self._reset[0], {self._reset[1]: steps})
+            try:
+                return self._session.run(fetches, self._large | fed)
+            except tf.errors.OutOfRangeError as error:
+                if tf_loops.COUNTER in error.message:
+                    raise OutOfStepsError from error
+                raise
+
+        return self._limit.run(attempt)
 
     def _weights(self) -> Tensors:
         weights = {}

@@ -242,6 +242,16 @@ def test_an_interrupt_exits_130(here, stop):
     assert said == "Interrupted. Nothing was left half-written.\n"
 
 
+def test_one_interrupt_ends_native_code(here):
+    """A sum over a C iterator never returns to the interpreter, which is where signals are handled."""
+    process = start("import itertools; sum(itertools.repeat(0), print('native', flush=True) or 0)")
+    assert process.stdout.readline() == "native\n"
+    os.killpg(process.pid, signal.SIGINT)
+    _, said = process.communicate(timeout=30)
+    assert process.returncode == 130
+    assert said.startswith("Interrupted.")
+
+
 def test_a_second_interrupt_ends_native_code_that_does_not_listen(here):
     process = start("signal.signal(2, signal.SIG_IGN); print('deaf', flush=True); time.sleep(60)")
     assert process.stdout.readline() == "deaf\n"
