@@ -8,6 +8,7 @@ from rewrites.bounded import bound_sizes
 from rewrites.core.graph import Graph
 from rewrites.core.retrace import retrace
 from rewrites.driver import Record
+from rewrites.integers import compute_in_integers
 from rewrites.limits import LIMITS
 from rewrites.rankings import shorten_top_k
 from rewrites.suppression import describe_suppressions, expand_suppression
@@ -22,7 +23,7 @@ def legalise(source: Graph, records: list[Record] | None = None, note: Callable[
     """A new graph, or UnsupportedError. What each step did is added to `records`, and what it found goes to `note`."""
     records = [] if records is None else records
     graph = source
-    for convert in (bound_sizes, widen_types):
+    for convert in (bound_sizes, compute_in_integers, widen_types):
         before, graph = graph, convert(graph)
         records += [Record(convert.__name__, applied=1)] if graph is not before else []
     graph = retrace(source) if graph is source else graph

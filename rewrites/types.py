@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from rewrites.core import kinds
 from rewrites.core.errors import UnsupportedError
 from rewrites.core.graph import Graph
 from rewrites.core.retrace import Retracer
-from rewrites.core.values import Value
+from rewrites.core.values import Node, Value
+from rewrites.narrowing import check_narrowing
 
 CARRIERS = {
     "float64": "float32",
@@ -23,14 +25,22 @@ CARRIERS = {
     "uint64": "int64",
 }
 KEPT_AT_THE_BOUNDARY = ("int8", "uint8")
-OVERFLOWING = frozenset("Abs Add CumSum Div MatMul Mul Neg Pow ReduceProd ReduceSum Sub Sum".split())
+OVERFLOWING = frozenset(
+    "Abs Add BitShift BitwiseNot Conv CumSum Div Einsum Gemm MatMul Mul Neg Pow ReduceL1 ReduceProd ReduceSum "
+    "ReduceSumSquare ScatterElements ScatterND Sub Sum".split()
+)
+ORDERING = kinds.COMPARISONS | frozenset("ArgMax ArgMin Clip Max Min ReduceMax ReduceMin TopK".split())
+SIGN_BIT = -(2**63)
 QUANTISING = ("QuantizeLinear", "DequantizeLinear")
 
 
 def widen_types(graph: Graph) -> Graph:
     values = (value for node in graph.walk() for value in (*node.inputs, *node.outputs))
     needed = any(value.dtype.name in CARRIERS for value in (*graph.inputs, *values))
-    return _Widener(graph).run() if needed else graph
+    if not needed:
+        return graph
+    check_narrowing(graph)
+    return _Widener(graph).run()
 
 
 def _carrier(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -44,6 +54,28 @@ def _wrapped(value: Value, dtype: np.dtype[Any]) -> Value:
         return value
     low = int(np.iinfo(dtype).min)
     return (value - low) % (1 << 8 * dtype.itemsize) + low
+
+
+def _on_unsigned(node: Node, args: list[Any]) -> Sequence[Value] | None:
+    """The ops that read the sign of the int64 that carries a uint64, whose upper half is negative there."""
+    op, x = node.op, args[0]
+    if op in ORDERING:
+        moved = [
+            a + SIGN_BIT if a is not None and (not i or op in kinds.BROADCASTING) else a for i, a in enumerate(args)
+        ]
+        results = x.builder.ops(op, moved, node.attrs, len(node.outputs))
+        return [y + SIGN_BIT if old.dtype == np.uint64 else y for y, old in zip(results, node.outputs, strict=True)]
+    if op in ("Abs", "Relu", "Sign"):
+        return [(~x.eq(0)).cast(x.dtype) if op == "Sign" else x]
+    if op == "Cast" and node.y.is_float:
+        return [(x.cast(np.float32) + (x < 0).where(2.0**64, 0)).cast(_carrier(node.y.dtype))]
+    if op not in ("Div", "Mod"):
+        return None
+    divisor = args[1]
+    half = (x < 0).where((x + SIGN_BIT) / 2 + 2**62, x / 2)
+    quotient = (divisor < 0).where(0, half / divisor * 2)
+    quotient = quotient + (x - quotient * divisor + SIGN_BIT >= divisor + SIGN_BIT).cast(x.dtype)
+    return [quotient if op == "Div" else x - quotient * divisor]
 
 
 class _Widener(Retracer):
@@ -67,6 +99,10 @@ class _Widener(Retracer):
         dtype = node.y.dtype
         if node.op in QUANTISING:
             return super().node(node, args)
+        if node.inputs and node.x.dtype == np.uint64:
+            unsigned = _on_unsigned(node, [self._widened(x) for x in args])
+            if unsigned is not None:
+                return unsigned
         if node.op == "Cast":
             x: Any = args[0] if dtype.kind == "f" else self._widened(args[0])
             fits = node.x.dtype.kind != "f" and np.can_cast(node.x.dtype, dtype)

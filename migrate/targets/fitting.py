@@ -25,6 +25,8 @@ def fit(source: Graph, target: Target) -> tuple[Graph, dict[str, int]]:
     """A new graph, and how many nodes of each op were spelled anew."""
     graph, changed = _Boundaries(source, target).run(), defaultdict[str, int](int)
     graph.opset = graph.builder.opset = min(graph.opset, target.opset)
+    if found := rules.overflows(graph, target):
+        raise _refusal(found, target)
     shapes: set[Value] = set()
 
     def lower_for_target(node: Node) -> Outcome:

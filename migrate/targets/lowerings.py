@@ -25,7 +25,9 @@ def lower(node: Node, target: Target) -> Outcome:
     if kind == "b" and target.version < rules.NO_BOOLEANS.get(node.op, (0, 0)):
         return _carried(node, np.int32)
     if kind == "i" and target.version < rules.NO_INTEGERS.get(node.op, (0, 0)):
-        return INTEGER_FORMS[node.op](node) if node.op in INTEGER_FORMS else _carried(node, np.float32)
+        if node.op in INTEGER_FORMS:
+            return INTEGER_FORMS[node.op](node)
+        return _exactly_in_floats(node) if node.y.unbounded or node.x.unbounded else _carried(node, np.float32)
     if node.op in kinds.REDUCTIONS and node.axes is not None:
         return node.x.reduce(node.op.removeprefix("Reduce"), node.axes, bool(node.attrs.get("keepdims", 1)))
     if (plain := _without_later_defaults(node)) is not None:
@@ -46,6 +48,29 @@ def _carried(node: Node, carrier: Any) -> Outcome:
     if node.op == "Pow":  # The GPU's power is not exact.
         return results[node.y].apply("Round").cast(node.y.dtype)
     return {old: new > 0 if old.dtype == bool != new.dtype else new.cast(old.dtype) for old, new in results.items()}
+
+
+def _exactly_in_floats(node: Node) -> Outcome:
+    """An op that takes only floats, on integers that may be too large for float32 to tell apart."""
+    op, x = node.op, node.x
+    axis = node.attrs.get("axis", -(op == "TopK"))
+    if op in ("ArgMax", "ArgMin"):
+        return x.eq(x.reduce(op.removeprefix("Arg"), axis, True)).where(1.0, 0.0).apply("ArgMax", **node.attrs)
+    if op == "TopK":  # The number of smaller elements is in the same order.
+        row = x.move_axis(axis, -1)
+        ranks = (row.unsqueeze(-2) < row.unsqueeze(-1)).where(1.0, 0.0).reduce("Sum", -1).move_axis(-1, axis)
+        indices = x.builder.ops(op, [ranks, node.inputs[1]], node.attrs, 2)[1]
+        return {node.outputs[0]: x.apply("GatherElements", indices, axis=axis), node.outputs[1]: indices}
+    is_linear = op in ("CumSum", "ReverseSequence") or (
+        op == "Resize" and node.attrs.get("mode", "nearest") == "nearest"
+    )
+    if not is_linear:
+        return None
+    total = x.like(0)
+    for place in range(4):  # One byte at a time, whose sums float32 holds.
+        byte, x = (x - x / 256 * 256 if place < 3 else x), x / 256
+        total = total + byte.cast(np.float32).apply(op, *node.args[1:], **node.attrs).cast(x.dtype) * 256**place
+    return total
 
 
 def _without_later_defaults(node: Node) -> Outcome:

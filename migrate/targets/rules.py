@@ -7,11 +7,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection
+from contextlib import suppress
 
 import numpy as np
 import onnx
 
 from migrate.targets.releases import Target
+from rewrites.core.graph import Graph
+from rewrites.core.sweep import NotSweptError, Sweep
 from rewrites.core.values import Node, Value
 
 OPS = {
@@ -61,6 +64,8 @@ SHAPE_OPS = frozenset(
     "Where".split()
 )
 """All that 8.2 can compute a shape with. It also drops every cast on the way to one."""
+LARGE_FACTOR = 2**16
+"""A smaller factor is taken for a stride, whose product is an index and so fits."""
 SENTINEL = 2**62
 """Numbers this large stand for "no limit", and still do once they are clamped to 32 bits."""
 
@@ -76,6 +81,28 @@ def objection(node: Node, target: Target, shapes: Collection[Value] = ()) -> str
         if node.op not in SHAPE_OPS and not (node.op == "Cast" and node.x.dtype.kind == node.y.dtype.kind):
             return f"a shape is computed with {node.op}"
     return None
+
+
+def overflows(graph: Graph, target: Target) -> list[tuple[Node, str]]:
+    """The int64 arithmetic that leaves 32 bits, in which TensorRT computes it before 10."""
+    found, sweep = [], Sweep.sampled(graph.builder)
+
+    def peak(x: Value) -> float:
+        if x.const is not None:
+            return float(np.abs(x.const.astype(np.float64)).max(initial=0))
+        return max((float(np.abs(entry.astype(np.float64)).max()) for entry in sweep.elements(x).flat), default=0)
+
+    for node in graph.walk() if target.version < (10, 0) else ():
+        if node.y.dtype != np.int64 or node.op not in ("Add", "Sub", "Mul", "ReduceProd", "ReduceSum"):
+            continue
+        if node.y.unbounded and node.op == "Mul":
+            if all(x.unbounded or (x.const is not None and peak(x) >= LARGE_FACTOR) for x in node.inputs):
+                found.append((node, "a product of int64 can leave the 32 bits in which it is computed"))
+            continue
+        with suppress(NotSweptError):
+            if peak(node.y) >= 2**31 > max(map(peak, node.inputs)):
+                found.append((node, "within the inputs' range, an int64 leaves the 32 bits in which it is computed"))
+    return found
 
 
 def _op(node: Node, target: Target) -> str | None:

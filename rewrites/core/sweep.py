@@ -72,8 +72,9 @@ def input_ranges(b: Builder) -> dict[str, tuple[int, int]]:
 class Sweep:
     """Each size, and each element of a tensor, is an array with an entry for every point that it varies over."""
 
-    def __init__(self, b: Builder, points: Mapping[str, np.ndarray]) -> None:
-        self.b, self.points = b, points
+    def __init__(self, b: Builder, points: Mapping[str, np.ndarray], narrow: bool = False) -> None:
+        """With `narrow`, float64 is computed in float32."""
+        self.b, self.points, self.narrow = b, points, narrow
         self.peak = 0.0
         """The largest integer product so far, as it would be without wrapping around."""
         self._sizes: dict[str, np.ndarray] = dict(points)
@@ -112,7 +113,7 @@ class Sweep:
             if value.from_data or not value.static or int(product(value.shape)) > MOST_ELEMENTS:
                 raise NotSweptError
             if value.const is not None:
-                self._elements[value] = _each(np.asarray, value.const)
+                self._elements[value] = _each(np.asarray, value.const.astype(self._type(value)))
             elif value.node is None:
                 raise NotSweptError
             else:
@@ -121,6 +122,9 @@ class Sweep:
                 except RecursionError as error:
                     raise NotSweptError from error
         return self._elements[value]
+
+    def _type(self, value: Value) -> np.dtype[Any]:
+        return np.dtype(np.float32) if self.narrow and value.dtype == np.float64 else value.dtype
 
     def _unknown(self, name: str) -> np.ndarray:
         if name not in self._sizes:
@@ -183,10 +187,10 @@ class Sweep:
             rows = np.moveaxis(x, axes, range(len(axes))).reshape(-1, int(product(y.shape)))
             total = functools.reduce(lambda a, b: self._apply(REDUCTIONS[op], y, a, b), rows)
             if op == "ReduceMean":
-                total = self._apply("Div", y, total, _each(np.asarray, np.asarray(len(rows), y.dtype)))
+                total = self._apply("Div", y, total, _each(np.asarray, np.asarray(len(rows), self._type(y))))
             return [total.reshape([int(size) for size in y.shape])]
         if op == "Cast":
-            return [_each(lambda x: combine(lambda a: a.astype(y.dtype), x), self.elements(node.x))]
+            return [_each(lambda x: combine(lambda a: a.astype(self._type(y)), x), self.elements(node.x))]
         if op not in ELEMENTWISE or None in node.args or (op == "Clip" and len(node.inputs) < 3):
             raise NotSweptError
         operands = [self.elements(x) for x in node.inputs]
@@ -199,7 +203,7 @@ class Sweep:
             if op == "Mul" and not y.is_float:
                 exact = combine(lambda a, b: np.multiply(a, b, dtype=np.float64), *parts)
                 self.peak = max(self.peak, float(exact.max()), -float(exact.min()))
-            return combine(ELEMENTWISE[op], *parts).astype(y.dtype, copy=False)
+            return combine(ELEMENTWISE[op], *parts).astype(self._type(y), copy=False)
 
         return _each(one, *operands)
 
