@@ -54,6 +54,7 @@ FORMULAS = {
     "float32_ceil": lambda tf, h, w: tf.ceil(f32(tf, h) * 1.1),
     "aspect": lambda tf, h, w: tf.where(f64(tf, h) * 1.1 > f64(tf, w), h, w),
     "root": lambda tf, h, w: tf.ceil(tf.sqrt(f64(tf, h * w)) * 0.7),
+    "levels": lambda tf, h, w: tf.ceil(tf.log(f64(tf, h)) / np.log(2)),
     "negative": lambda tf, h, w: [tf.round((h - w) / 4), tf.floor((h - w) / 3), (h - w) / 7, tf.ceil((h - w) / 5)],
 }
 

@@ -66,6 +66,12 @@ def zero_if_first_is_zero(op: Op, a: Value, b: Value) -> Value:
     )
 
 
+@lowers("Log")
+def logarithm(op: Op, x: Value) -> Value:
+    """tf2onnx takes float64 through float32, which would hide the narrowing from `rewrites.integers`."""
+    return x.apply("Log")
+
+
 @lowers("Log1p")
 def log1p(op: Op, x: Value) -> Value:
     return log_of_one_plus(x)
