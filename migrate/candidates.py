@@ -15,8 +15,7 @@ from migrate.bundle import ONNX, WEIGHTS, Bundle
 from migrate.checking import Checker
 from migrate.errors import ConversionError
 from migrate.precision import fp16, int8
-from migrate.precision.stage import Proven
-from migrate.precision.trials import Trials
+from migrate.precision.stage import Proven, halve
 from migrate.report.journal import Journal
 from migrate.report.record import Report
 from migrate.targets.fitting import fit
@@ -25,6 +24,7 @@ from rewrites import driver, tuning
 from rewrites.core.graph import Graph
 from rewrites.core.serialise import LARGEST_INLINE, WeightFile, save, weight_bytes
 from rewrites.fuse.convolutions import merge_siblings
+from rewrites.precision.half import with_roundings
 
 INT8_FROM = 0.03
 """INT8 is tried where the user gives data, and an atol of at least this."""
@@ -64,6 +64,8 @@ def write_forms(proven: Proven, default: Graph, bundle: Bundle, journal: Journal
     with journal.stage("write"):
         add(Form(precision, precision, default), ONNX)
     with journal.stage("candidates"):
+        if is_auto:
+            halve(proven, bundle, journal)
         checker, seen = Checker(proven.samples, report.criteria, bundle.path), {(precision, _fingerprint(default))}
         for form in _forms(proven, default, bundle):
             if (key := (form.precision, _fingerprint(form.graph))) in seen:
@@ -71,7 +73,8 @@ def write_forms(proven: Proven, default: Graph, bundle: Bundle, journal: Journal
             seen.add(key)
             with suppress(ConversionError):  # The target may lack what only this form needs.
                 form.graph = form.graph if report.target is None else fit(form.graph, Target.parse(report.target))[0]
-                if form.graph is proven.graph or form.graph is proven.legal or checker(form.graph) is None:
+                is_proven = form.graph is proven.graph or form.graph is proven.legal
+                if is_proven or checker(with_roundings(form.graph) if form.precision == "fp16" else form.graph) is None:
                     add(form, f"candidate-{form.name}.onnx")
         report.onnx_sha256 = bundle.model_hash()  # Last, since every form may add to the weights.
     report.candidates = entries if len(entries) > 1 or is_auto else []
@@ -92,16 +95,14 @@ def _forms(proven: Proven, default: Graph, bundle: Bundle) -> Iterator[Form]:
         yield _respelled("fp32-tuned", "fp32", default, steps)
     if report.precision in ("fp32", "auto") and report.target is None:
         yield Form("fp32-unrewritten", "fp32", proven.legal, reserve=True)
-    if report.precision not in ("fp16", "auto") or (report.precision == "fp16" and report.target is not None):
+    if (halved := proven.halved) is None or (report.precision == "fp16" and report.target is not None):
         return
-    trials = Trials(proven.samples, report.criteria, bundle.path)
-    halved = proven.halved or fp16.halve(proven.graph, trials)
     if halved.lowered_layers:
         yield Form("fp16", "fp16", halved.graph)
         yield _respelled("fp16-tuned", "fp16", halved.graph, steps)
         if report.precision == "auto":
             yield _respelled("fp16-merged", "fp16", halved.graph, [merge_siblings, *steps])
-        if (careful := fp16.careful(proven.graph, trials, halved)) is not None:
+        if (careful := fp16.careful(proven.graph, halved)) is not None:
             yield _respelled("fp16-careful-tuned", "fp16", careful, steps, reserve=True)
             yield Form("fp16-careful", "fp16", careful, reserve=True)
     if report.precision != "auto":
@@ -110,7 +111,7 @@ def _forms(proven: Proven, default: Graph, bundle: Bundle) -> Iterator[Form]:
         yield Form("tf32", "tf32", proven.graph)
     if proven.real and report.criteria.tolerance.atol >= INT8_FROM:
         convolutions = report.target is not None or int8.builds_convolutions(bundle.path)
-        found = int8.quantise(proven.graph, trials, proven.real, convolutions, proven.unused)
+        found = int8.quantise(proven.graph, halved.trials, proven.real, convolutions, proven.unused)
         if found.record.applied:
             report.accuracy = found.accuracy
             yield Form("int8", "int8", found.graph)

@@ -23,6 +23,14 @@ INTEGER_SPANS: tuple[Span, ...] = ((0, 1000), (0, 100), (0, 10), (0, 2), (0, 1),
 NEGATIVE_TOO = (-10, 10)
 
 
+def in_patches(noise: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Repeats the values in blocks, which stir a vision model more than white noise does."""
+    for axis, size in enumerate(np.shape(noise)):
+        if size > 16:
+            noise = noise.take(np.arange(size) // int(rng.integers(size // 12 + 1, size // 3)), axis)
+    return noise
+
+
 class Sampler:
     def __init__(
         self, inputs: Sequence[Input], reference: Reference, inner: list[str], data: Sequence[tuple[str, Tensors]]
@@ -153,10 +161,7 @@ class Sampler:
     def _values(
         self, spec: Input, shape: tuple[int, ...], span: Span, turn: int, coarse: bool, whole: bool = False
     ) -> np.ndarray:
-        unit = self.rng.random(shape)
-        for axis, size in enumerate(shape if coarse else ()):  # Patches stir a vision model more than white noise does.
-            if size > 16:
-                unit = unit.take(np.arange(size) // int(self.rng.integers(size // 12 + 1, size // 3)), axis)
+        unit = in_patches(self.rng.random(shape), self.rng) if coarse else self.rng.random(shape)
         if spec.dtype.kind == "b":
             if np.size(unit) > 1:
                 return np.asarray(unit < 0.5)

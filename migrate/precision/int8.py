@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -53,9 +53,9 @@ def quantise(
     held_out = [trials.samples[index] for index in places]
     others = [sample for index, sample in enumerate(trials.samples) if index not in places]
     nodes = quantisable(graph, convolutions)
-    scales = _scales(graph, {node.x.name for node in nodes}, replace(trials, samples=others[: real - len(held_out)]))
-    chosen = _within_budget(graph, scales, replace(trials, samples=others), [node.y.name for node in nodes])
-    if held_out and max(replace(trials, samples=held_out).errors(to_int8(graph, scales, chosen))) > LAST_CHECK:
+    scales = _scales(graph, {node.x.name for node in nodes}, trials.on(others[: real - len(held_out)]))
+    chosen = _within_budget(graph, scales, trials.on(others), [node.y.name for node in nodes])
+    if held_out and max(trials.on(held_out).errors(to_int8(graph, scales, chosen))) > LAST_CHECK:
         # These samples are in the bundle and must pass. Once they have steered the choice, they are not held out.
         chosen, held_out = _within_budget(graph, scales, trials, chosen), []
     reasons = {COSTLY: len(nodes) - len(chosen), NO_FORM: len(quantisable(graph)) - len(nodes)}

@@ -14,6 +14,7 @@ from migrate.io_layout import moved_shape
 from migrate.options import Options
 from migrate.precision import fp16, int8
 from migrate.precision.accuracy import describe
+from migrate.precision.ranges import common_ranges
 from migrate.precision.trials import Trials
 from migrate.report.journal import Journal
 from migrate.report.record import Report
@@ -21,6 +22,7 @@ from migrate.sources.model import Input
 from migrate.strength import can_fail, stored
 from migrate.target.finish import require_match
 from rewrites.core.graph import Graph
+from rewrites.precision.half import with_roundings
 
 
 @dataclass
@@ -56,16 +58,16 @@ def lower(proven: Proven, bundle: Bundle, options: Options, journal: Journal) ->
             "Give inputs that the model responds to with --data, a smaller --rtol and --atol, or use --precision fp32.",
         )
     with journal.stage("precision"):
-        trials = Trials(proven.samples, report.criteria, bundle.path)
         if precision == "fp16":
-            graph = _fp16(proven, trials, journal)
+            graph = _fp16(halve(proven, bundle, journal), journal)
         else:
             is_for_here = options.build and options.target is None
             buildable = not options.build or int8.builds_convolutions(bundle.path)
+            trials = Trials(proven.samples, report.criteria, bundle.path)
             graph = _int8(proven, trials, buildable or not is_for_here, journal)
             buildable = buildable or is_for_here or not any(node.op.startswith("Conv") for node in graph.walk())
         checker = Checker(proven.samples, report.criteria, bundle.path)
-        checker(graph)
+        checker(with_roundings(graph) if precision == "fp16" else graph)
         if checker.cannot_run:
             raise ConversionError(
                 f"the {precision} model cannot be checked: {checker.cannot_run}", "Use --precision fp32."
@@ -96,8 +98,23 @@ def _unused(options: Options, report: Report, like: Sample) -> Iterator[tuple[st
         yield where, {name: feed[name].transpose(order) for name, order in orders.items()}
 
 
-def _fp16(proven: Proven, trials: Trials, journal: Journal) -> Graph:
-    halved = proven.halved = fp16.halve(proven.graph, trials)
+def halve(proven: Proven, bundle: Bundle, journal: Journal) -> fp16.Halved:
+    """Chooses the fp16 graph. Without data it must hold on the common ranges too, whose samples join the bundle."""
+    trials = Trials(proven.samples, bundle.report.criteria, bundle.path)
+    wider = [] if proven.real else common_ranges(proven.graph, trials)
+    halved = proven.halved = fp16.halve(proven.graph, trials, wider)
+    if len(halved.trials.samples) > len(proven.samples) and trials.criteria != proven.strict:
+        proven.samples = halved.trials.samples
+        bundle.write_samples(proven.samples)
+    held, saturated = (", ".join(f"{a:g}..{b:g}" for a, b in spans) for spans in (halved.held, halved.saturated))
+    if held:
+        journal.note(f"Without --data, fp16 is also held to inputs in {held}. With it, more layers may run in fp16.")
+    if saturated:
+        journal.note(f"Inputs in {saturated} saturate the model, so there fp16 is only kept from overflowing.")
+    return halved
+
+
+def _fp16(halved: fp16.Halved, journal: Journal) -> Graph:
     journal.report.rewrites.append(asdict(halved.record))
     share = f"{halved.lowered_layers} of the {halved.layers} convolutions and matrix products run in fp16"
     if 2 * halved.lowered_layers >= halved.layers > 0:

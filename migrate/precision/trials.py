@@ -19,6 +19,15 @@ BUDGET = 0.7
 """The share of the tolerance that a trial may use. The GPU rounds at other places, and needs the rest."""
 LAST_CHECK = (1 + BUDGET) / 2
 """The share that a finished choice may use in a run that the search has not seen."""
+WIDE_WEIGHT, WIDE_PROBE_WEIGHT = BUDGET, BUDGET / 2
+"""The errors on a `WideSample` count this much: an output may use the whole tolerance, and an inner tensor twice it."""
+
+
+@dataclass
+class WideSample(Sample):
+    """A sample from a range that the user's inputs may or may not have."""
+
+    span: tuple[float, float] = (0, 0)
 
 
 def answered(session: CpuSession, feed: Tensors, like: Sample) -> Sample:
@@ -43,14 +52,17 @@ class Trials:
 
     def errors(self, graph: Graph) -> list[float]:
         """For each sample; 1 is the limit of the tolerance."""
-        return [self._error(got, stored(sample)) for got, sample in zip(self.outputs(graph), self.samples, strict=True)]
+        return [self._error(got, sample) for got, sample in zip(self.outputs(graph), self.samples, strict=True)]
+
+    def on(self, samples: Sequence[Sample]) -> Trials:
+        return replace(self, samples=samples)
 
     def on_worst(self, found: Sequence[float]) -> Trials:
         """A search runs many trials, so it looks only at the sample that did worst."""
-        return replace(self, samples=[self.samples[int(np.argmax(found))]])
+        return self.on([self.samples[int(np.argmax(found))]])
 
-    def _error(self, got: Tensors, want: Tensors) -> float:
-        tolerance, worst = self.criteria.tolerance, 0.0
+    def _error(self, got: Tensors, sample: Sample) -> float:
+        want, tolerance, worst = stored(sample), self.criteria.tolerance, 0.0
         shares = (tolerance.rtol, tolerance.atol, tolerance.ties, tolerance.detections)
         tighter = replace(self.criteria, tolerance=Tolerance(*(BUDGET * share for share in shares)))
         for comparison in tighter.compare("onnx", got, want):
@@ -62,5 +74,8 @@ class Trials:
                 error = float((errors(found, expected) / allowance(expected, tolerance)).max(initial=0))
             else:
                 error = comparison.mismatched / max(tolerance.ties * expected.size, 0.5)
-            worst = max(worst, min(error, BUDGET) if comparison.passed else error)
+            error = min(error, BUDGET) if comparison.passed else error
+            if isinstance(sample, WideSample):
+                error *= WIDE_PROBE_WEIGHT if name in sample.probes else WIDE_WEIGHT
+            worst = max(worst, error)
         return worst

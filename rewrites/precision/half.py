@@ -38,6 +38,14 @@ def simulate_half(graph: Graph, keep_fp32: Collection[str] = (), precise: Collec
     return _Simulator(graph, frozenset(keep_fp32), frozenset(precise)).run()
 
 
+def with_roundings(graph: Graph) -> Graph:
+    """An fp16 graph as fp32 ops whose results are each cast to fp16, so that they round and overflow as written.
+
+    ONNX Runtime computes a run of fp16 nodes in fp32 throughout, which hides both.
+    """
+    return _Rounder(graph).run()
+
+
 def half_nodes(graph: Graph, keep_fp32: Collection[str] = ()) -> list[Node]:
     """The nodes that `to_half` changes, in order."""
     chosen: dict[Node, None] = {}
@@ -51,6 +59,16 @@ def half_nodes(graph: Graph, keep_fp32: Collection[str] = ()) -> list[Node]:
 
 def _operands(node: Node) -> list[Value]:
     return [x for x in node.inputs[: 1 if node.op == "Resize" else None] if x.name and x.dtype == np.float32]
+
+
+class _Rounder(Retracer):
+    def node(self, node: Any, args: list[Any]) -> Sequence[Any]:
+        if node.op in ("Cast", "Loop", "Shape") or not any(x is not None and x.dtype == np.float16 for x in args):
+            return super().node(node, args)
+        wide = [x.cast(np.float32) if x is not None and x.dtype == np.float16 else x for x in args]
+        return [
+            y.cast(old.dtype) if old.name else y for y, old in zip(super().node(node, wide), node.outputs, strict=False)
+        ]
 
 
 class _Halver(Retracer):

@@ -16,20 +16,30 @@ LARGEST = float(np.finfo(np.float16).max) / 4
 SMALLEST = float(np.finfo(np.float16).smallest_normal)
 DECIDING = kinds.COMPARISONS | frozenset("ArgMax ArgMin Ceil Floor Mod Round TopK".split())
 SUMMING = frozenset("ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceProd ReduceSumSquare".split())
+SQUARING = frozenset(["InstanceNormalization", "LayerNormalization"])
 
 
-def islands(graph: Graph, peaks: Mapping[str, float]) -> dict[str, list[str]]:
-    """The nodes to keep, by reason. `peaks` holds the largest magnitude that each tensor was seen to reach."""
+def islands(graph: Graph, peaks: Mapping[str, float], furthest: Mapping[str, float]) -> dict[str, list[str]]:
+    """The nodes to keep, by reason.
+
+    `peaks` holds each tensor's largest magnitude on the samples, and `furthest` the same with wider ranges included.
+    """
     rules = {
         "comes after the last convolution or product": _tail(graph),
         "decides an index or a threshold": _deciding(graph),
         "has a constant outside fp16's range": _extreme_constants(graph),
-        "may overflow on the way to its result": (node for node in graph.walk() if node.op in SUMMING),
-        "has values too large for fp16": _beyond(graph, peaks, LARGEST, np.inf),
+        "may overflow on the way to its result": _overflowing_inside(graph, furthest),
+        "has values too large for fp16": _beyond(graph, furthest, LARGEST, np.inf),
         "has values too small for fp16": _beyond(graph, peaks, 0, 16 * SMALLEST),
     }
     found = {reason: [node.y.name for node in nodes if node.y.dtype == np.float32] for reason, nodes in rules.items()}
     return {reason: names for reason, names in found.items() if names}
+
+
+def _overflowing_inside(graph: Graph, peaks: Mapping[str, float]) -> Iterator[Node]:
+    for node in graph.walk():
+        if node.op in SUMMING or (node.op in SQUARING and peaks.get(node.x.name, 0) ** 2 > LARGEST):
+            yield node
 
 
 def _tail(graph: Graph) -> Iterator[Node]:
