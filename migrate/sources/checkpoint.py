@@ -13,7 +13,7 @@ from tensorflow.core.framework.variable_pb2 import VariableDef
 from migrate.compare import Tensors
 from migrate.errors import InputError, first_line
 from migrate.sources.graph import Ref
-from migrate.sources.safety import refuse_side_effects
+from migrate.sources.safe_loading import check_restore
 from migrate.sources.source import Source
 from migrate.sources.tensorflow import session, tf, v1
 from migrate.sources.variables import VARIABLES, Access
@@ -69,7 +69,7 @@ def _restored(meta: v1.MetaGraphDef, prefix: str, needed: v1.GraphDef) -> Iterat
     restore, filename = Ref.parse(meta.saver_def.restore_op_name).node, meta.saver_def.filename_tensor_name
     saver = [restore, Ref.parse(filename).node] if restore and stored else []
     try:
-        refuse_side_effects(v1.graph_util.extract_sub_graph(meta.graph_def, [*saver, *starters]))
+        check_restore(meta, [*saver, *starters, *variables])
         with tf.Graph().as_default() as graph:
             names = [*(node.name for node in needed.node), *saver, *starters]
             tf.import_graph_def(v1.graph_util.extract_sub_graph(meta.graph_def, names), name="")

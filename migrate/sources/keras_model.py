@@ -7,7 +7,7 @@ import json
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,29 +15,15 @@ import h5py
 
 from migrate.errors import ConversionError, InputError, first_line
 from migrate.options import Options
-from migrate.sources import live, safety
+from migrate.sources import live, safe_keras
 from migrate.sources.source import Source
 from migrate.sources.tensorflow import eager_mode, tf
-
-OWN_MODULES = ("keras", "tf_keras")
-FILE_FUNCTIONS = (
-    "io.",
-    "print",
-    "py_function",
-    "numpy_function",
-    "raw_ops.",
-    "summary.",
-    "load_",
-    "compat.v1.",
-    "data.",
-)
 
 
 def read(path: Path, options: Options) -> Source:
     config, version, suffix = _configuration(path)
     if not options.allow_code:
-        for what in _code_in(config):
-            raise safety.unsafe(what)
+        safe_keras.check_keras(path, config)
     problems = []
     with tempfile.TemporaryDirectory() as folder, eager_mode(), tf.device("/CPU:0"):
         named = (
@@ -80,24 +66,6 @@ def _configuration(path: Path) -> tuple[Any, str, str]:
         raise InputError(
             f"{path} is cut short or damaged: {first_line(error)}", "Copy or download it again."
         ) from error
-
-
-def _code_in(config: Any) -> Iterator[str]:
-    """What in a saved configuration would make Keras run or import something."""
-    if isinstance(config, list):
-        for item in config:
-            yield from _code_in(item)
-    elif isinstance(config, dict):
-        kind, inner, module = config.get("class_name"), config.get("config"), config.get("module")
-        name = inner.get("name") if isinstance(inner, dict) else None
-        if kind in ("Lambda", "__lambda__", "TFSMLayer", "TorchModuleWrapper"):
-            yield f"layer {name!r} is a {kind}"
-        if kind == "TFOpLambda" and isinstance(inner, dict) and str(inner.get("function")).startswith(FILE_FUNCTIONS):
-            yield f"layer {name!r} calls tf.{inner['function']}"
-        if isinstance(module, str) and module != "builtins" and module.partition(".")[0] not in OWN_MODULES:
-            yield f"it would import the module {module!r}"
-        for item in config.values():
-            yield from _code_in(item)
 
 
 def from_model(model: Any, options: Options) -> Source:

@@ -14,8 +14,10 @@ from migrate.errors import ConversionError, InputError, first_line
 from migrate.options import Options
 from migrate.sources.graph import TfGraph
 from migrate.sources.model import RejectedError, engine_name
+from migrate.sources.safety import is_harmless
 from migrate.sources.source import Source
 from migrate.sources.tensorflow import eager_mode, tf, v1
+from migrate.sources.tf_loops import with_step_counter
 from migrate.sources.variables import assigning_nodes, make_constant, make_variable
 from rewrites.core.serialise import LARGEST_INLINE
 
@@ -137,8 +139,10 @@ def from_function(kind: str, function: Any, keep_alive: object = None) -> Source
         return {name: np.asarray(value) for name, value in zip(names, found, strict=True)}
 
     outputs = {name: tensor.name for name, tensor in zip(names, computed, strict=True)}
+    whole = function.graph.as_graph_def()
+    may_run = is_harmless(whole)  # Else only the cut graph runs, which is checked by itself.
     if not variables:
-        return Source(kind, graph, inputs, outputs, original=original)
+        return Source(kind, graph, inputs, outputs, original=original if may_run else None)
 
     def load(roots: Sequence[str]) -> Tensors:
         with eager_mode():
@@ -173,5 +177,5 @@ def from_function(kind: str, function: Any, keep_alive: object = None) -> Source
         load=load,
         variable_names={root: engine_name(variable.name) for root, variable in variables.items()},
         effects=[node.name for node in effects],
-        calls=calls,
+        calls=calls if may_run and with_step_counter(whole) is None else None,
     )

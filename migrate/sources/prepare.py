@@ -52,7 +52,7 @@ def prepare(source: Source, options: Options, journal: Journal) -> TfModel:
         )
 
     needed = graph.upstream(ends, [*given.values(), *pins])
-    for node, value, what in training.inference_values(graph, needed):
+    for node, value, what in training.inference_values(graph, needed, {ref.node for ref in (*given.values(), *pins)}):
         pins[Ref(node.name)] = pinned_value(
             node.name, value, _numpy_type(graph, Ref(node.name)), node.attrs.get("shape")
         )

@@ -9,12 +9,13 @@ import numpy as np
 
 from migrate.compare import Tensors
 from migrate.errors import first_line
-from migrate.sources import runnable, safety
+from migrate.sources import runnable, safety, tf_loops
 from migrate.sources.cut import TABLE_FILLERS, cut, stand_in
 from migrate.sources.graph import Ref, TfGraph
 from migrate.sources.model import NEXT, RejectedError
 from migrate.sources.source import Calls
 from migrate.sources.stateful import Lifted
+from migrate.sources.step_limit import MOST_STEPS
 from migrate.sources.tensorflow import session, tf, v1
 from migrate.sources.variables import Access, make_node
 
@@ -54,7 +55,8 @@ class GraphReplay:
         values = self.lifted.values
         try:
             with tf.Graph().as_default() as graph:
-                tf.import_graph_def(part, name="")
+                tf.import_graph_def(tf_loops.with_step_counter(part) or part, name="")
+                reset, steps = tf_loops.add_reset(graph)
                 access = {root: Access.of(graph, root) for root in values}
             running = session(graph)
             try:
@@ -62,6 +64,7 @@ class GraphReplay:
                 running.run([a.write for a in access.values()], {access[root].new: values[root] for root in values})
                 fetches = {name: names.get(ref, str(ref)) for name, ref in self.outputs.items()}
                 for feed in feeds:
+                    running.run(reset, {steps: MOST_STEPS})
                     given = {**self.pins, **{ref: feed[name] for name, ref in self.inputs.items()}}
                     for root in values.keys() & {ref.node for ref in given}:
                         running.run(access[root].write, {access[root].new: given[Ref(root)]})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +24,12 @@ PLAIN_OBJECTS = ("user_object", "function", "bare_concrete_function")
 ENTRY_POINTS = ("__call__", "_default_save_signature")
 
 
-def check_restore(meta: v1.MetaGraphDef) -> None:
-    """Refuse a graph that does more than read its checkpoint when its variables are restored and read."""
+def check_restore(meta: v1.MetaGraphDef, names: Sequence[str]) -> None:
+    """Refuse a graph that does more than read its checkpoint when these nodes and variables are run."""
     graph = TfGraph.of(meta.graph_def)
     filename = Ref.parse(meta.saver_def.filename_tensor_name).node
-    variables = [name for name, node in graph.nodes.items() if node.op in ("Variable", "VariableV2", "VarHandleOp")]
-    pending = [Ref.parse(meta.saver_def.restore_op_name).node, *variables]
-    pending += [f"{name}/Read/ReadVariableOp" for name in variables]  # The freezer fetches these.
+    pending = [Ref.parse(name).node for name in names]
+    pending += [f"{name}/Read/ReadVariableOp" for name in names]  # The freezer fetches these.
     running: dict[str, TfNode] = {}
     while pending:
         if (name := pending.pop()) in graph.nodes and name not in running:

@@ -21,8 +21,7 @@ IN_MEMORY = _any_of(
     GuaranteeConst Timestamp CudnnRNN\w* Mutex MutexLock ConsumeMutexLock Variable VariableShape VarHandleOp
     VarIsInitializedOp TemporaryVariable (Read|Assign|AssignAdd|AssignSub)VariableOp DisableCopyOnRead DestroyResourceOp
     Resource(Gather|Scatter|Apply|SparseApply|StridedSliceAssign|CountUpTo)\w* TensorArray\w* Stack(Push|Pop|Close)?
-    (Anonymous)?(Mutable)?(Dense)?HashTable(OfTensors)? LookupTable\w+ InitializeTable\w*
-    Restore\w* BoostedTrees\w+
+    (Anonymous)?(Mutable)?(Dense)?HashTable(OfTensors)? LookupTable\w+ InitializeTable BoostedTrees\w+
     (Stateless)?Random(Uniform|StandardNormal|Gamma|Poisson|Shuffle|Crop|GetAlg)(Int)? (Parameterized)?TruncatedNormal
     Stateful(Uniform|StandardNormal|TruncatedNormal|RandomBinomial)\w* Multinomial Rng\w+ NonDeterministicInts
     SampleDistortedBoundingBox (All|Uniform|LogUniform|LearnedUnigram)CandidateSampler \w*Queue Queue\w+

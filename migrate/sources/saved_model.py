@@ -11,7 +11,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from migrate.errors import InputError, first_line, suggest
 from migrate.options import Options
 from migrate.report.journal import Journal
-from migrate.sources import checkpoint, live, safety
+from migrate.sources import checkpoint, live, safe_loading, safety
 from migrate.sources.detect import decode
 from migrate.sources.graph import Ref, TfGraph
 from migrate.sources.order import run_order
@@ -31,17 +31,8 @@ def read(folder: Path, options: Options, journal: Journal) -> Source:
             source.aliases = {name: info.name for name, info in (*signature.inputs.items(), *signature.outputs.items())}
         return source
 
-    if not options.allow_code:  # Loading runs the graph's initialisers. Only its own save function may write files.
-        functions = [f for f in meta.graph_def.library.function if "_traced_save_" not in f.signature.name]
-        for node in filter(safety.has_side_effect, (node for function in functions for node in function.node_def)):
-            raise safety.unsafe(f"node {node.name!r} ({node.op}) would write files or run Python")
-        restoring = [
-            info.name.partition(":")[0]
-            for k, s in meta.signature_def.items()
-            if "init_op" in k
-            for info in s.outputs.values()
-        ]
-        safety.refuse_side_effects(v1.graph_util.extract_sub_graph(meta.graph_def, restoring))
+    if not options.allow_code:
+        safe_loading.check_saved_model(folder, meta)
     with eager_mode(), tf.device("/CPU:0"):
         try:
             loaded = tf.saved_model.load(str(folder), tags=list(meta.meta_info_def.tags))

@@ -40,7 +40,7 @@ class _Run:
 
 
 def inference_values(
-    graph: TfGraph, needed: dict[str, TfNode], given: Collection[str] | None = None
+    graph: TfGraph, needed: dict[str, TfNode], given: Collection[str]
 ) -> Iterator[tuple[TfNode, Any, str]]:
     """Placeholders that only training varies, each with its value for inference and what it is.
 
@@ -51,7 +51,7 @@ def inference_values(
     pivots = [Ref(name) for node in needed.values() if not node.inputs for name in node.controls if name in graph.nodes]
     tests = (node.inputs[1] for node in map(graph.source_of, pivots) if node.op in SWITCHES)
     origins = (graph.source_of(test, "Squeeze", "Cast", "LogicalNot") for test in tests)
-    hidden = {node.name: node for node in origins if given is not None and node.name not in given}
+    hidden = {node.name: node for node in origins if node.name not in given}
     for node in filter(is_scalar_input, (needed | hidden).values()):
         dtype = node.attrs["dtype"]
         if not (dtype.is_bool or dtype.is_integer or dtype.is_floating):

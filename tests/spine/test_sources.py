@@ -239,7 +239,8 @@ def test_training_switches_are_pinned_and_named(tmp_path):
         x = tf.nn.dropout(
             tf.placeholder(tf.float32, [1, 3], "x"), keep_prob=tf.placeholder(tf.float32, [], "keep_prob")
         )
-        tf.identity(tf.cond(tf.placeholder(tf.bool, [], "is_training"), lambda: x * 0, lambda: x * 2), "y")
+        flag = tf.placeholder(tf.bool, [], "is_training")
+        tf.identity(tf.cond(flag, lambda: tf.nn.dropout(x, rate=0.5), lambda: x * 2), "y")
 
     result = convert(graph_def(model), tmp_path)
     assert names(result.inputs) == ["x"]

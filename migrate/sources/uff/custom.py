@@ -89,7 +89,7 @@ def evaluate(node: UffNode, arrays: list[np.ndarray]) -> list[np.ndarray]:
     """By TensorFlow's own kernel."""
     if node.op == "_Squeeze":
         return [arrays[0].squeeze(tuple(node.integers("squeeze_dims", [])) or None)]
-    results = eager.evaluate(_restored(node, [array.dtype for array in arrays]), arrays)
+    results = eager.compute(_restored(node, [array.dtype for array in arrays]), arrays)
     if results is None and node.fields.get("data_format") == "NCHW" and "Backprop" not in node.op:
         moved = {key: value for key, value in node.fields.items() if key != "explicit_paddings" or not value}
         for key in moved.keys() & {"strides", "ksize", "dilations"}:
