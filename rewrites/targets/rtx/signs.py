@@ -16,7 +16,7 @@ from rewrites.core.values import Node, Value
 from rewrites.driver import Outcome
 from rewrites.targets.rtx.guards import guard, recomputed, unfused
 
-LINEAR = frozenset("Add Concat Div Mean Mul Neg Sub Sum".split())
+LINEAR = kinds.MOVES | frozenset("Add DepthToSpace Div Mean Mul Neg Pad SpaceToDepth Sub Sum".split())
 
 
 def affected(nodes: Iterable[Node]) -> set[Node]:
@@ -28,7 +28,7 @@ def affected(nodes: Iterable[Node]) -> set[Node]:
         reached = [products[x] for x in tensors if x in products]
         if node.op in ("Mul", "Div") and len(set(tensors)) == 2 and len(_long_axes(node.y)) > 1 and node.y.from_data:
             products[node.y] = node
-        elif node.op in LINEAR or node.op in kinds.MOVES or (node.op == "Cast" and node.y.is_float):
+        elif node.op in LINEAR or (node.op == "Cast" and node.y.is_float):
             if reached and len(reached) == len(tensors):
                 products.update(dict.fromkeys(node.outputs, reached[0]))
         elif node.op in kinds.ELEMENTWISE:
