@@ -18,13 +18,15 @@ from migrate.precision import fp16, int8
 from migrate.precision.stage import Proven, halve
 from migrate.report.journal import Journal
 from migrate.report.record import Report
-from migrate.targets.fitting import fit
+from migrate.targets.fitting import fit, objections
 from migrate.targets.releases import Target
 from rewrites import driver, tuning
 from rewrites.core.graph import Graph
 from rewrites.core.serialise import LARGEST_INLINE, WeightFile, save, weight_bytes
 from rewrites.fuse.convolutions import merge_siblings
+from rewrites.order import DEFAULT
 from rewrites.precision.half import with_roundings
+from rewrites.targets import rtx
 
 INT8_FROM = 0.03
 """INT8 is tried where the user gives data, and an atol of at least this."""
@@ -42,6 +44,7 @@ class Form:
 
 def write_model(bundle: Bundle, graph: Graph) -> None:
     """As the bundle's only form."""
+    graph = _guard_default(bundle, graph)
     _write(bundle, graph, _weight_file(bundle, graph), ONNX)
     bundle.report.onnx_sha256 = bundle.model_hash()
 
@@ -62,7 +65,7 @@ def write_forms(proven: Proven, default: Graph, bundle: Bundle, journal: Journal
         entries.append(_entry(form, file))
 
     with journal.stage("write"):
-        add(Form(precision, precision, default), ONNX)
+        add(Form(precision, precision, _guard_default(bundle, default)), ONNX)
     with journal.stage("candidates"):
         if is_auto:
             halve(proven, bundle, journal)
@@ -73,11 +76,40 @@ def write_forms(proven: Proven, default: Graph, bundle: Bundle, journal: Journal
             seen.add(key)
             with suppress(ConversionError):  # The target may lack what only this form needs.
                 form.graph = form.graph if report.target is None else fit(form.graph, Target.parse(report.target))[0]
+                form.graph, records = _guard(report, form.graph)
+                form.records += records
                 is_proven = form.graph is proven.graph or form.graph is proven.legal
                 if is_proven or checker(with_roundings(form.graph) if form.precision == "fp16" else form.graph) is None:
                     add(form, f"candidate-{form.name}.onnx")
         report.onnx_sha256 = bundle.model_hash()  # Last, since every form may add to the weights.
     report.candidates = entries if len(entries) > 1 or is_auto else []
+
+
+def _guard(report: Report, source: Graph) -> tuple[Graph, list[driver.Record]]:
+    """Apply TensorRT-RTX's workarounds, in ops that the target has. No other rewrite may follow."""
+    graph, records = rtx.workarounds(source)
+    if records and report.target is not None and objections(graph, target := Target.parse(report.target)):
+        graph = fit(graph, target)[0]
+    return graph, records
+
+
+def _guard_default(bundle: Bundle, source: Graph) -> Graph:
+    """Guard the graph that becomes model.onnx, check it again if that changed it, and note both in the report."""
+    report = bundle.report
+    graph, records = _guard(report, source)
+    if records:
+        checker = Checker(list(bundle.samples()), report.criteria, bundle.path)
+        as_run = with_roundings if report.precision == "fp16" else lambda plain: plain
+        if (fault := checker(as_run(graph))) is not None and checker(as_run(source)) is None:
+            names = ", ".join(record.name for record in records)
+            raise ConversionError(
+                f"the workarounds for TensorRT-RTX ({names}) change the model's values: {fault}",
+                "This is a bug in trt-migrate. Until it is fixed, cut the graph before that layer with --output.",
+            )
+    stale = {step.name for step in rtx.WORKAROUNDS} - {step.name for step in DEFAULT}  # From an earlier model.onnx.
+    report.rewrites = [*(record for record in report.rewrites if record["name"] not in stale), *map(asdict, records)]
+    report.ops["final"] = graph.op_counts()
+    return graph
 
 
 def _weight_file(bundle: Bundle, graph: Graph) -> WeightFile | None:

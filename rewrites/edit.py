@@ -92,7 +92,7 @@ def _insert(
 
 def to_editable(graph: Graph, hidden: Collection[str] = ()) -> gs.Graph:
     """A copy made of graphsurgeon's own classes, with every tensor's type and shape filled in."""
-    editable = gs.import_onnx(to_model(graph, hidden=hidden, guarded=False))
+    editable = gs.import_onnx(to_model(graph, hidden=hidden))
     known = {value.name: value for node in graph.walk() for value in node.outputs}
     for name, tensor in editable.tensors().items():
         if name in known:

@@ -97,17 +97,6 @@ def multiply_out_integer_powers(node: Node) -> Outcome:
     return y
 
 
-@rewrite("ConvTranspose")
-def drop_idle_strides(node: Node) -> Outcome:
-    """Along an axis of one pixel a stride changes nothing, and can leave TensorRT-RTX without a kernel at load time."""
-    given = node.attrs.get("strides", [])
-    extras = node.attrs.get("output_padding", [0] * len(given))
-    strides = [1 if size == 1 and not e else s for s, e, size in zip(given, extras, node.x.shape[2:], strict=False)]
-    if strides == list(given) or node.attrs.get("auto_pad", "NOTSET") != "NOTSET" or "output_shape" in node.attrs:
-        return None
-    return node.x.apply(node.op, *node.args[1:], **{**node.attrs, "strides": strides})
-
-
 LIMITS = [
     search_vectors_as_rows,
     split_large_top_k,
@@ -115,6 +104,5 @@ LIMITS = [
     multiply_out_integer_powers,
     carry_booleans_as_integers,
     mend_softmax,
-    drop_idle_strides,
     join_pieces,
 ]

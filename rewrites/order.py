@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from rewrites import reshapes
-from rewrites.chains import break_gather_chains
 from rewrites.driver import Rewrite
 from rewrites.fuse import activations, affine, convolutions, dilation, norms, padding, products, recurrent
 from rewrites.layout import choose_layout
@@ -38,5 +37,4 @@ DEFAULT: list[Rewrite] = [
     reshapes.reshape_instead_of_transpose,
     reshapes.merge_reshapes,
     flatten_shape_tensors,
-    break_gather_chains,
 ]

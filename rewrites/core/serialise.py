@@ -11,7 +11,6 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx import helper
 
-from rewrites.core import biases, clips
 from rewrites.core.graph import Graph
 from rewrites.core.infer import make_node
 from rewrites.core.values import Node, Value
@@ -86,14 +85,9 @@ def weight_bytes(graph: Graph) -> int:
     return sum(value.array().nbytes for value in constants(graph))
 
 
-def to_model(
-    graph: Graph, weights: WeightFile | None = None, hidden: Collection[str] = (), *, guarded: bool = True
-) -> onnx.ModelProto:
-    """`hidden` outputs are computed under their names, but are not outputs of the model.
-
-    Unless `guarded`, it is not safe to build: see `clips` and `biases`.
-    """
-    model, inline = _without_inline_weights(graph, weights, hidden, guarded)
+def to_model(graph: Graph, weights: WeightFile | None = None, hidden: Collection[str] = ()) -> onnx.ModelProto:
+    """Return the graph as a model. `hidden` outputs are computed under their names, but are not its outputs."""
+    model, inline = _without_inline_weights(graph, weights, hidden)
     for tensor, array in inline:
         model.graph.initializer.append(tensor)
         model.graph.initializer[-1].raw_data = array.tobytes()
@@ -123,7 +117,7 @@ def _field_start(number: int, length: int) -> bytes:
 
 
 def _without_inline_weights(
-    graph: Graph, weights: WeightFile | None, hidden: Collection[str], guarded: bool = True
+    graph: Graph, weights: WeightFile | None, hidden: Collection[str]
 ) -> tuple[onnx.ModelProto, list[tuple[onnx.TensorProto, np.ndarray]]]:
     """With the initializers that are still to be added, and their values."""
     inline = []
@@ -131,9 +125,7 @@ def _without_inline_weights(
     model = onnx.ModelProto(producer_name="trt-migrate", opset_import=[opset])
     model.ir_version = helper.find_min_ir_version_for([opset])
     model.graph.name = "model"
-    split, floored = (clips.endangered(graph.walk()), biases.endangered(graph.walk())) if guarded else (set(), set())
-    read = {value for node in graph.walk() for value in (clips.operands(node) if node in split else node.inputs)}
-    for value in filter(read.__contains__, constants(graph)):
+    for value in constants(graph):
         array, name = value.array(), value.name
         if (stored := _stored_as(graph, value, weights)) is not None:
             to = helper.np_dtype_to_tensor_dtype(array.dtype)
@@ -145,7 +137,7 @@ def _without_inline_weights(
             model.graph.initializer.append(tensor)
         else:
             inline.append((tensor, array))
-    _write(graph, model.graph, _output_names(graph), hidden, split, floored)
+    _write(graph, model.graph, _output_names(graph), hidden)
     return model, inline
 
 
@@ -181,33 +173,23 @@ def _only_counts(loop: Node) -> bool:
     return loop.arg(0) is not None and start is not None and bool(start) and body.outputs[0].node.x is body.inputs[1]
 
 
-def _write(
-    graph: gs.Graph,
-    proto: onnx.GraphProto,
-    names: dict[Value, str],
-    hidden: Collection[str],
-    split: Collection[Node],
-    floored: Collection[Node],
-) -> None:
+def _write(graph: gs.Graph, proto: onnx.GraphProto, names: dict[Value, str], hidden: Collection[str]) -> None:
     def name(value: Value) -> str:
         return names.get(value, value.name)
 
     for node in graph.nodes:
         if node.op == "Identity" and name(node.x) == node.y.name:
             continue
-        if node in split:
-            proto.node.extend(clips.with_relu(node.name, list(map(name, clips.operands(node))), name(node.y)))
-            continue
         attrs, inputs = dict(node.attrs), list(map(name, node.inputs))
         if node.op == "Loop":
             attrs["body"] = onnx.GraphProto(name=node.attrs["body"].name)
-            _write(node.attrs["body"], attrs["body"], names, (), split, floored)
+            _write(node.attrs["body"], attrs["body"], names, ())
             if _only_counts(node):
                 ending = next(inner for inner in attrs["body"].node if attrs["body"].output[0].name in inner.output)
                 ending.input[0], inputs[1] = inputs[1], ""
         written = make_node(node.op, inputs, list(map(name, node.outputs)), attrs)
         written.name, written.domain = node.name, node.domain or ""
-        proto.node.extend(biases.with_floor(written, node.y.dtype) if node in floored else [written])
+        proto.node.append(written)
     for values, listed in ((graph.inputs, proto.input), (graph.outputs, proto.output)):
         for value in values:
             if value.name not in hidden:

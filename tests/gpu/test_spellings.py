@@ -14,13 +14,16 @@ from migrate.target.build import build_engine
 from migrate.target.runner import Runner
 from rewrites.core.serialise import to_model
 from rewrites.precision.half import half_nodes, simulate_half, to_half
+from rewrites.targets.rtx import workarounds
+from tests.ops.trials import Trial
+from tests.speed.faults import FAULTS
 from tests.speed.layers import BIASED, CLIPPED, NETWORKS, conv, drawn, graph_of, run, tuned
 
 pytestmark = pytest.mark.gpu
 
 
 def on_gpu(graph, x, folder):
-    (path := folder / "model.onnx").write_bytes(to_model(graph).SerializeToString())
+    (path := folder / "model.onnx").write_bytes(to_model(workarounds(graph)[0]).SerializeToString())
     plan = build_engine(path, [TensorSpec("x", "float32", list(x.shape))])
     with cuda.context(), closing(Runner(plan)) as runner:
         return runner.run({"x": x})["y"]
@@ -70,3 +73,11 @@ def test_a_dense_layer_keeps_its_bias(tmp_path, name, is_half):
     graph, x = graph_of(BIASED[name], (64, 32)), drawn(64, 32)
     got, want = on_gpu(to_half(graph) if is_half else graph, x, tmp_path), run(graph, x)
     np.testing.assert_allclose(got, want, atol=1e-2 * np.abs(want).max())
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_guarded_graph_is_right(name):
+    fault = FAULTS[name]
+    model = to_model(workarounds(fault.graph())[0]).SerializeToString()
+    with cuda.context(), closing(Runner(Trial(model, fault.samples(), [], 0, name).engine())) as runner:
+        fault.assert_right([runner.run(sample, 0xFF)["y"] for sample in fault.samples()])

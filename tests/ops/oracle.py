@@ -17,6 +17,7 @@ from rewrites.core.graph import Graph
 from rewrites.core.serialise import to_model
 from rewrites.legalise import legalise
 from rewrites.order import DEFAULT
+from rewrites.targets.rtx import workarounds
 from tests.ops.drawing import Case
 from tests.ops.trials import Trial
 
@@ -57,7 +58,7 @@ def compared(graph, samples, outputs, step=0.0, description=""):
     exported = model.export()
     result = driver.run(legalise(Graph(exported.builder, exported.outputs)), DEFAULT)
     assert not [record for record in result.records if record.rolled_back]
-    return Trial(to_model(result.graph).SerializeToString(), list(samples), expected, step, description)
+    return Trial(to_model(workarounds(result.graph)[0]).SerializeToString(), list(samples), expected, step, description)
 
 
 def explore(drawer, action, **changes):
