@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
@@ -23,7 +23,7 @@ WHOLE: dict[str, Span] = {"int8": (-128.0, 127.0), "int16": AUDIO, "uint16": UNS
 SHORTEST_SOUND, LONGEST_FEATURES = 128, 4096
 
 
-def common_ranges(graph: Graph, trials: Trials) -> list[WideSample]:
+def common_ranges(graph: Graph, trials: Trials, state: Collection[str] = ()) -> list[WideSample]:
     """Samples beyond the proof's own -1..1 and 0..1, with the answers of the fp32 graph.
 
     A range is left out if the graph has no answer for it, as a logarithm has none for negative numbers.
@@ -31,7 +31,7 @@ def common_ranges(graph: Graph, trials: Trials) -> list[WideSample]:
     like = max(trials.samples, key=lambda sample: sum(value.size for value in sample.inputs.values()))
     rng, found = np.random.default_rng(0), []
     with session_for(graph, trials.scratch) as session:
-        for span, names in _choices(graph, like):
+        for span, names in _choices(graph, like, state):
             feed = {**like.inputs, **{name: _drawn(rng, span, like.inputs[name]) for name in names}}
             try:
                 sample = answered(session, feed, like)
@@ -42,15 +42,17 @@ def common_ranges(graph: Graph, trials: Trials) -> list[WideSample]:
     return found
 
 
-def _choices(graph: Graph, like: Sample) -> Iterator[tuple[Span, list[str]]]:
+def _choices(graph: Graph, like: Sample, state: Collection[str]) -> Iterator[tuple[Span, list[str]]]:
     """Each range with the inputs that take it: the largest float ones, since others may be settings, and then all."""
-    sizes = {name: value.size for name, value in like.inputs.items() if value.dtype.kind == "f"}
+    fed = {name: value for name, value in like.inputs.items() if name not in state}
+    floats = [name for name, value in like.inputs.items() if value.dtype.kind == "f"]
+    sizes = {name: fed[name].size for name in floats if name in fed}
     largest = [name for name, size in sizes.items() if size == max(sizes.values())]
     for span in (STANDARDISED, PIXELS, CENTRED) if sizes else ():
         yield span, largest
-    if len(largest) < len(sizes):
-        yield PIXELS, list(sizes)
-    numbers = {name: value for name, value in like.inputs.items() if value.dtype.kind == "f" or value.dtype == np.int32}
+    if len(largest) < len(floats):
+        yield PIXELS, floats
+    numbers = {name: value for name, value in fed.items() if value.dtype.kind == "f" or value.dtype == np.int32}
     if sounds := [name for name, value in numbers.items() if _is_sound(graph, name, value.shape)]:
         yield AUDIO, sounds
     for dtype, span in WHOLE.items():
@@ -73,7 +75,7 @@ def _is_sound(graph: Graph, name: str, shape: tuple[int, ...]) -> bool:
             continue
         if node.op == "Gather" and node.inputs[1] in views:
             return False
-        if node.op in ("Gemm", "MatMul") and node.x.shape[-1] == length:
+        if node.op in ("Gemm", "MatMul") and isinstance(node.x.shape[-1], int) and node.x.shape[-1] >= length:
             return length > LONGEST_FEATURES and (length % 100 == 0 or not is_square)
         if node.op in ("Gemm", "MatMul") and length in node.y.shape and node.x.rank == 2:
             return False  # The long axis is the batch.
@@ -83,7 +85,7 @@ def _is_sound(graph: Graph, name: str, shape: tuple[int, ...]) -> bool:
             and all(isinstance(size, int) and size > 2 for size in node.x.shape[2:])
         ):
             return False
-        if node.op in kinds.ELEMENTWISE | kinds.RESHAPES | {"Pad", "Transpose"}:
+        if node.op in kinds.ELEMENTWISE | kinds.RESHAPES | {"Concat", "Pad", "Transpose"}:
             views.add(node.y)
     return True
 
@@ -96,4 +98,4 @@ def _drawn(rng: np.random.Generator, span: Span, like: np.ndarray) -> np.ndarray
 
 
 def _not_finite(sample: Sample) -> int:
-    return sum(np.count_nonzero(~np.isfinite(value)) for value in sample.outputs.values())
+    return sum(int(np.count_nonzero(~np.isfinite(value))) for value in sample.outputs.values())

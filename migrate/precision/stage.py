@@ -101,7 +101,7 @@ def _unused(options: Options, report: Report, like: Sample) -> Iterator[tuple[st
 def halve(proven: Proven, bundle: Bundle, journal: Journal) -> fp16.Halved:
     """Chooses the fp16 graph. Without data it must hold on the common ranges too, whose samples join the bundle."""
     trials = Trials(proven.samples, bundle.report.criteria, bundle.path)
-    wider = [] if proven.real else common_ranges(proven.graph, trials)
+    wider = [] if proven.real else common_ranges(proven.graph, trials, bundle.report.state)
     halved = proven.halved = fp16.halve(proven.graph, trials, wider)
     if len(halved.trials.samples) > len(proven.samples) and trials.criteria != proven.strict:
         proven.samples = halved.trials.samples

@@ -80,7 +80,12 @@ MIDDLES = {
     "tanh": lambda tf, x: tf.tanh(x),
     "softmax": lambda tf, x: tf.nn.softmax(x),
     "sine": lambda tf, x: tf.sin(x),
-    "overflow below zero only": lambda tf, x: tf.square(tf.minimum(x - 250, 0) + 250),
+    "square in a loop": lambda tf, x: (
+        tf.while_loop(
+            lambda step, _: step < 40, lambda step, y: (step + 1, y / 2 + tf.square(conv(tf, x + y * 1e-9))), (0, x)
+        )[1]
+        / 1e3
+    ),
 }
 
 
@@ -116,6 +121,14 @@ def test_an_ordinary_network_keeps_most_layers_in_fp16(tmp_path, activation):
     graph, result = converted(tmp_path, stack(lambda tf, x: getattr(tf.nn, activation)(x)))
     assert layers_in_fp16(result) >= 7
     assert error_on(graph, result.onnx_path, uniform((0, 255))) < 0.02
+
+
+def test_a_state_that_joins_the_features_is_not_taken_for_audio(tmp_path):
+    def model(tf, x):
+        joined = tf.concat([x, tf.placeholder(tf.float32, [1, 256], "h")], 1)
+        return tf.nn.relu(joined @ weights(264, 32) / 8) @ weights(32, 9)
+
+    assert layers_in_fp16(converted(tmp_path, model, (1, 8))[1]) == 2
 
 
 def test_data_narrows_the_ranges(tmp_path):
