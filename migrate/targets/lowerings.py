@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import string
@@ -17,6 +18,9 @@ from rewrites.core import kinds
 from rewrites.core.errors import UnsupportedError
 from rewrites.core.values import END, Node, Value, count
 from rewrites.driver import Outcome
+
+RESIZE_OPSET = 19
+"""This opset has every mode of Resize. ONNX Runtime may not run the newest one that onnx knows."""
 
 
 def lower(node: Node, target: Target) -> Outcome:
@@ -96,7 +100,7 @@ def _differs(a: Value, b: Any) -> Value:
 def _mod(node: Node) -> Value:
     a, b = node.inputs
     quotient = (a / b).apply("Sign") * abs(a / b).apply("Floor") if a.is_float else a / b
-    rest = a - quotient * b
+    rest = quotient.eq(0).where(a, a - quotient * b) if a.is_float else a - quotient * b  # The divisor may be infinite.
     if node.attrs.get("fmod") or (a.never_negative and b.never_negative):
         return rest
     return (rest < 0 if b.never_negative else ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))).where(rest + b, rest)
@@ -190,7 +194,8 @@ def _grid_sample(node: Node) -> Outcome:
     flat, total = x.reshape([images, channels, -1]), x.like(0)
     for (row, down), (column, across) in itertools.product(*corners):
         index = (row * width + column).expand([1, channels, 1])
-        total = total + flat.apply("GatherElements", index, axis=2) * (down * across).cast(x.dtype)
+        weight = (down * across).cast(x.dtype)  # A pixel that does not count may be NaN.
+        total = total + weight.eq(0).where(0, flat.apply("GatherElements", index, axis=2) * weight)
     return total.reshape([images, channels, grid.size(1), grid.size(2)])
 
 
@@ -267,13 +272,13 @@ def _pad(node: Node) -> Outcome:
 
 
 def _resize(node: Node) -> Outcome:
-    """One matrix for each axis, read off by resizing an identity."""
+    """The weights for each axis are read off by resizing an identity."""
     if node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize":
         return None
     x, b, scales = node.x, node.y.builder, node.arg(2)
     listed = [axis % x.rank for axis in node.attrs.get("axes", range(x.rank))]
     attrs = {key: value for key, value in node.attrs.items() if key not in ("axes", "keep_aspect_ratio_policy")}
-    newest = type(b)(onnx.defs.onnx_opset_version())
+    newest = type(b)(RESIZE_OPSET)
     for axis in rules.resized_axes(node):
         identity = newest.constant(np.eye(x.fixed(axis, "the size of the image"), dtype=np.float32))
         if scales is None or scales.shape == (0,):
@@ -281,8 +286,20 @@ def _resize(node: Node) -> Outcome:
         else:
             wanted = [newest.constant([1, scales.array("the scale")[listed.index(axis)]], np.float32)]
         matrix = identity.apply("Resize", None, *wanted, **attrs).array("the resizing matrix")
-        x = (x.move_axis(axis, -1) @ matrix).move_axis(-1, axis)
+        x = _weighted_pixels(x, matrix, axis)
     return x
+
+
+def _weighted_pixels(x: Value, matrix: np.ndarray, axis: int) -> Value:
+    """x @ matrix along an axis, without the zero weights, which would spread a NaN or an infinity over the row."""
+    used = (matrix != 0).sum(0)
+    slots = np.arange(used.max())[:, None] % np.maximum(used, 1)  # A short column reads a pixel again, in shares.
+    pixels = np.take_along_axis(np.argsort(matrix == 0, 0, kind="stable"), slots, 0)
+    weights = np.take_along_axis(matrix, pixels, 0) / (slots[:, None] == slots).sum(1)
+    terms = (
+        x.gather(at, axis) * x.like(weight).along(axis, x.rank) for at, weight in zip(pixels, weights, strict=True)
+    )
+    return functools.reduce(Value.__add__, terms)
 
 
 def _einsum(node: Node) -> Outcome:

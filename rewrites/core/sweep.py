@@ -12,7 +12,7 @@ import numpy as np
 from rewrites.core import fold, kinds
 from rewrites.core.builder import Builder
 from rewrites.core.errors import UnsupportedError
-from rewrites.core.infer import infer, slice_length
+from rewrites.core.infer import infer
 from rewrites.core.sizes import MEANINGS, Dim, Sym, product
 from rewrites.core.values import Node, Value
 
@@ -33,9 +33,7 @@ def _truncate(a: Any, b: Any) -> Any:
 
 def _slice_length(size: Any, start: Any, stop: Any, step: Any) -> Any:
     if np.ndim(step) or step <= 0:
-        return np.vectorize(lambda *parts: slice_length(*map(int, parts[:3]), int(parts[3]) or 1))(
-            size, start, stop, step
-        )
+        return np.vectorize(lambda n, a, b, c: len(range(max(n, 0))[a : b : c or 1]))(size, start, stop, step)
     first, last = (np.clip(np.where(end < 0, end + size, end), 0, size) for end in (start, stop))
     return (np.maximum(last - first, 0) + step - 1) // step
 

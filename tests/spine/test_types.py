@@ -183,6 +183,18 @@ def onnx_file(folder, text):
     return folder / "model.onnx"
 
 
+def test_an_infinite_pixel_stays_local_in_an_older_resize(tmp_path):
+    text = """g (float[1,1,4,24] x) => (float[1,1,4,50] y) <int64[4] n = {1, 1, 4, 50}> {
+        y = Resize<mode = "cubic">(x, , , n)
+    }"""
+    path = onnx_file(tmp_path, text)
+    older = migrate.convert(path, tmp_path / "out", target="8.2", build=False).onnx_path
+    x = weights(1, 1, 4, 24)
+    want = CpuSession(path).run({"x": x})["y"]
+    x[..., 0] = np.inf
+    np.testing.assert_allclose(CpuSession(older).run({"x": x})["y"][..., 8:], want[..., 8:], atol=1e-5)
+
+
 def test_a_tensor_that_is_too_large_at_a_corner_of_the_range_is_refused(tmp_path):
     def build(tf):
         x = tf.placeholder(tf.float32, [1, None, None, 1], "x")
