@@ -138,13 +138,21 @@ def _calls(scalars: Scalars, node: TfNode) -> tuple[list[str], list[Ref]]:
 
 
 def _takes_batch_statistics(graph: TfGraph, node: TfNode) -> bool:
-    """A batch norm in training mode, or a variance across the batch."""
+    """A batch norm in training mode, a variance across the batch, or a mean that stands in for its average."""
     if node.op.startswith("FusedBatchNorm"):
         return bool(node.attrs.get("is_training"))
-    if node.op not in ("Mean", "Sum") or graph.source_of(node.inputs[0]).op not in ("SquaredDifference", "Square"):
+    if node.op not in ("Mean", "Sum"):
         return False
     axes = graph.source_of(node.inputs[1], *PASSING)
-    return axes.op == "Const" and 0 in tf.make_ndarray(axes.attrs["value"])
+    if axes.op != "Const" or 0 not in tf.make_ndarray(axes.attrs["value"]):
+        return False
+
+    def reaches(ends: tuple[str, ...], *through: str) -> bool:
+        names = graph.downstream([node.name], lambda other: other.op in (*ends, *through, *PASSING))
+        return any(graph.nodes[name].op in ends for name in names)
+
+    is_variance = graph.source_of(node.inputs[0]).op in ("SquaredDifference", "Square")
+    return is_variance or (reaches(MERGES) and reaches(("AssignSub", "AssignSubVariableOp"), "Sub", "Mul"))
 
 
 def live_dropout(graph: TfGraph, needed: dict[str, TfNode]) -> dict[str, list[v1.NodeDef]]:

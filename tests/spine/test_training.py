@@ -96,6 +96,19 @@ def test_a_pin_follows_what_the_input_controls(control_flow, case):
     assert found == ({} if wanted is None else {"is_training": wanted})
 
 
+def test_a_batch_mean_that_updates_the_stored_one_is_training():
+    def model(x, flag):
+        mean, stored = tf.reduce_mean(x, 0), tf.Variable(ONES, use_resource=False)
+        tf.assign_sub(stored, 0.1 * (stored - mean))
+        return x - tf.raw_ops.Merge(inputs=[side(stored, flag)[0], side(mean, flag)[1]])[0]
+
+    def side(data, flag):
+        return tf.raw_ops.Switch(data=data, pred=flag)
+
+    graph = TfGraph.of(built(model))
+    assert [value for _, value, _ in training.inference_values(graph, graph.upstream([Ref("y")]), ())] == [False]
+
+
 def seeded(x):
     return x / 0.5 * tf.cast(tf.random.stateless_uniform([4], [1, 2]) < 0.5, tf.float32)
 
