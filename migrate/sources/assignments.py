@@ -61,7 +61,8 @@ def rewrite(
         fixed = {Ref(name): value for name, value in values.items() if name not in assigned}
         known = fixed | {ref: value for ref, value in given.items() if ref.node not in assigned}
         library = _Library(dict(graph.functions), values, looped)
-        scope = _Scope(library, graph, {Ref(name): name for name in values}, known)
+        roots = {Ref(name): name for name in values}
+        scope = _Scope(library, graph, roots, Known(known, roots))
         scope.run(node for node in order if node.name not in values)
         if (scope.assigned, library.found_looped) == (assigned, looped):
             break
@@ -89,6 +90,8 @@ class _Library:
     looped: set[tuple[str, str]]
     """Each loop of TensorFlow 1 with each variable that it assigns, as the pass before found them."""
     found_looped: set[tuple[str, str]] = field(default_factory=set)
+    changed: set[str] = field(default_factory=set)
+    """The variables that have been assigned so far, in any function."""
 
     def dtype(self, variable: str) -> tf.DType:
         return tf.as_dtype(self.values[variable].dtype)
@@ -108,10 +111,8 @@ class _Carried:
 class _Scope:
     """The rewrite of the main graph, or of one call of a function."""
 
-    def __init__(
-        self, library: _Library, graph: TfGraph, roots: Mapping[Ref, str], given: Mapping[Ref, np.ndarray | None]
-    ) -> None:
-        self.library, self.graph, self.known, self.emit = library, graph, Known(given), Emitter()
+    def __init__(self, library: _Library, graph: TfGraph, roots: Mapping[Ref, str], known: Known) -> None:
+        self.library, self.graph, self.known, self.emit = library, graph, known, Emitter()
         self.handles = {ref: Handle(variable) for ref, variable in roots.items()}
         self.versions = {variable: [ref] for ref, variable in roots.items()}
         self.awaited: dict[str, dict[str, int]] = {}
@@ -207,6 +208,7 @@ class _Scope:
     def _assign(self, node: TfNode, handle: Handle, value: Ref, before: Sequence[Ref]) -> None:
         """Adds a version, which keeps the value `before` in the branches that the node is not in."""
         dtype, depth = self.library.dtype(handle.variable), len(handle.path)
+        self.library.changed.add(handle.variable)
         self.library.found_looped.update((frame, handle.variable) for _, frame in self._frames(handle))
         for step, old in zip(handle.path[::-1], before[:0:-1], strict=False):
             if self.nodes[step.node].op == "Switch":
@@ -252,7 +254,9 @@ class _Scope:
     def _update(self, node: TfNode, kind: str, handle: Handle, inputs: list[Ref]) -> v1.NodeDef:
         value: Ref | None = inputs[0]
         adds_zero = kind in ("AssignAdd", "AssignSub") and node.inputs[1] in self.known.zeros
-        if node.name not in self.known.dead_nodes and not adds_zero:
+        is_same = kind == "Assign" and self.known.copies.get(node.inputs[1]) == handle.variable
+        is_idle = adds_zero or (is_same and handle.variable not in self.library.changed)
+        if node.name not in self.known.dead_nodes and not is_idle:
             before = self._latest(handle)
             value = self.emit.update(node, kind, [before[-1], *inputs[1:]], self.library.values[handle.variable])
             if value is None:
@@ -280,12 +284,12 @@ class _Scope:
             is_fixed = (body.source_of(ref).name == name for ref, name in zip(results, parameters, strict=True))
             known = [value if fixed else None for value, fixed in zip(known, is_fixed, strict=True)]
         variables = {index: handle.variable for index, handle in handles.items()}
-        calls = [_Call(self.library, self.graph, name, variables, known) for name in names]
+        copies = {
+            i: self.known.copies[r] for i, r in enumerate(arguments) if r in self.known.copies and node.op not in LOOPS
+        }
+        calls = [_Call(self.library, self.graph, name, variables, known, copies) for name in names]
         if len(calls) == 1:
-            found = (
-                (Ref(node.name, port), calls[0].scope.known.values.get(r)) for port, r in enumerate(calls[0].results)
-            )
-            self.known.values.update((ref, v) for ref, v in found if v is not None and ref not in self.known.given)
+            self.known.take_results(node, calls[0].scope.known, calls[0].results)
         if not handles:
             return _with_inputs(node, node.inputs)
 
@@ -320,13 +324,19 @@ class _Call:
     """A copy of a function for the variables that one node passes to it."""
 
     def __init__(
-        self, library: _Library, outer: TfGraph, name: str, variables: Mapping[int, str], known: Sequence[Any]
+        self,
+        library: _Library,
+        outer: TfGraph,
+        name: str,
+        variables: Mapping[int, str],
+        known: Sequence[Any],
+        copies: Mapping[int, str],
     ) -> None:
         self.library, self.original, self.variables = library, outer.functions[name], variables
         graph, self.arguments, self.results = outer.function(name)
         roots = {Ref(self.arguments[index]): variable for index, variable in variables.items()}
         given = {Ref(argument): value for argument, value in zip(self.arguments, known, strict=True)}
-        self.scope = _Scope(library, graph, roots, given)
+        self.scope = _Scope(library, graph, roots, Known(given, {Ref(self.arguments[i]): v for i, v in copies.items()}))
         self.scope.run(node for node in run_order(graph, map(Ref, graph.nodes)) if node.name not in self.arguments)
         handles = self.scope.handles
         self.returned = {port: handles[ref].variable for port, ref in enumerate(self.results) if ref in handles}

@@ -14,11 +14,11 @@ from migrate.errors import ConversionError, InputError, first_line
 from migrate.options import Options
 from migrate.sources.graph import TfGraph
 from migrate.sources.model import RejectedError, engine_name
-from migrate.sources.safety import is_harmless
+from migrate.sources.safety import called_nodes, is_harmless
 from migrate.sources.source import Source
 from migrate.sources.tensorflow import eager_mode, tf, v1
 from migrate.sources.tf_loops import with_step_counter
-from migrate.sources.variables import assigning_nodes, make_constant, make_variable
+from migrate.sources.variables import UPDATE, assigning_nodes, make_constant, make_variable
 from rewrites.core.serialise import LARGEST_INLINE
 
 
@@ -71,9 +71,10 @@ def _frozen(function: Any) -> tuple[v1.GraphDef, list[Any], list[Any]]:
     return graph, function.inputs, function.outputs
 
 
-def _is_assigning(function: Any) -> bool:
-    graph = TfGraph.of(function.graph.as_graph_def()) if function.variables else TfGraph([], {})
-    return any(assigning_nodes(graph, graph.nodes.values()))
+def _can_be_frozen(function: Any) -> bool:
+    """TensorFlow's freezer fails on an assignment, and turns a Case into ops of its own runtime."""
+    nodes = called_nodes(function.graph.as_graph_def())
+    return not any(UPDATE.fullmatch(node.op) or node.op in ("Case", "StatelessCase") for node in nodes)
 
 
 def _inlined(function: Any) -> v1.GraphDef:
@@ -110,10 +111,10 @@ def from_function(kind: str, function: Any, keep_alive: object = None) -> Source
     """Freeze a concrete function. Its inputs and outputs keep the names that its callers use."""
     variables: dict[str, Any] = {}
     try:
-        if _is_assigning(function):
-            (graph, variables), fed, computed = _with_variables(function), function.inputs, function.outputs
-        else:
+        if _can_be_frozen(function):
             graph, fed, computed = _frozen(function)
+        else:
+            (graph, variables), fed, computed = _with_variables(function), function.inputs, function.outputs
     except (tf.errors.OpError, ValueError, KeyError) as error:
         raise ConversionError(f"TensorFlow cannot freeze the model: {first_line(error)}") from error
     placeholders = [tensor for tensor in fed if tensor.dtype != tf.resource]
@@ -174,6 +175,7 @@ def from_function(kind: str, function: Any, keep_alive: object = None) -> Source
         graph,
         inputs,
         outputs,
+        original=None if effects else original,
         load=load,
         variable_names={root: engine_name(variable.name) for root, variable in variables.items()},
         effects=[node.name for node in effects],

@@ -63,7 +63,7 @@ def prepare(source: Source, options: Options, journal: Journal) -> TfModel:
         source = dataclasses.replace(source, calls=None)
 
     real_outputs, lifted, state = dict(outputs), None, {}
-    if assigns:
+    if assigns or source.variable_names:
         feeds = [*cuts, *endpoints.open_feeds(graph, ends, [*cuts, *pins])]
         unknown = [*given.values(), *(feeds or [Ref(n.name) for n in needed.values() if n.op.endswith("WithDefault")])]
         lifted = stateful.lift(source, whole, graph, ends, effects, {**dict.fromkeys(unknown), **pins})

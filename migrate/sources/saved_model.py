@@ -63,7 +63,8 @@ def _inference_graph(folder: Path, signature: str | None, journal: Journal) -> v
     except (DecodeError, text_format.ParseError, ValueError) as error:
         raise InputError(f"the graph in {folder} is cut short or damaged.", "Copy the folder again.") from error
     if len(graphs) > 1:
-        journal.note(f"Of the {len(graphs)} graphs, using the one with the tags {sorted(chosen.meta_info_def.tags)}.")
+        tags = ", ".join(sorted(chosen.meta_info_def.tags))
+        journal.note(f"Of the {len(graphs)} graphs, using the one {f'tagged {tags}' if tags else 'without tags'}.")
     return chosen
 
 

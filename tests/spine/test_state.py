@@ -188,6 +188,44 @@ def test_training_updates_are_no_state(checkpoint, tmp_path, resource):
     assert_calls(bundle, XS, wanted)
 
 
+def test_a_batch_norm_that_stores_its_statistics_again_keeps_no_state(tmp_path):
+    norm, x = tf_keras.layers.BatchNormalization(), noise(1, 3, 4, 2)
+    norm.build(x.shape)
+
+    @tf2.function(input_signature=[tf2.TensorSpec(x.shape, name="x"), tf2.TensorSpec([], tf2.bool, name="mode")])
+    def model(x, mode):
+        return {"y": norm(x, training=mode)}
+
+    bundle = convert(model, tmp_path)
+    assert not bundle.report.state
+    assert_calls(bundle, [x], [norm(x)])
+
+
+def test_a_ring_buffer_with_a_reset(tmp_path):
+    ring, place = tf2.Variable(np.zeros((4, 3, 4), np.float32), name="ring"), tf2.Variable(0, name="place")
+
+    @tf2.function(input_signature=[tf2.TensorSpec([3, 4], name="x"), tf2.TensorSpec([], tf2.bool, name="reset")])
+    def model(x, reset):
+        if reset:
+            ring.assign(tf2.zeros_like(ring))
+        ring[place].assign(x)
+        place.assign((place + 1) % 4)
+        return {"y": tf2.reduce_mean(ring, 0)}
+
+    feeds = [{"x": x, "reset": np.array(call == 6)} for call, x in enumerate(XS * 2)]
+    assert_calls(convert(model, tmp_path), feeds, [model(**feed)["y"] for feed in feeds])
+
+
+def test_a_switch_case_that_only_reads_variables(tmp_path):
+    offset = tf2.Variable(START)
+
+    @tf2.function(input_signature=[tf2.TensorSpec([3, 4], name="x")])
+    def model(x):
+        return {"y": tf2.switch_case(tf2.cast(x[0, 0] > 0, tf2.int32), [lambda: x + offset, lambda: x * offset])}
+
+    assert_calls(convert(model, tmp_path), XS, [model(x)["y"] for x in XS])
+
+
 def test_a_wrong_rewrite_of_an_assignment_is_caught(checkpoint, tmp_path, monkeypatch):
     path, _ = checkpoint(read_before_and_after)
     monkeypatch.setattr(Emitter, "update", lambda self, node, kind, inputs, like: inputs[1])
