@@ -60,7 +60,7 @@ def fed_inputs(model: Model) -> list[Input]:
 def with_state(model: Model, data: Sequence[tuple[str, Tensors]], run: bool = False) -> list[tuple[str, Tensors]]:
     """The user's samples, each with the first state, or with `run` the state that the samples before it leave."""
     first, reached = first_values(model), list[Sample]()
-    if run and data and (state := _state(model)):
+    if run and data and first and (state := _state(model)):
         with suppress(RejectedError):  # The sampler then says which sample it was.
             reached = _calls(state, [feed for _, feed in data], 1)
     fed = [call.inputs for call in reached]
@@ -73,14 +73,14 @@ def record(model: Model, samples: Sequence[Sample]) -> Stream:
         return Stream()
     rng = np.random.default_rng(0)
     size = max(sum(array.nbytes for array in (*s.inputs.values(), *s.outputs.values())) for s in samples)
-    count = max(len(samples), int(np.clip(MOST_BYTES // size, USUAL_CALLS, MOST_CALLS)))
+    count = max(len(samples), int(np.clip(MOST_BYTES // max(size, 1), USUAL_CALLS, MOST_CALLS)) if state.first else 0)
     feeds = [sample.inputs for sample in (*samples, *(samples[i] for i in rng.integers(len(samples), size=count)))]
     try:
         calls = _calls(state, feeds[:count], 2)
         moved = _calls(state, [{k: jittered(v, rng) for k, v in feed.items()} for feed in feeds[: len(calls)]], 0)
     except RejectedError as error:
         raise InputError(
-            f"the model keeps state, and TensorFlow cannot call it twice in a row: {error}",
+            f"the model assigns variables, and TensorFlow cannot call it twice in a row: {error}",
             "Give the inputs of consecutive calls with --data.",
         ) from error
     # A recurrence may amplify rounding errors without bound. Past that point TensorFlow does not repeat itself either.
@@ -116,7 +116,7 @@ def _agree(a: Sample, b: Sample) -> bool:
 def reached_samples(stream: Stream, reference: Reference, probes: Sequence[str]) -> list[Sample]:
     """The first and the last call as ordinary samples, so that precisions are fitted to state that really occurs."""
     found = []
-    for call in (stream.calls[0], stream.calls[-1]) if stream.calls else ():
+    for call in (stream.calls[0], stream.calls[-1]) if stream.first else ():
         with suppress(RejectedError):
             inner = reference.run(call.inputs, probes) if probes else {}
             found.append(Sample(call.inputs, call.outputs, {name: inner[name] for name in probes}))

@@ -29,7 +29,7 @@ ADVICE = "Pass that value in and out as a tensor instead, or cut the variable's 
 @dataclass(frozen=True)
 class Rewritten:
     graph: v1.GraphDef
-    """Each variable is a constant of its first value, under its own name."""
+    """Each variable is a constant of its first value, under its own name. Unknown ops get an empty handle."""
     following: Mapping[str, Ref]
     """The last version of each variable that is assigned."""
     moved: Mapping[Ref, Ref]
@@ -174,9 +174,9 @@ class _Scope:
                 for ref in (Ref(node.name, port) for port in range(len(node.output_types))):
                     self.handles[ref] = replace(handle, path=(*handle.path, ref)) if enters else handle
             elif self.graph.dtype(node.inputs[index]) == tf.resource:
-                raise ConversionError(
-                    f"node {node.name!r} ({node.op}) takes a variable, and cannot be converted.", ADVICE
-                )
+                proto.input[index] = self.emit.add(
+                    "VarHandleOp", dtype=tf.as_dtype(dtype), shape=tf.TensorShape(None)
+                ).node
         return proto
 
     def _read(self, node: TfNode, ref: Ref) -> Ref:

@@ -147,7 +147,7 @@ def from_function(kind: str, function: Any, keep_alive: object = None) -> Source
 
     def load(roots: Sequence[str]) -> Tensors:
         with eager_mode():
-            return {root: np.array(variables[root].numpy()) for root in roots}
+            return {root: np.array(variables[root].numpy()) for root in roots if root in variables}
 
     def calls(feeds: Sequence[Tensors]) -> Iterator[tuple[Tensors, Tensors]]:
         """Makes all calls before it yields, so that the user's variables always get their values back."""

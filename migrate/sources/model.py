@@ -57,7 +57,10 @@ class RejectedError(Exception):
 
 @dataclass(frozen=True)
 class State:
-    """The inputs NAME of a model that take the output NAME_next of the call before."""
+    """The inputs NAME of a model that take the output NAME_next of the call before.
+
+    It is empty for a model whose assignments leave nothing to the next call, which the replay then shows.
+    """
 
     first: Tensors
     replay: Callable[[Sequence[Tensors]], Iterator[Tensors]]

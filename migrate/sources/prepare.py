@@ -103,7 +103,7 @@ def prepare(source: Source, options: Options, journal: Journal) -> TfModel:
             Input(engine_name(name), str(ref), _numpy_type(graph, ref), None if is_open else shape, ranges.get(name))
         )
     carried = None
-    if lifted is not None and state:
+    if lifted is not None and assigns:
         fed = {spec.name: Ref.parse(spec.tensor) for spec in inputs}
         replay = GraphReplay(lifted, fed, real_outputs, state, effects, pins, options.allow_code)
         carried = State(
@@ -114,6 +114,7 @@ def prepare(source: Source, options: Options, journal: Journal) -> TfModel:
             if ranges.get(name) not in (None, size):
                 raise InputError(f"{name!r} is state, and has the shape {shape}.", "Leave it out of --input.")
             inputs.append(Input(name, str(Ref(state[name])), value.dtype, shape, size))
+    if state:
         journal.note(
             f"The model keeps state: {', '.join(state)}. Each is an input NAME and an output NAME{NEXT}, "
             "which the next call takes. state.npz holds the first values."

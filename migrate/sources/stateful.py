@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from migrate.errors import ConversionError
 from migrate.sources import assignments
 from migrate.sources.endpoints import is_feed
 from migrate.sources.graph import Ref, TfGraph, TfNode
@@ -20,7 +21,7 @@ from migrate.sources.variables import UPDATE, VARIABLES, assigning_nodes, target
 @dataclass(frozen=True)
 class Lifted:
     graph: v1.GraphDef
-    """It has no variables."""
+    """No output needs a variable in it."""
     moved: Mapping[Ref, Ref]
     following: Mapping[str, Ref]
     """For the node of each variable that is state, its value after a call."""
@@ -104,6 +105,9 @@ def lift(
     wanted, following = [rewritten.moved.get(ref, ref) for ref in ends], dict[str, Ref]()
     while True:  # What no output depends on, such as a count of training steps, is no state.
         needed = plain.upstream([*wanted, *following.values()], cuts)
+        for node in (plain.consumers[name][0] for name in needed if needed[name].op in VARIABLES):
+            problem = f"node {node.name!r} ({node.op}) takes a variable, and cannot be converted."
+            raise ConversionError(problem, "Feed its result with --input, or stop before it with --output.")
         found = {root: ref for root, ref in rewritten.following.items() if root in needed}
         if len(found) == len(following):
             return Lifted(rewritten.graph, rewritten.moved, found, whole, values)
