@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from migrate.sources.graph import Ref, TfGraph, TfNode
 from migrate.sources.scalars import SWITCHES, Scalars
 from migrate.sources.tensorflow import tf
+from migrate.sources.variables import target_of
 
 UNIFORM = ("RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2")
 SCALING = ("Mul", "RealDiv", "Div")
@@ -62,8 +63,9 @@ def find_dropout(graph: TfGraph, mask: TfNode) -> Dropout | None:
 def is_fresh(graph: TfGraph, dropout: Dropout) -> bool:
     """Whether each call draws another mask. With a seed that is constant or fed, the mask is part of the model."""
     sources = graph.upstream(dropout.noise.inputs[1:3]).values()
+    advanced = {target_of(graph, node).name for node in graph.nodes.values() if node.op == "AssignVariableOp"}
     return dropout.noise.op == "RandomUniform" or any(
-        node.op.startswith(("Random", "Rng", "StatefulUniform")) for node in sources
+        node.op.startswith(("Random", "Rng", "StatefulUniform")) or node.name in advanced for node in sources
     )
 
 

@@ -314,6 +314,13 @@ def test_stateful_keras_layers(tmp_path, package):
     assert_calls(bundle, [x[None] for x in XS], [model(x[None]) for x in XS])
 
 
+def test_the_seed_of_a_dropout_is_no_state(tmp_path):
+    x, dense = keras.Input(batch_shape=(3, 4), name="x"), keras.layers.Dense(5)
+    bundle = convert(keras.Model(x, keras.layers.Dropout(0.5, name="y")(dense(x), training=True)), tmp_path)
+    assert not bundle.report.state
+    assert_calls(bundle, XS[:1], [dense(XS[0])])
+
+
 @pytest.mark.parametrize("layout", ["nchw", "uff"])
 def test_state_goes_in_and_comes_out_in_one_layout(tmp_path, layout):
     state = tf2.Variable(noise(1, 5, 6, 2), name="state")
