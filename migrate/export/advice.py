@@ -102,11 +102,11 @@ def cuts(
         options.append(
             (weight(set(graph.upstream(before))), f"To stop before them, and do the rest yourself:  {flags}")
         )
-    flags = [name for name, node in needed.items() if node.op == "Placeholder" and node.attrs["dtype"].is_bool]
+    switches = [name for name, node in needed.items() if node.op == "Placeholder" and node.attrs["dtype"].is_bool]
     pins = [
         f"If they serve only one value of {name!r}, pin the other:  "
         + " or ".join(f"--set {shlex.quote(f'{name}={value}')}" for value in ("false", "true"))
-        for name in flags
+        for name in switches
         if _decides(graph, needed[name], blocked)
     ]
     return [*pins, *(text for _, text in sorted(options, reverse=True))]
