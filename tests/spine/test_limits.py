@@ -115,3 +115,10 @@ def test_keras_files_that_unpack_to_gigabytes(tmp_path):
     for name in ("m.h5", "m.keras", "listed.keras"):
         with pytest.raises(migrate.InputError, match="unpacks to 4,096 MiB, and the limit is 1,024 MiB"):
             detect(tmp_path / name)
+
+
+def test_a_constant_that_repeats_one_value_is_refused_before_it_is_expanded(tmp_path):
+    graph = graph_def(lambda tf: tf.add(tf.placeholder(tf.float32, [1], "x"), tf.reduce_sum(tf.constant([1.0])), "y"))
+    next(node for node in graph.node if node.name == "Const").attr["value"].tensor.tensor_shape.dim[0].size = 1 << 32
+    with pytest.raises(migrate.ConversionError, match="repeats a value 4,294,967,296 times"):
+        migrate.convert(graph, tmp_path / "out", build=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,13 +12,20 @@ from migrate.export import squeezes
 from migrate.export.registry import Op, lowers
 from migrate.export.traced import Complex, from_array
 from migrate.sources.tensorflow import float_content, tf
-from rewrites.core.errors import ShapeError
+from rewrites.core.errors import ShapeError, UnsupportedError
 from rewrites.core.values import Value, count
+
+LARGEST_REPEATED = 1 << 27
 
 
 @lowers("Const")
 def constant(op: Op) -> Any:
     tensor = op["value"]
+    count = math.prod(dim.size for dim in tensor.tensor_shape.dim)
+    if count > LARGEST_REPEATED and count > tensor.ByteSize():  # A file stores a repeated value once.
+        raise UnsupportedError(
+            f"it repeats a value {count:,} times, and the limit is {LARGEST_REPEATED:,}; use tf.fill"
+        )
     array = float_content(tensor)
     return from_array(op.b, tf.make_ndarray(tensor) if array is None else array)
 
