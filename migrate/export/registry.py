@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 import numpy as np
 
 if TYPE_CHECKING:
-    from migrate.sources.graph import TfNode
+    from migrate.sources.graph import TfGraph, TfNode
     from rewrites.core.builder import Builder
 
 Lowering: TypeAlias = Callable[..., Any]
@@ -23,9 +23,11 @@ F = TypeVar("F", bound=Lowering)
 class Op:
     """The TensorFlow node that is being converted. `op["strides"]` is an attribute, with TensorFlow's default."""
 
-    def __init__(self, node: TfNode, builder: Builder, remark: Callable[[str], None]) -> None:
+    def __init__(
+        self, node: TfNode, builder: Builder, remark: Callable[[str], None], graph: TfGraph | None = None
+    ) -> None:
         self.name, self.type = node.name, node.op
-        self.node, self.b, self.remark = node, builder, remark
+        self.node, self.b, self.remark, self.graph = node, builder, remark, graph
 
     def __getitem__(self, attribute: str) -> Any:
         return self.node.attrs[attribute]

@@ -39,7 +39,7 @@ class Tracer:
     def knows(self, node: TfNode) -> bool:
         return node.op in self.entries or node.op in CONTROL_FLOW or node.op in handlers()
 
-    def convert(self, node: TfNode, inputs: list[Any]) -> Sequence[Any]:
+    def convert(self, node: TfNode, inputs: list[Any], graph: TfGraph | None = None) -> Sequence[Any]:
         entry = self.entries.get(node.op)
         if inputs and not (entry and entry.cheap) and node.op not in GROWING:
             arrays = [array for x in inputs if (array := to_array(x)) is not None]
@@ -52,7 +52,7 @@ class Tracer:
 
             return on_complex(node, inputs, self.convert)
         if entry is not None:
-            result = entry.lower(Op(node, self.b, self.remark), *inputs)
+            result = entry.lower(Op(node, self.b, self.remark, graph), *inputs)
             return result if isinstance(result, list | tuple) else [result]
         if node.op in handlers() and all(dtype.is_numeric or dtype.is_bool for dtype in node.output_types):
             return self.tf2onnx.convert(node, inputs)
@@ -157,7 +157,7 @@ class Walk:
                 tracer.constants[node] = tracer.convert(node, [] if node.op == "Const" else self._table_contents(node))
             constant: Sequence[Any] = tracer.constants[node]
             return constant
-        return tracer.convert(node, inputs)
+        return tracer.convert(node, inputs, graph)
 
     def _table_contents(self, table: TfNode) -> list[Any]:
         fillers = [

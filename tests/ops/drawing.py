@@ -15,19 +15,22 @@ ANY_TYPE = ("float32", "int32", "int64", "bool", "uint8", "float16")
 
 
 class Size(int):
-    """A size that the engine takes as a range. The graph runs at both ends; as a number it is the smaller."""
+    """A size that the engine takes as a range. The graph runs at the ends and between; as a number it is the least."""
 
+    middle: int
     large: int
+    cut: bool = False
+    """The input is one longer and the graph cuts that off, since only an inner tensor can be empty."""
 
 
 class Case:
-    """The inputs of one graph, each with a small and a large sample."""
+    """The inputs of one graph, each with a small, a middle and a large sample."""
 
-    def __init__(self, draw):
-        self.draw = draw
+    def __init__(self, draw, specials=(), empties=False):
+        self.draw, self.specials, self.empties = draw, specials, empties
         self.rng = np.random.default_rng(self.integer(0, 2**16))
-        self.dynamic = self.flag()
-        self.samples = ({}, {})
+        self.dynamic = empties or self.flag()
+        self.samples = ({}, {}, {})
         self.producer, self.stand_ins = None, {}
         self.tolerance = None
         """Set by a case whose op rounds: the absolute error of one step."""
@@ -56,10 +59,14 @@ class Case:
     def size(self, low=1, high=5, step=1):
         """A multiple of `step`, which may be open."""
         small = self.integer(low, high) * step
+        if self.empties and low == 1:
+            size, self.empties = Size(0), False
+            size.middle, size.large, size.cut = small, small + step, True
+            return size
         if not (self.dynamic and self.flag()):
             return small
-        size = Size(small)
-        size.large = small + self.integer(1, 3) * step
+        size, steps = Size(small), self.integer(1, 3)
+        size.middle, size.large = small + int(self.rng.integers(1, max(steps, 2))) * step, small + steps * step
         return size
 
     def shape(self, least_rank=0, most_rank=4, low=1):
@@ -86,9 +93,17 @@ class Case:
         import tensorflow.compat.v1 as tf
 
         name = f"x{len(self.samples[0])}"
-        for sample, sizes in zip(self.samples, (shape, [getattr(size, "large", size) for size in shape]), strict=True):
-            sample[name] = np.asarray(then(self.array(sizes, dtype, low, high, coarse)), dtype)
-        return tf.placeholder(dtype, [None if isinstance(size, Size) else size for size in shape], name)
+        cuts = [int(getattr(size, "cut", 0)) for size in shape]
+        for sample, end in zip(self.samples, ("real", "middle", "large"), strict=True):
+            x = np.array(
+                then(self.array([getattr(size, end, size) for size in shape], dtype, low, high, coarse)), dtype
+            )
+            if self.specials and x.dtype.kind == "f" and x.size:
+                places = self.rng.integers(0, x.size, self.rng.integers(x.size > 1, 2 + x.size // 12))
+                x.flat[places] = self.rng.choice(self.specials, len(places))
+            sample[name] = np.pad(x, [(cut, 0) for cut in cuts]) if any(cuts) else x
+        x = tf.placeholder(dtype, [None if isinstance(size, Size) else size for size in shape], name)
+        return x[tuple(slice(cut, None) for cut in cuts)] if any(cuts) else x
 
     def operand(self, shape, dtype="float32", low=-3, high=3, coarse=False, then=np.asarray):
         """An input or a constant."""

@@ -61,14 +61,14 @@ def compared(graph, samples, outputs, step=0.0, description=""):
     return Trial(to_model(workarounds(result.graph)[0]).SerializeToString(), list(samples), expected, step, description)
 
 
-def explore(drawer, action, **changes):
+def explore(drawer, action, specials=(), empties=False, **changes):
     """Call `action` on each drawn graph. Ops that share a function share the profile's examples, down to a quarter."""
     examples = settings().max_examples
 
     @settings(**{"max_examples": max(examples // drawer.siblings, examples // 4), **changes})
     @given(st.data())
     def each(data):
-        case = Case(data.draw)
+        case = Case(data.draw, specials, empties)
         with tf.Graph().as_default() as graph, np.errstate(all="ignore"):
             results = tf.nest.flatten(drawer.build(case, drawer.op))
             outputs = [tf.identity(result, f"y{index}").op.name for index, result in enumerate(results)]

@@ -1,6 +1,8 @@
 """Every op against TensorFlow, on drawn attributes and shapes. `--hypothesis-profile long` draws many more."""
 
+import numpy as np
 import pytest
+from hypothesis import settings
 
 pytest.importorskip("tensorflow")
 
@@ -20,6 +22,42 @@ def test_onnx_matches_tensorflow(drawer):
         assert not trial.faults_in_onnx_runtime(), trial.description
 
     explore(drawer, check)
+
+
+def some(ops):
+    """Picks the cases of these space-separated ops."""
+    return pytest.mark.parametrize("drawer", [d for d in drawers() if d.op in ops.split()], ids=lambda d: d.name)
+
+
+def assert_matches_on(drawer, **odd):
+    def check(drawn):
+        trial = drawn.trial()
+        assert not trial.faults_in_onnx_runtime(), trial.description
+
+    explore(drawer, check, max_examples=settings().max_examples // 3, **odd)
+
+
+@some(
+    "Atan2 Cumprod DivNoNan Einsum Erfc Erfinv Expm1 FloorMod InTopKV2 Lgamma LinSpace Log1p "
+    "MatrixBandPart MatrixSetDiagV3 MulNoNan OneHot ScatterNd Softplus UnsortedSegmentSum Xlogy "
+    "Bucketize ResizeArea"
+)
+def test_nan_and_infinity(drawer):
+    assert_matches_on(drawer, specials=(np.nan, np.inf, -np.inf, -0.0))
+
+
+@some(
+    "ClipByValue CumulativeLogsumexp HSVToRGB MaxPool MaxPoolWithArgmax NthElement TensorScatterMin TopKV2 "
+    "UnsortedSegmentMax"
+)
+def test_infinity(drawer):
+    """Where NaN comes in these ops' order depends on which of its kernels TensorFlow picks."""
+    assert_matches_on(drawer, specials=(np.inf, -np.inf))
+
+
+@some("All BroadcastArgs ConcatV2 Cumprod Einsum MatMul Max Mean Reshape Softmax StridedSlice UnsortedSegmentSum")
+def test_empty_tensors(drawer):
+    assert_matches_on(drawer, empties=True)
 
 
 @pytest.mark.gpu

@@ -113,12 +113,21 @@ def clip(op: Op, x: Value, low: Value, high: Value) -> Value:
     return x.minimum(high).maximum(low)
 
 
-@lowers("Atan2", "The sign of a zero is ignored.")
+@lowers("Atan2")
 def atan2(op: Op, y: Value, x: Value) -> Value:
-    angle = x.eq(0).where(y.apply("Sign") * (np.pi / 2), (y / x).apply("Atan"))
-    return (x < 0).where((y < 0).where(angle - np.pi, angle + np.pi), angle)
+    """Equal magnitudes are a case of their own, as 0 / 0 and inf / inf are NaN."""
+    x_sign, y_sign = (((v < 0) | (1 / v < 0)).where(v.like(-1), 1) for v in (x, y))  # 1 / -0 is negative.
+    angle = abs(x).eq(abs(y)).where(x.eq(0).where(0, x_sign * y_sign), y / x).apply("Atan")
+    return (x_sign < 0).where(angle + y_sign * np.pi, angle)
 
 
 @lowers("LinSpace")
 def linspace(op: Op, start: Value, stop: Value, number: Value) -> Value:
-    return start + op.b.arange(number).cast(start.dtype) * ((stop - start) / (number - 1).maximum(1).cast(start.dtype))
+    place = op.b.arange(number)
+    steps = start + place.cast(start.dtype) * ((stop - start) / (number - 1).maximum(1).cast(start.dtype))
+    return place.eq(0).where(start, place.eq(op.b.scalar(number) - 1).where(stop, steps))
+
+
+def round_half_away(x: Value) -> Value:
+    """Rounds as C does. Adding a whole half would carry the float just below a half up to 1."""
+    return x.apply("Sign") * (abs(x) + np.nextafter(x.dtype.type(0.5), x.dtype.type(0))).apply("Floor")

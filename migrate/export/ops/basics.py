@@ -67,11 +67,15 @@ def rank(op: Op, x: Value) -> Value:
     return op.b.constant(x.rank, np.int32)
 
 
-@lowers("Cast", "bfloat16 is carried as float32.")
+@lowers("Cast", "bfloat16 is rounded as in TensorFlow, and then carried as float32.")
 def cast(op: Op, x: Value) -> Value | Complex:
     if op["DstT"].is_complex:
         real = x.cast(op["DstT"].real_dtype.as_numpy_dtype)
         return Complex(real, op.b.full(x.sizes, 0, real.dtype))
+    if op["DstT"] == tf.bfloat16 and op["SrcT"] != tf.bfloat16:
+        x = x.cast(np.float32)
+        spread = x * 65536 + x  # Veltkamp's splitting, which keeps the first 8 of the 24 bits.
+        return (abs(x) < 1e33).where(spread - (spread - x), x)
     return ~x.eq(0) if op.dtype() == np.bool_ and x.dtype != np.bool_ else x.cast(op.dtype())
 
 
@@ -104,7 +108,8 @@ def broadcast_to(op: Op, x: Value, shape: Value) -> Value:
 @lowers("BroadcastArgs")
 def broadcast_shapes(op: Op, a: Value, b: Value) -> Value:
     length = max(a.fixed(0), b.fixed(0))
-    return a.pad_axis(0, length - a.fixed(0), 0, 1).maximum(b.pad_axis(0, length - b.fixed(0), 0, 1))
+    a, b = (shape.pad_axis(0, length - shape.fixed(0), 0, 1) for shape in (a, b))
+    return a.eq(1).where(b, a)
 
 
 @lowers("Reshape", cheap=True)

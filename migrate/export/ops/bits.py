@@ -40,11 +40,15 @@ def invert(op: Op, x: Value) -> Value:
     return x.like(np.invert(np.zeros((), x.dtype))) - x
 
 
-@lowers("LeftShift RightShift", "Shifts of up to 62 places.")
+@lowers("LeftShift RightShift")
 def shift(op: Op, x: Value, places: Value) -> Value:
-    width = min(8 * x.dtype.itemsize, 63)
-    powers = op.b.constant(1 << np.arange(width), np.int64).gather(places.cast(np.int32).clip(0, width - 1))
-    return (x.cast(np.int64) * powers if op.type == "LeftShift" else x.cast(np.int64) // powers).cast(x.dtype)
+    width = 8 * x.dtype.itemsize
+    places, wide = places.clip(0, width - 1).cast(np.int32), x.cast(np.int64)
+    powers = op.b.constant(1 << np.arange(width), np.int64).gather(places)
+    if op.type == "LeftShift":
+        return (wide * powers).cast(x.dtype)
+    y = wide // powers
+    return (y if width < 64 else places.eq(63).where(-(wide < 0).cast(np.int64), y)).cast(x.dtype)
 
 
 @lowers("Bitcast", "Between integer types of one width.")

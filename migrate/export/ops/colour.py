@@ -33,7 +33,7 @@ def to_hsv(op: Op, rgb: Value) -> Value:
 @lowers("HSVToRGB")
 def to_rgb(op: Op, hsv: Value) -> Value:
     hue, saturation, value = hsv.split([1, 1, 1], -1)
-    return _rgb(hue, value * (1 - saturation), value)
+    return _rgb(hue, 1 - saturation, value.like(1)) * value
 
 
 @lowers("AdjustHue")

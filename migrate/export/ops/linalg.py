@@ -84,19 +84,20 @@ def _eliminate(matrix: Value, right: Value | None) -> tuple[Value, Value]:
     table = matrix if right is None else b.concat([matrix, right], -1)
     factors = []
     for k in range(n):
-        chosen = (rows >= k).where(abs(table.slice(-1, k, k + 1)), -1).apply("ArgMax", axis=-2, keepdims=1)
+        sizes = abs(table.slice(-1, k, k + 1))
+        chosen = (rows >= k).where((sizes < np.inf).where(sizes, np.inf), -1).apply("ArgMax", axis=-2, keepdims=1)
         pivot_row = rows.eq(chosen).where(table, 0).reduce("Sum", -2, True)
         table = rows.eq(chosen).where(table.slice(-2, k, k + 1), table)
         pivot = pivot_row.slice(-1, k, k + 1)
         factors.append(chosen.eq(k).where(pivot, -pivot))
-        pivot_row = pivot_row / pivot.eq(0).where(1, pivot)
+        pivot_row = pivot_row / (pivot.eq(0).where(1, pivot) if right is None else pivot)
         table = rows.eq(k).where(pivot_row, table - table.slice(-1, k, k + 1) * pivot_row)
     return table.slice(-1, n), b.concat(factors, -1).squeeze(-2)
 
 
 @lowers(
     "MatrixInverse MatrixSolve",
-    f"Up to {LARGEST_ELIMINATED} x {LARGEST_ELIMINATED}. A singular matrix is not detected.",
+    f"Up to {LARGEST_ELIMINATED} x {LARGEST_ELIMINATED}. TensorFlow rejects a singular matrix; the engine cannot.",
 )
 def solve(op: Op, matrix: Value, right: Value | None = None) -> Value:
     right = matrix.like(np.eye(matrix.fixed(-1))).expand(matrix.sizes) if right is None else right
@@ -116,20 +117,26 @@ def log_determinant(op: Op, matrix: Value) -> list[Value]:
 
 @lowers("MatrixTriangularSolve", f"Up to {LARGEST_ELIMINATED} x {LARGEST_ELIMINATED}.")
 def solve_triangular(op: Op, matrix: Value, right: Value) -> Value:
-    kept = np.tri(_small_size(matrix), dtype=bool)
-    matrix = op.b.constant(kept if op["lower"] else kept.T).where(matrix, 0)
-    batch = (matrix.slice(-1, 0, 1) + right.slice(-1, 0, 1)).sizes[:-1]
-    return solve(op, *(x.expand([*batch, x.size(-1)]) for x in (matrix, right)))
+    """Substitutes row by row, so that a row depends on no later one."""
+    n, matrix = _small_size(matrix), matrix.move_axis(-1, -2) if op["adjoint"] else matrix
+    order, solved = range(n)[:: 1 if op["lower"] != op["adjoint"] else -1], {}
+    for k in order:
+        column = matrix.slice(-1, k, k + 1)
+        solved[k] = right.slice(-2, k, k + 1) / column.slice(-2, k, k + 1)
+        right = right - column * solved[k]  # The rows that are solved already are not read again.
+    return op.b.concat([solved[k] for k in range(n)], -2)
 
 
 @lowers("Cholesky", f"Up to {LARGEST_ELIMINATED} x {LARGEST_ELIMINATED}.")
 def cholesky(op: Op, matrix: Value) -> Value:
-    n, columns = _small_size(matrix), []
+    n, columns, fails = _small_size(matrix), [], op.b.constant(False)
     for k in range(n):
         column = op.b.constant(np.arange(n)[:, None] >= k).where(matrix.slice(-1, k, k + 1), 0)
-        columns.append(column / column.slice(-2, k, k + 1).apply("Sqrt"))
+        pivot = column.slice(-2, k, k + 1)
+        fails |= pivot <= 0  # For a matrix that is not positive definite, TensorFlow gives a triangle of NaN.
+        columns.append(column / pivot.apply("Sqrt"))
         matrix = matrix - columns[-1] * columns[-1].move_axis(-1, -2)
-    return op.b.concat(columns, -1)
+    return op.b.constant(np.tri(n, dtype=bool)).where(fails.where(np.nan, op.b.concat(columns, -1)), 0)
 
 
 @lowers("Diag")

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from migrate.export.ops.arithmetic import round_half_away
 from migrate.export.ops.convolution import convolve
 from migrate.export.ops.linalg import matmul
 from migrate.export.ops.pooling import pooled
@@ -17,9 +18,9 @@ from migrate.sources.tensorflow import session, tf, v1
 from rewrites.core.values import Value
 
 
-def _round(x: Value) -> Value:
-    """Halves go away from zero, as in C."""
-    return x.apply("Sign") * (abs(x) + 0.5).apply("Floor")
+def _unfused(product: Value) -> Value:
+    """Keeps a product that is never negative out of a fused multiply-add, which would skip its rounding."""
+    return product.maximum(0)
 
 
 def _limits(dtype: Any) -> tuple[int, int]:
@@ -37,10 +38,15 @@ def fake_quantise(op: Op, x: Value, *bounds: Value) -> Value:
     low, high = bounds or (x.like(op["min"]), x.like(op["max"]))
     first, last = int(op["narrow_range"]), (1 << op["num_bits"]) - 1
     step = (high - low) / (last - first)
-    zero = _round((first - low / step).clip(first, last))  # The range is nudged so that 0 is one of its levels.
+    zero = round_half_away(
+        (first - low / step).clip(first, last)
+    )  # The range is nudged so that 0 is one of its levels.
     start, stop = (first - zero) * step, (last - zero) * step
-    y = ((x.clip(start, stop) - start) * ((last - first) / (high - low)) + 0.5).apply("Floor") * step + start
-    return (low.eq(0) & high.eq(0)).where(0, y) if op.type.endswith("Vars") else y
+    inverse, shifted = (last - first) / (high - low), x.clip(start, stop) - start
+    # Each kernel has its own order of roundings, which decides the values at the edge of a step.
+    levels = shifted / step if op.type.endswith("Vars") else _unfused(shifted * inverse)
+    y = (levels - (-start * inverse + 0.5).apply("Floor") + 0.5).apply("Floor") * step
+    return (low.eq(0) & high.eq(0)).where(0, y) if bounds else y
 
 
 def _symmetric_scale(low: Value, high: Value, first: int, last: int) -> Value:
@@ -73,11 +79,13 @@ def _step(dtype: Any, low: Value, high: Value) -> Value:
     return (high - low) / float(last - first)
 
 
-def _to_float(codes: Value, low: Value, high: Value) -> Value:
+def _to_float(codes: Value, low: Value, high: Value, exact: bool = False) -> Value:
     """MIN_FIRST, the scheme of all the Quantized ops."""
     step = _step(codes.dtype, low, high)
-    start = (abs(step) < np.finfo(np.float32).tiny).where(low, _round(low / step) * step)
-    return codes.cast(np.float32) * step + (start - step * float(_limits(codes.dtype)[0]))
+    start = (abs(step) < np.finfo(np.float32).tiny).where(low, round_half_away(low / step) * step)
+    scaled = codes.cast(np.float32) * step
+    scaled = _unfused(scaled) if exact and codes.dtype.kind == "u" else scaled
+    return scaled + (start - step * float(_limits(codes.dtype)[0]))
 
 
 def _to_codes(
@@ -86,17 +94,17 @@ def _to_codes(
     """A range's start is often half a step from zero, so it matters whether TensorFlow's kernel works in `double`."""
     first, last = _limits(dtype)
     scale = high.eq(low).where(0, float(last - first) / (high - low))
-    start = _round(low * scale)
+    start = round_half_away(low * scale)
     if double and (width := high - low).const is not None and width.const.all():
         levels = float(last - first + 1)
-        start = _round(low.cast(np.float64) * (levels / (width.cast(np.float64) * (levels / (levels - 1))))).cast(
-            x.dtype
-        )
-    codes = _round(x * scale) - (start - float(first))
+        start = round_half_away(
+            low.cast(np.float64) * (levels / (width.cast(np.float64) * (levels / (levels - 1))))
+        ).cast(x.dtype)
+    codes = round_half_away(x * scale) - (start - float(first))
     return codes.clip(first, min(last, 2**31 - 128)) if clamp else codes
 
 
-@lowers("Dequantize", "An empty range gives its minimum, where TensorFlow gives NaN.", cheap=True)
+@lowers("Dequantize", "A range so narrow that TensorFlow's step underflows gives its minimum.", cheap=True)
 def dequantise(op: Op, codes: Value, low: Value, high: Value) -> Value:
     (first, last), (low, high) = _limits(codes.dtype), _on_axis(op, codes, low, high)
     if op["mode"] == "MIN_FIRST":
@@ -130,13 +138,13 @@ def quantise(op: Op, x: Value, given_low: Value, given_high: Value) -> list[Valu
     elif op["mode"] == "MIN_FIRST":
         codes = _to_codes(x, low, high, dtype)
     elif op["mode"] == "MIN_COMBINED":
-        codes = _round((x.clip(low, high) - low) * (float(last - first) / (high - low)) + float(first))
+        codes = round_half_away((x.clip(low, high) - low) * (float(last - first) / (high - low)) + float(first))
     else:
         first += op["narrow_range"]
         scale = _symmetric_scale(low, high, first, last)
         low, high = float(first) / scale, float(last) / scale
         scaled = x.clip(low, high) * scale
-        codes = scaled.apply("Round") if op["round_mode"] == "HALF_TO_EVEN" else _round(scaled)
+        codes = scaled.apply("Round") if op["round_mode"] == "HALF_TO_EVEN" else round_half_away(scaled)
     return [codes.cast(dtype), *(end.reshape([] if op["axis"] == -1 else [-1]) for end in (low, high))]
 
 
@@ -154,7 +162,7 @@ class _FloatOp(Op):
         return np.dtype(np.float32)
 
 
-@lowers("QuantizedMatMul QuantizedConv2D QuantizedMul", "Sums are exact up to 2**24.", cheap=True)
+@lowers("QuantizedMatMul QuantizedConv2D QuantizedMul", "The sums are computed in float32.", cheap=True)
 def multiply(op: Op, a: Value, b: Value, *ranges: Value) -> list[Value]:
     a_range, b_range = [r.reshape([]) for r in ranges[:2]], [r.reshape([]) for r in ranges[2:]]
     left, right = _centred(a, *a_range), _centred(b, *b_range)
@@ -173,7 +181,7 @@ def add(op: Op, a: Value, b: Value, *ranges: Value) -> list[Value]:
     reach = a_high.maximum(-a_low).maximum(b_high.maximum(-b_low)) * float(
         1 << (17 if op.type == "QuantizedBiasAdd" else 14)
     )
-    codes = [_round(_to_float(*side) * (2.0**31 / reach)) for side in ((a, a_low, a_high), (b, b_low, b_high))]
+    codes = [round_half_away(_to_float(*side) * (2.0**31 / reach)) for side in ((a, a_low, a_high), (b, b_low, b_high))]
     return [(codes[0] + codes[1]).cast(op.dtype()), -reach, reach]
 
 
@@ -246,7 +254,7 @@ def concat(op: Op, axis: Value, *operands: Value) -> list[Value]:
         low = -high
     codes = [
         (start.eq(low) & stop.eq(high)).where(
-            part.cast(np.float32), _to_codes(_to_float(part, start, stop), low, high, op.dtype())
+            part.cast(np.float32), _to_codes(_to_float(part, start, stop, exact=True), low, high, op.dtype())
         )
         for part, start, stop in zip(parts, lows, highs, strict=True)
     ]

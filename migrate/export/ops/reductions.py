@@ -7,7 +7,8 @@ import numpy as np
 from migrate.export.ops.arithmetic import log_of_one_plus
 from migrate.export.ops.basics import checked_axes
 from migrate.export.registry import Op, lowers
-from rewrites.core.values import Size, Value
+from rewrites.core.sizes import may_be_empty
+from rewrites.core.values import Size, Value, count
 
 
 @lowers("Sum Mean Max Min Prod All Any EuclideanNorm", "The axes must be constant.")
@@ -17,6 +18,11 @@ def reduce(op: Op, x: Value, axes: Value) -> Value:
         return x.any(listed, keep) if op.type == "Any" else ~(~x).any(listed, keep)
     if op.type == "EuclideanNorm":
         return (x * x).reduce("Sum", listed, keep).apply("Sqrt")
+    if op.type == "Mean" and not x.sized_by_data and any(may_be_empty(x.shape[axis]) for axis in listed):
+        n = op.b.scalar(count(x.size(axis) for axis in listed))  # The mean of nothing is NaN, or 0 for integers.
+        if not x.is_float:
+            return x.reduce("Sum", listed, keep) / n.maximum(1).cast(x.dtype)
+        return n.eq(0).where(np.nan, x.reduce("Mean", listed, keep))
     return x.reduce(op.type, listed, keep)
 
 

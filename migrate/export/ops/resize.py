@@ -80,15 +80,31 @@ def resize_nearest(op: Op, x: Value, size: Value) -> Value:
     return x
 
 
-def _weighted(x: Value, axis: int, index: Value | None, weights: Value) -> Value:
-    """Each pixel as a sum over taps. `index` and `weights` are [pixels, taps]; without `index`, all pixels tap."""
+def _weighted(x: Value, axis: int, index: Value | None, weights: Value, spares: bool = False) -> Value:
+    """Each pixel as a sum over taps. `index` and `weights` are [pixels, taps]; without `index`, all pixels tap.
+
+    With `spares`, a tap of weight 0 is one that TensorFlow does not read, so its NaN or infinity must not show.
+    """
     if index is None:
-        return (x.move_axis(axis, -1) @ weights.transpose([1, 0])).move_axis(-1, axis)
-    index = index.cast(np.int64).clip(0, x.size(axis) - 1)
-    first, *others = (
-        x.gather(index.gather(tap, 1), axis) * weights.gather(tap, 1).along(axis, 4) for tap in range(index.fixed(1))
-    )
-    return sum(others, first)
+        x, weights = x.move_axis(axis, -1), weights.transpose([1, 0])
+        return (_product_of_taps(x, weights) if spares else x @ weights).move_axis(-1, axis)
+    index, terms = index.cast(np.int64).clip(0, x.size(axis) - 1), []
+    for tap in range(index.fixed(1)):
+        pixels, weight = x.gather(index.gather(tap, 1), axis), weights.gather(tap, 1).along(axis, 4)
+        terms.append((weight.eq(0).where(0, pixels) if spares else pixels) * weight)
+    return sum(terms[1:], terms[0])
+
+
+def _product_of_taps(x: Value, weights: Value) -> Value:
+    """Computes x @ weights, where NaN and infinity count only under a weight other than 0."""
+    finite, signs = abs(x) < np.inf, weights.apply("Sign")
+    odd = (~finite).cast(np.float32) @ abs(signs)
+    balance = (x.eq(np.inf).cast(np.float32) - x.eq(-np.inf).cast(np.float32)) @ signs
+    return odd.eq(0).where(finite.where(x, 0) @ weights, abs(balance).eq(odd).where(balance * np.inf, np.nan))
+
+
+def _may_hold_nan(x: Value) -> bool:
+    return (x if (cast := x.made_by("Cast")) is None else cast.x).is_float
 
 
 def _span(op: Op, old: Size, first: Value, width: Value) -> tuple[Value | None, Value]:
@@ -118,7 +134,7 @@ def resize_bicubic(op: Op, x: Value, size: Value) -> Value:
 
 @lowers("ResizeArea")
 def resize_area(op: Op, x: Value, size: Value) -> Value:
-    x = x.cast(np.float32)
+    x, spares = x.cast(np.float32), _may_hold_nan(x)
     for axis, new in enumerate(size.items(), 1):
         scale, last = pixel_ratio(op, x.size(axis), new), _float(op, x.size(axis)) - 1
         scale = scale.eq(0).where(1, scale)  # One pixel, with its corners aligned.
@@ -126,7 +142,7 @@ def resize_area(op: Op, x: Value, size: Value) -> Value:
         index, pixel = _span(op, x.size(axis), start.squeeze(1).apply("Floor"), scale)
         # The last pixel extends outwards.
         end = pixel + 1 if index is not None else pixel.eq(last).where(np.inf, pixel + 1)
-        x = _weighted(x, axis, index, (stop.minimum(end) - start.maximum(pixel)).maximum(0) / scale)
+        x = _weighted(x, axis, index, (stop.minimum(end) - start.maximum(pixel)).maximum(0) / scale, spares)
     return x
 
 
@@ -155,7 +171,7 @@ KERNELS: dict[str, tuple[float, Any]] = {
 @lowers("ScaleAndTranslate")
 def scale_and_translate(op: Op, x: Value, size: Value, scales: Value, shifts: Value) -> Value:
     radius, kernel = KERNELS[op["kernel_type"].lower()]
-    x = x.cast(np.float32)
+    x, spares = x.cast(np.float32), _may_hold_nan(x)
     for axis, new in enumerate(size.items(), 1):
         step, old = 1 / scales.gather(axis - 1), _float(op, x.size(axis))
         stretch = step.maximum(1) if op["antialias"] else step.like(1)
@@ -165,5 +181,5 @@ def scale_and_translate(op: Op, x: Value, size: Value, scales: Value, shifts: Va
         inside = (pixel >= 0) & (pixel < old) & (centre >= 0) & (centre <= old)
         weights = inside.where(kernel(abs((pixel + 0.5 - centre) * (1 / stretch))), 0)
         total = weights.reduce("Sum", 1, True)
-        x = _weighted(x, axis, index, (abs(total) > 1e-35).where(weights / total, 0))
+        x = _weighted(x, axis, index, (abs(total) > 1e-35).where(weights / total, 0), spares)
     return x

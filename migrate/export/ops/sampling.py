@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from migrate.export.ops.arithmetic import round_half_away
 from migrate.export.registry import Op, lowers
 from rewrites.core.values import Value
 
@@ -17,11 +18,6 @@ def _pixels(x: Value, image: Value, row: Value, column: Value) -> Value:
     )
     height, width = (x.builder.scalar(size).cast(np.int32) for size in (h, w))
     return x.reshape([-1, c]).gather((image.cast(np.int32) * height + rows) * width + columns)
-
-
-def _nearest(place: Value) -> Value:
-    """Halves go away from zero, as in C."""
-    return place.apply("Sign") * (abs(place) + 0.5).apply("Floor")
 
 
 @lowers("CropAndResize", "The size of the crops must be constant.")
@@ -40,7 +36,7 @@ def crop_and_resize(op: Op, x: Value, boxes: Value, image: Value, size: Value) -
         inside &= (places[-1] >= 0) & (places[-1] <= last)
     row, column = places
     if op["method"] == "nearest":
-        crops = _pixels(x, image, _nearest(row), _nearest(column))
+        crops = _pixels(x, image, round_half_away(row), round_half_away(column))
     else:
         top, left = row.apply("Floor"), column.apply("Floor")
         lines = []
@@ -86,7 +82,7 @@ def projective_transform(op: Op, x: Value, transforms: Value, size: Value, fill:
         return inside.unsqueeze(3).where(_pixels(pixels, image, r, c), fill)
 
     if op["interpolation"] == "NEAREST":
-        return read(_nearest(row), _nearest(column)).cast(x.dtype)
+        return read(round_half_away(row), round_half_away(column)).cast(x.dtype)
     top, left = row.apply("Floor"), column.apply("Floor")
     down, right = (row - top).unsqueeze(3), (column - left).unsqueeze(3)
     upper, lower = ((1 - right) * read(r, left) + right * read(r, left + 1) for r in (top, top + 1))

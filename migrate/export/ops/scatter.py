@@ -14,19 +14,20 @@ from rewrites.segments import combine_rows
 KINDS = {"Sum": "Add", "Add": "Add", "Sub": "Add", "Max": "Max", "Min": "Min", "Prod": "Mul"}
 
 
-def _neutral(kind: str, x: Value) -> Any:
-    limits = np.finfo(x.dtype) if x.is_float else np.iinfo(x.dtype)
-    return {"Add": 0, "Mul": 1, "Max": limits.min, "Min": limits.max}[kind]
+def neutral(kind: str, x: Value) -> Any:
+    """Gives the operand with which the op `kind` changes no element."""
+    low, high = (-np.inf, np.inf) if x.is_float else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+    return {"Add": 0, "Mul": 1, "Max": low, "Min": high}[kind]
 
 
 def _scattered(indices: Value, updates: Value, sizes: Sequence[Size], kind: str) -> Value:
     depth = indices.fixed(-1, "the length of an index")
-    index = indices.cast(np.int64).reshape([-1, depth])
+    index = indices.cast(np.int64).reshape([count(indices.sizes[:-1]), depth])
     row = index.gather(0, 1)
     for axis in range(1, depth):
         row = row * sizes[axis] + index.gather(axis, 1)
-    rows = updates.reshape([-1, count(sizes[depth:])])
-    return combine_rows(rows, row, count(sizes[:depth]), kind, _neutral(kind, updates)).reshape(sizes)
+    rows = updates.reshape([index.size(0), count(sizes[depth:])])
+    return combine_rows(rows, row, count(sizes[:depth]), kind, neutral(kind, updates)).reshape(sizes)
 
 
 @lowers("ScatterNd")
@@ -46,9 +47,10 @@ def scatter_into(op: Op, x: Value, indices: Value, updates: Value) -> Value:
 def segments(op: Op, x: Value, ids: Value, number: Value) -> Value:
     kind, rest = KINDS[op.type.partition("Segment")[2]], x.sizes[ids.rank :]
     (total,) = number.items()
-    return combine_rows(x.reshape([-1, count(rest)]), ids.reshape([-1]), total, kind, _neutral(kind, x)).reshape(
-        [total, *rest]
-    )
+    y = combine_rows(x.reshape([count(ids.sizes), count(rest)]), ids.reshape([-1]), total, kind, neutral(kind, x))
+    if x.is_float and kind in ("Max", "Min"):  # TensorFlow starts each segment at the largest finite number.
+        y = y.apply(kind, y.like(np.finfo(x.dtype).min if kind == "Max" else np.finfo(x.dtype).max))
+    return y.reshape([total, *rest])
 
 
 @lowers("Bincount DenseBincount", "The number of bins must be fixed or have a fixed limit (maxlength).")

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 
+from migrate.export.ops.scatter import KINDS, neutral
 from migrate.export.registry import Op, lowers
-from rewrites.core.values import Value, count, fixed_size
+from rewrites.core.values import Size, Value, count, fixed_size, larger
 from rewrites.segments import combine_rows
 
 LIMITS = "The result is padded to its upper bound."
@@ -30,7 +32,10 @@ def partition(op: Op, x: Value, owners: Value) -> list[Value]:
     return [rows.gather(_true_places(owners.eq(part))) for part in range(op["num_partitions"])]
 
 
-@lowers("DynamicStitch ParallelDynamicStitch", "The indices must cover the result without gaps, as a partition's do.")
+@lowers(
+    "DynamicStitch ParallelDynamicStitch",
+    "Run-time indices must be below their total number. The result is then padded to that.",
+)
 def stitch(op: Op, *operands: Value) -> Value:
     places, parts = operands[: op["N"]], operands[op["N"] :]
     if (joined := _from_one_table(places, parts)) is not None:
@@ -38,8 +43,22 @@ def stitch(op: Op, *operands: Value) -> Value:
     rest = parts[0].sizes[places[0].rank :]
     index = op.b.concat([place.reshape([-1]) for place in places]).cast(np.int64)
     rows = op.b.concat([part.reshape([-1, *rest]) for part in parts])
-    size = fixed_size(index.reduce("Max") + 1) if index.const is not None else index.size(0)
-    return op.b.full([size, *rest], 0, rows.dtype).apply("ScatterND", index.unsqueeze(1), rows)
+    sources = {_partitioned(place, part) for part, place in enumerate(places)}
+    if len(sources) == 1 and (source := sources.pop()) is not None and _counts_up(source[0]):  # Each place comes once.
+        return op.b.full([index.size(0), *rest], 0, rows.dtype).apply("ScatterND", index.unsqueeze(1), rows)
+    size = functools.reduce(larger, map(_reach, places))
+    size = size.minimum(index.size(0)) if isinstance(size, Value) and size.from_data else size
+    numbers = op.b.arange(index.size(0)).cast(np.int32).unsqueeze(1) + 1
+    last = combine_rows(numbers, index, size, "Max", 0).squeeze(1)  # Of equal indices, the last one wins.
+    return rows.pad_axis(0, 1, 0).gather(last)
+
+
+def _reach(indices: Value) -> Size:
+    """Gives the largest index plus one. That of a range follows from its ends, and so stays a size."""
+    b, steps = indices.builder, (indices if (cast := indices.made_by("Cast")) is None else cast.x).made_by("Range")
+    if steps is not None and steps.inputs[2].never_negative:
+        return fixed_size(b.scalar(steps.x) + b.scalar(steps.inputs[2]) * (indices.size(0) - 1) + 1)
+    return 0 if 0 in indices.shape else larger(b.scalar(indices.reduce("Max")) + 1, 0)
 
 
 def _partitioned(value: Value, part: int) -> tuple[Value, Value] | None:
@@ -105,9 +124,8 @@ def sorted_segments(op: Op, x: Value, ids: Value) -> Value:
     kind, size = op.type.removeprefix("Segment"), fixed_size(op.b.scalar(ids.reduce("Max")) + 1)
     rows = x.reshape([x.size(0), count(x.sizes[1:])])
     members = combine_rows(op.b.full([x.size(0), 1], 1, x.dtype), ids, size, "Add", 0)
-    limits = np.finfo(x.dtype) if x.is_float else np.iinfo(x.dtype)
-    join, neutral = {"Prod": ("Mul", 1), "Max": ("Max", limits.min), "Min": ("Min", limits.max)}.get(kind, ("Add", 0))
-    y = (members > 0).where(combine_rows(rows, ids, size, join, neutral), int(kind == "Prod"))
+    join = KINDS.get(kind, "Add")
+    y = (members > 0).where(combine_rows(rows, ids, size, join, neutral(join, x)), int(kind == "Prod"))
     return (y / members.maximum(1) if kind == "Mean" else y).reshape([size, *x.sizes[1:]])
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from migrate.export.registry import Op, lowers
+from migrate.sources.graph import Ref
 from rewrites.core.values import Value
 
 SHIFT = 6
@@ -33,11 +34,25 @@ def _scaled_tail() -> list[float]:
     return list(np.polynomial.polynomial.polyfit(2 * t - 1, np.log([math.erfc(v) for v in z] / t) + z * z, 9))
 
 
-@lowers("Erfc", "In the form that GELU uses, erfc(x / sqrt(2)), results below 1e-7 become 0.")
+def _is_gelu(op: Op) -> bool:
+    """Tells whether erfc(c * x) is only ever multiplied by x, as in GELU. Its far tail is then a rounding error."""
+    if (graph := op.graph) is None:
+        return False
+
+    def unscaled(ref: Ref) -> Ref:
+        node = graph.nodes[ref.node]
+        varying = [x for x in node.inputs if graph.source_of(x, "Cast").op != "Const"]
+        return unscaled(varying[0]) if node.op in ("Mul", "RealDiv", "Neg") and len(varying) == 1 else ref
+
+    x, readers = unscaled(op.node.inputs[0]), graph.consumers.get(op.name, [])
+    return bool(readers) and all(node.op == "Mul" and x in map(unscaled, node.inputs) for node in readers)
+
+
+@lowers("Erfc")
 def erfc(op: Op, x: Value) -> Value:
     scaling = x.made_by("Mul", "Div")
     factors = [abs(c.const) for c in (scaling.inputs if scaling else ()) if c.const is not None and c.const.size == 1]
-    if any(np.isclose(factor, root, 1e-3) for factor in factors for root in (2**0.5, 0.5**0.5)):
+    if any(np.isclose(factor, root, 1e-3) for factor in factors for root in (2**0.5, 0.5**0.5)) and _is_gelu(op):
         return 1 - x.apply("Erf")
     z = abs(_widened(x))
     t = 2 / (2 + z)
@@ -85,4 +100,5 @@ def gamma(op: Op, given: Value) -> Value:
     y = (z - 0.5) * z.apply("Log") - z + math.log(2 * np.pi) / 2 + series
     y -= small.where(math.prod(steps[1:], start=positive).apply("Log"), 0)
     y = (positive.eq(1) | positive.eq(2)).where(0, y)
-    return (x < 0).where((np.pi / turn.apply("Sin")).apply("Log") - y, y).cast(given.dtype)
+    y = (x < 0).where((np.pi / turn.apply("Sin")).apply("Log") - y, y)
+    return abs(x).eq(np.inf).where(np.inf, y).cast(given.dtype)

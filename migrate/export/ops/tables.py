@@ -30,7 +30,7 @@ def count_below(ordered: Value, queries: Value, or_equal: bool) -> Value:
     for power in reversed(range(size.bit_length() if isinstance(size, int) else 31)):
         ahead = found + (1 << power)
         there = ordered.apply("GatherElements", ahead.minimum(size) - 1, axis=1)
-        found = ((ahead <= size) & (there <= queries if or_equal else there < queries)).where(ahead, found)
+        found = ((ahead <= size) & (~(queries < there) if or_equal else there < queries)).where(ahead, found)
     return found
 
 
