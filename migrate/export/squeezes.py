@@ -8,6 +8,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from migrate.errors import ConversionError
 from migrate.export.registry import Lowering, Op
 from migrate.options import ShapeRange
@@ -24,7 +26,7 @@ Trace: TypeAlias = Callable[[Sequence[Input], Lowering], Mapping[str, Any]]
 
 def listed_axes(op: Op) -> list[int]:
     """Reads the axes under TensorFlow's name for them, or UFF's."""
-    return [int(axis) for axis in op.get("squeeze_dims", op.get("axes", ()))]
+    return [int(axis) for axis in np.ravel(op.get("squeeze_dims", op.get("axes", ())))]
 
 
 def squeeze(op: Op, x: Value) -> Value:

@@ -12,7 +12,7 @@ from rewrites.suppression import suppress_by_class
 
 @lowers(
     "NonMaxSuppression NonMaxSuppressionV2 NonMaxSuppressionV3 NonMaxSuppressionV4 NonMaxSuppressionV5",
-    "The number of boxes to keep needs a fixed bound. Soft suppression needs a constant sigma and no negative scores.",
+    "The number of boxes to keep needs a fixed bound. Soft suppression needs a constant sigma.",
 )
 def select_boxes(op: Op, boxes: Value, scores: Value, limit: Value, *options: Value) -> list[Value]:
     if (boxes.rank, scores.rank) != (2, 1):
