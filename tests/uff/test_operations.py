@@ -114,6 +114,13 @@ def test_an_operation(tmp_path, case, expected):
     assert_close(run_onnx(result.onnx_path, x=x)[last], np.asarray(expected(x)))
 
 
+def test_a_squeeze_without_axes_over_a_batch_range_names_its_cause(tmp_path):
+    u = Uff()
+    model = bytes(u.finish(u.node("Squeeze", u.input([-1, 1, 1, 8]))))
+    with pytest.raises(migrate.ConversionError, match="Squeeze without axes"):
+        migrate.convert(model, tmp_path / "out", inputs={"x": "1x1x1x8..4x1x1x8"}, build=False)
+
+
 def test_nearest_resize_follows_the_layout_of_the_layer_before(tmp_path):
     u = Uff()
     last = u.plugin("ResizeNearest_TRT", u.node("Conv", u.input(SHAPE), W, orders="N+C +CK"), scale=2.0)

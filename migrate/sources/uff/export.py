@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from migrate.errors import ConversionError, InputError, first_line
-from migrate.export.registry import Op
-from migrate.sources.model import Exported
+from migrate.export.registry import Lowering, Op
+from migrate.export.squeezes import Squeezes
+from migrate.sources.model import Exported, Input
 from migrate.sources.uff import feeds
 from migrate.sources.uff.graph import Edge, UffNode, damaged
 from migrate.sources.uff.lower import OPERATIONS
@@ -36,14 +37,29 @@ class NoWeightsError(InputError, ConversionError):
 def export(model: UffModel, keep_names: bool) -> Exported:
     _refuse_unknown(model)
     _refuse_absent_weights(model)
+
+    def outputs(inputs: Sequence[Input], squeeze: Lowering) -> dict[str, Any]:
+        try:
+            return _export(model, inputs, squeeze, False).outputs
+        except InputError:  # The model does not run at this size.
+            return dict.fromkeys(model.outputs)
+
+    squeezes = Squeezes()
+    exported = _export(model, model.inputs, squeezes.lower, keep_names)
+    squeezes.check(model.inputs, outputs)
+    return exported
+
+
+def _export(model: UffModel, inputs: Sequence[Input], squeeze: Lowering, keep_names: bool) -> Exported:
+    lowerings = {"Squeeze": squeeze, **model.lowerings}
     b, graph = Builder(), model.graph
-    results = {spec.name: [feeds.adapted(graph, graph.nodes[spec.name], spec.declare(b))] for spec in model.inputs}
+    results = {spec.name: [feeds.adapted(graph, graph.nodes[spec.name], spec.declare(b))] for spec in inputs}
     results.update({name: [b.constant(value)] for name, value in model.pins.items()})
     for node in (node for node in model.order if node.name not in results):
         b.label = node.name
         try:
             with np.errstate(all="ignore"):
-                values = lower(node, b, operands(graph, node, results), model.lowerings, model.journal.warn)
+                values = lower(node, b, operands(graph, node, results), lowerings, model.journal.warn)
         except MISFITS as error:
             shapes = " ".join(f"--input {shlex.quote(f'{spec.name}={spec.range}')}" for spec in model.inputs)
             raise InputError(
