@@ -164,6 +164,7 @@ class Cluster:
         )
 
         def ended(_: Future) -> None:
+            outcome: ModelResult | MigrateError
             try:
                 outcome = future.result()
             except MigrateError as error:
