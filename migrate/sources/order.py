@@ -22,7 +22,7 @@ def run_order(graph: TfGraph, ends: Iterable[Ref], cuts: Collection[Ref] = ()) -
             reached[name] = graph.nodes[name]
             pending += waits(reached[name])
 
-    enters, steps = defaultdict(list), defaultdict(list)
+    enters, steps = defaultdict[str | None, list[str]](list), defaultdict[str, list[str]](list)
     for node in reached.values():
         if node.op.endswith("Enter"):
             enters[node.attrs.get("frame_name")].append(node.name)
