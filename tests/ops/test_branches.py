@@ -45,6 +45,9 @@ ON_NUMBERS = {
     "nan": lambda x, i: tf.math.log(x * tf.cast(i, tf.float32)) / tf.cast(i, tf.float32),
     "reverse": lambda x, i: tf.reverse_sequence(x, tf.fill([4], i), 1, 0),
     "list": lambda x, i: x + tf.TensorArray(tf.float32, 4).unstack(x).read(i),
+    "prefix": lambda x, i: x + tf.reduce_mean(tf.slice(x, [0, 0], [i, 3]), 0) + x[:i][i - 1],
+    "masked": lambda x, i: x + tf.boolean_mask(x, tf.range(4) < i)[0] + tf.reduce_max(x[tf.range(4) < i]),
+    "top_k": lambda x, i: x + tf.reduce_sum(tf.math.top_k(x, i)[0]),
     "open_loop": doubled_until_large,
     "counted_loop": counted,
 }

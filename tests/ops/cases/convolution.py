@@ -55,6 +55,10 @@ def _convolution(c, op, grouped):
 @draws("Conv2D Conv3D DepthwiseConv2dNative")
 def forward(c, op):
     x, kernel, attrs = _convolution(c, op, True)
+    if op == "Conv3D" and attrs["padding"] == "SAME":
+        strides = attrs["strides"][2:] if attrs["data_format"][1] == "C" else attrs["strides"][1:-1]
+        if any(stride > k + 1 for stride, k in zip(strides, kernel.shape, strict=False)):
+            reject()  # TensorFlow's CPU kernel centres such windows, and its XLA kernel does not.
     try:
         y = raw(op, x, kernel, **attrs)
     except ValueError:  # TensorFlow's shape function swaps the dilations of a 3-D convolution.
