@@ -21,9 +21,9 @@ from migrate.report.record import Report
 from migrate.targets.fitting import fit, objections
 from migrate.targets.releases import Target
 from rewrites import driver, tuning
-from rewrites.core.graph import Graph
-from rewrites.core.serialise import LARGEST_INLINE, WeightFile, save, weight_bytes
 from rewrites.fuse.convolutions import merge_siblings
+from rewrites.ir.graph import Graph
+from rewrites.ir.serialise import LARGEST_INLINE, WeightFile, save, weight_bytes
 from rewrites.order import DEFAULT
 from rewrites.precision.half import with_roundings
 from rewrites.targets import rtx

@@ -11,8 +11,8 @@ from migrate.bundle import Sample
 from migrate.compare import Comparison, Criteria, fault, worst
 from migrate.errors import ConversionError
 from migrate.target.cpu import CpuSession
-from rewrites.core.graph import Graph
-from rewrites.core.serialise import ScratchWeightFile, save, to_model, weight_bytes
+from rewrites.ir.graph import Graph
+from rewrites.ir.serialise import ScratchWeightFile, save, to_model, weight_bytes
 
 MOST_IN_MEMORY = 1 << 25
 """Larger weights are mapped from a file, which spares three copies."""

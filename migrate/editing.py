@@ -14,10 +14,10 @@ from migrate.report.record import Report
 from migrate.sources.model import NEXT
 from migrate.strength import MILD, weakness
 from migrate.target.cpu import CpuSession
-from rewrites.core.errors import UnsupportedError
-from rewrites.core.graph import Graph
-from rewrites.core.retrace import load
 from rewrites.edit import EditError, to_editable
+from rewrites.ir.errors import UnsupportedError
+from rewrites.ir.graph import Graph
+from rewrites.ir.retrace import load
 
 
 def apply_edit(

@@ -56,9 +56,9 @@ def inspect(
     require_converter()
     from migrate.legalising import check_range
     from migrate.sources.read import read
-    from rewrites.core.errors import UnsupportedError
-    from rewrites.core.graph import Graph
-    from rewrites.legalise import legalise
+    from rewrites.ir.errors import UnsupportedError
+    from rewrites.ir.graph import Graph
+    from rewrites.legalise.steps import legalise
 
     journal = Journal(progress=lambda kind, text: progress(kind, text) if progress and kind == "stage" else None)
     with journal.stage("read"):

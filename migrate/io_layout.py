@@ -11,9 +11,9 @@ from migrate.bundle import Sample
 from migrate.compare import Tensors
 from migrate.report.journal import Journal
 from migrate.sources.model import NEXT
-from rewrites.core.graph import Graph
-from rewrites.core.retrace import Retracer
-from rewrites.core.values import Value
+from rewrites.ir.graph import Graph
+from rewrites.ir.retrace import Retracer
+from rewrites.ir.values import Value
 from rewrites.layout.assign import channel_axes
 
 

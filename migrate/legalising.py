@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Sequence
 
 from migrate.errors import ConversionError
 from migrate.sources.model import Exported, Input
-from rewrites.core import kinds
-from rewrites.core.errors import NodeError, UnsupportedError
-from rewrites.core.graph import Graph, sorted_nodes
-from rewrites.core.values import Node, Value
 from rewrites.driver import Record
-from rewrites.legalise import legalise
-from rewrites.volumes import too_large
+from rewrites.ir import kinds
+from rewrites.ir.errors import NodeError, UnsupportedError
+from rewrites.ir.graph import Graph, sorted_nodes
+from rewrites.ir.values import Node, Value
+from rewrites.legalise.steps import legalise
+from rewrites.legalise.volumes import too_large
 
 FEW = 4
 """A cut through more tensors than this is moved further up, to where the classes have not yet parted."""

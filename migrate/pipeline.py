@@ -31,7 +31,7 @@ from migrate.targets.releases import Target
 from migrate.targets.stage import for_target
 from migrate.versions import installed_versions
 from rewrites import driver
-from rewrites.core.graph import Graph
+from rewrites.ir.graph import Graph
 from rewrites.order import DEFAULT
 
 

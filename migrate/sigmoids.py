@@ -8,10 +8,10 @@ import numpy as np
 
 from migrate.bundle import Sample
 from migrate.strength import stored
-from rewrites.core import kinds
-from rewrites.core.graph import Graph, replace
-from rewrites.core.values import Value
 from rewrites.fuse.matching import is_magnified
+from rewrites.ir import kinds
+from rewrites.ir.graph import Graph, replace
+from rewrites.ir.values import Value
 
 SMALL = 1e-3
 

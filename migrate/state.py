@@ -17,7 +17,7 @@ from migrate.errors import ConversionError, InputError
 from migrate.io_layout import moved_sample
 from migrate.sources.model import NEXT, Input, Model, Reference, RejectedError, State, jittered
 from migrate.target.finish import require_match
-from rewrites.core.graph import Graph
+from rewrites.ir.graph import Graph
 
 FEWEST_CALLS, USUAL_CALLS, MOST_CALLS = 3, 8, 100
 MOST_BYTES = 1 << 23

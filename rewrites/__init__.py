@@ -10,10 +10,10 @@ from collections.abc import Sequence
 import onnx
 
 from rewrites import driver, edit
-from rewrites.core.errors import UnsupportedError
-from rewrites.core.retrace import load
-from rewrites.core.serialise import to_model
 from rewrites.driver import Record
+from rewrites.ir.errors import UnsupportedError
+from rewrites.ir.retrace import load
+from rewrites.ir.serialise import to_model
 from rewrites.order import DEFAULT
 from rewrites.verify import Feed, same_outputs
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from rewrites.core.errors import UnsupportedError
-from rewrites.core.graph import Graph, replace
-from rewrites.core.retrace import retrace
-from rewrites.core.values import Node, Value
+from rewrites.ir.errors import UnsupportedError
+from rewrites.ir.graph import Graph, replace
+from rewrites.ir.retrace import retrace
+from rewrites.ir.values import Node, Value
 
 MOST_SWEEPS = 8
 

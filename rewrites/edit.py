@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from rewrites.core.graph import Graph
-from rewrites.core.serialise import to_model
+from rewrites.ir.graph import Graph
+from rewrites.ir.serialise import to_model
 
 __all__ = ["EditError", "permute", "reshape", "unsqueeze"]
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from rewrites import reshapes
 from rewrites.driver import Rewrite
 from rewrites.fuse import activations, affine, convolutions, dilation, norms, padding, products, recurrent
 from rewrites.layout import choose_layout
-from rewrites.pieces import join_pieces
-from rewrites.shapes import flatten_shape_tensors
+from rewrites.simplify import reshapes
+from rewrites.simplify.pieces import join_pieces
+from rewrites.simplify.shapes import flatten_shape_tensors
 
 DEFAULT: list[Rewrite] = [
     dilation.dilate_convolutions,

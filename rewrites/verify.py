@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from rewrites.core.graph import Graph
-from rewrites.core.serialise import to_model
 from rewrites.driver import Check
+from rewrites.ir.graph import Graph
+from rewrites.ir.serialise import to_model
 
 Feed = Mapping[str, np.ndarray]
 SENTINEL = np.float32(1e9)

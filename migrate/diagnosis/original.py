@@ -18,8 +18,8 @@ from migrate.report.journal import Journal
 from migrate.report.record import Report, TensorSpec
 from migrate.sources.model import Model, RejectedError
 from migrate.sources.read import read
-from rewrites.core.graph import sorted_nodes
-from rewrites.core.values import Value
+from rewrites.ir.graph import sorted_nodes
+from rewrites.ir.values import Value
 
 PASSING = ("Identity", "IdentityN", "Switch", "Merge", "Enter", "Exit", "PlaceholderWithDefault")
 

@@ -12,7 +12,7 @@ from migrate.export.traced import Failure
 from migrate.sources.graph import Ref, TfGraph, TfNode
 from migrate.sources.scalars import IFS, SELECTS, SWITCHES
 from migrate.sources.tensorflow import tf
-from rewrites.core.values import Value
+from rewrites.ir.values import Value
 
 REASONS = {
     r"Decode(Jpeg|Png|Gif|Bmp|Image|AndCropJpeg|Wav|Raw|Base64)|Encode(Jpeg|Png|Wav)": (

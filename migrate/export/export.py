@@ -18,8 +18,8 @@ from migrate.sources import endpoints
 from migrate.sources.graph import Ref
 from migrate.sources.model import Exported, Input
 from migrate.sources.safety import called_nodes
-from rewrites.core.errors import UnsupportedError
-from rewrites.core.values import Value
+from rewrites.ir.errors import UnsupportedError
+from rewrites.ir.values import Value
 
 if TYPE_CHECKING:
     from migrate.sources.tf_model import TfModel

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from migrate.sources.graph import Ref, TfGraph, TfNode
-from rewrites.core.errors import UnsupportedError
+from rewrites.ir.errors import UnsupportedError
 
 
 @dataclass

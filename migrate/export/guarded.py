@@ -15,12 +15,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from rewrites.core import kinds
-from rewrites.core.builder import Builder
-from rewrites.core.graph import sorted_nodes
-from rewrites.core.infer import Attrs
-from rewrites.core.sizes import Dim, exact_quotient, never_negative, product
-from rewrites.core.values import Size, Value, count, fixed_size, larger
+from rewrites.ir import kinds
+from rewrites.ir.builder import Builder
+from rewrites.ir.graph import sorted_nodes
+from rewrites.ir.infer import Attrs
+from rewrites.ir.sizes import Dim, exact_quotient, never_negative, product
+from rewrites.ir.values import Size, Value, count, fixed_size, larger
 
 Operands: TypeAlias = list[Any]
 Rule: TypeAlias = Callable[[Operands, Attrs], Operands]
@@ -56,7 +56,7 @@ class GuardedBuilder(Builder):
             if covering := _covering(guards, args):
                 if op in ON_VALUES:
                     args = ON_VALUES[op](args, attrs)
-                if not any(x is not None and x.sized_by_data for x in args):  # `rewrites.bounded` pads those.
+                if not any(x is not None and x.sized_by_data for x in args):  # `rewrites.legalise.bounded` pads those.
                     if op == "Reshape":
                         args, attrs = _reshape(args, attrs)
                     elif op in ON_SIZES and any(self._tests_sizes(guard.condition) for guard in covering):

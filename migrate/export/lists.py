@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from migrate.export.traced import Complex
-from rewrites.core.builder import Builder
-from rewrites.core.errors import UnsupportedError
-from rewrites.core.retrace import choose
-from rewrites.core.values import Size, Value, fixed_size, larger
+from rewrites.ir.builder import Builder
+from rewrites.ir.errors import UnsupportedError
+from rewrites.ir.retrace import choose
+from rewrites.ir.values import Size, Value, fixed_size, larger
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,13 +11,13 @@ import numpy as np
 from migrate.export.guarded import Guard, is_positive, under
 from migrate.export.lists import TensorList, select
 from migrate.export.traced import Failed, merge_failures
-from rewrites.core.builder import Builder
-from rewrites.core.errors import UnsupportedError
-from rewrites.core.graph import sorted_nodes
-from rewrites.core.kinds import PRIVATE
-from rewrites.core.sizes import Dim, product
-from rewrites.core.values import Node, Scope, Size, Value, fixed_size, larger, smaller
 from rewrites.fuse.recurrent import is_lstm_state
+from rewrites.ir.builder import Builder
+from rewrites.ir.errors import UnsupportedError
+from rewrites.ir.graph import sorted_nodes
+from rewrites.ir.kinds import PRIVATE
+from rewrites.ir.sizes import Dim, product
+from rewrites.ir.values import Node, Scope, Size, Value, fixed_size, larger, smaller
 
 State: TypeAlias = list[Any]
 MOST_SHORT_NODES = 1500

@@ -13,7 +13,7 @@ import numpy as np
 
 if TYPE_CHECKING:
     from migrate.sources.graph import TfGraph, TfNode
-    from rewrites.core.builder import Builder
+    from rewrites.ir.builder import Builder
 
 Lowering: TypeAlias = Callable[..., Any]
 """Takes an `Op` and the node's inputs, and gives the node's output or a sequence of them."""

@@ -14,11 +14,11 @@ from migrate.errors import ConversionError
 from migrate.export.registry import Lowering, Op
 from migrate.options import ShapeRange
 from migrate.sources.model import Input
-from rewrites.core import kinds
-from rewrites.core.builder import SMALL
-from rewrites.core.errors import ShapeError
-from rewrites.core.graph import sorted_nodes
-from rewrites.core.values import Node, Value
+from rewrites.ir import kinds
+from rewrites.ir.builder import SMALL
+from rewrites.ir.errors import ShapeError
+from rewrites.ir.graph import sorted_nodes
+from rewrites.ir.values import Node, Value
 
 Trace: TypeAlias = Callable[[Sequence[Input], Lowering], Mapping[str, Any]]
 """Exports a model for these inputs, with this lowering of Squeeze, and gives its outputs."""

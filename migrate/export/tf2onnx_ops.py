@@ -25,9 +25,9 @@ from migrate.errors import first_line
 from migrate.export.registry import carrier
 from migrate.sources.graph import TfNode
 from migrate.sources.tensorflow import tf
-from rewrites.core.builder import OPSET, SMALL, Builder
-from rewrites.core.errors import UnsupportedError
-from rewrites.core.values import Value
+from rewrites.ir.builder import OPSET, SMALL, Builder
+from rewrites.ir.errors import UnsupportedError
+from rewrites.ir.values import Value
 
 logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
 

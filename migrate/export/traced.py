@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from rewrites.core.builder import Builder
-from rewrites.core.values import Value
+from rewrites.ir.builder import Builder
+from rewrites.ir.values import Value
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from migrate.export.registry import Entry, Lowering, Op, entries
 from migrate.export.tf2onnx_ops import Tf2onnx, handlers
 from migrate.export.traced import DEAD, Complex, Failed, Failure, from_array, merge_failures, to_array
 from migrate.sources.graph import Ref, TfGraph, TfNode
-from rewrites.core.builder import Builder
-from rewrites.core.errors import ShapeError, UnsupportedError
-from rewrites.core.values import Value
+from rewrites.ir.builder import Builder
+from rewrites.ir.errors import ShapeError, UnsupportedError
+from rewrites.ir.values import Value
 
 Guards: TypeAlias = frozenset[tuple[Value, bool]]
 """The run-time conditions, and the side of each, under which a tensor exists."""

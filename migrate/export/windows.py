@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from migrate.export.registry import Op
-from rewrites.core.errors import ShapeError
-from rewrites.core.values import Size, Value, fixed_size, larger
+from rewrites.ir.errors import ShapeError
+from rewrites.ir.values import Size, Value, fixed_size, larger
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from migrate.bundle import Sample
 from migrate.checking import session_for
 from migrate.compare import trimmed
 from migrate.precision.trials import Trials
-from rewrites.core.graph import Graph
+from rewrites.ir.graph import Graph
 
 Z_95 = 1.959964
 

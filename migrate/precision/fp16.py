@@ -12,8 +12,8 @@ import numpy as np
 from migrate.compare import Tolerance
 from migrate.drawing import Span
 from migrate.precision.trials import BUDGET, LAST_CHECK, WIDE_PROBE_WEIGHT, WIDE_WEIGHT, Trials, WideSample
-from rewrites.core.graph import Graph
 from rewrites.driver import Record
+from rewrites.ir.graph import Graph
 from rewrites.precision import measure
 from rewrites.precision.half import HEAVY, half_nodes, simulate_half, to_half, with_roundings
 from rewrites.precision.islands import islands

@@ -21,9 +21,9 @@ from migrate.report.record import TensorSpec
 from migrate.target import jobs
 from migrate.target.child import isolated
 from rewrites import driver
-from rewrites.core.builder import Builder
-from rewrites.core.graph import Graph
-from rewrites.core.serialise import to_model
+from rewrites.ir.builder import Builder
+from rewrites.ir.graph import Graph
+from rewrites.ir.serialise import to_model
 from rewrites.precision import measure
 from rewrites.precision.int8 import draw, quantisable, scale_from, to_int8
 from rewrites.precision.search import sensitive

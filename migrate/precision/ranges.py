@@ -13,8 +13,8 @@ from migrate.checking import session_for
 from migrate.drawing import PIXELS, Span, in_patches
 from migrate.errors import ConversionError
 from migrate.precision.trials import Trials, WideSample, answered
-from rewrites.core import kinds
-from rewrites.core.graph import Graph
+from rewrites.ir import kinds
+from rewrites.ir.graph import Graph
 
 STANDARDISED, CENTRED, AUDIO, UNSIGNED_16 = (-2.2, 2.7), (-128.0, 152.0), (-32768.0, 32767.0), (0.0, 65535.0)
 """STANDARDISED is pixels less ImageNet's means, over its deviations. CENTRED is pixels less 128, or those means."""

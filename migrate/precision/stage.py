@@ -21,7 +21,7 @@ from migrate.report.record import Report
 from migrate.sources.model import Input
 from migrate.strength import can_fail, stored
 from migrate.target.finish import require_match
-from rewrites.core.graph import Graph
+from rewrites.ir.graph import Graph
 from rewrites.precision.half import with_roundings
 
 

@@ -13,7 +13,7 @@ from migrate.checking import session_for
 from migrate.compare import Criteria, Tensors, Tolerance, allowance, errors, trimmed
 from migrate.strength import stored
 from migrate.target.cpu import CpuSession
-from rewrites.core.graph import Graph
+from rewrites.ir.graph import Graph
 
 BUDGET = 0.7
 """The share of the tolerance that a trial may use. The GPU rounds at other places, and needs the rest."""

@@ -19,7 +19,7 @@ from migrate.sources.source import Source
 from migrate.sources.tensorflow import eager_mode, tf, v1
 from migrate.sources.tf_loops import with_step_counter
 from migrate.sources.variables import UPDATE, assigning_nodes, make_constant, make_variable
-from rewrites.core.serialise import LARGEST_INLINE
+from rewrites.ir.serialise import LARGEST_INLINE
 
 
 def read(model: Any, options: Options) -> Source:

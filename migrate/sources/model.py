@@ -14,8 +14,8 @@ from migrate.errors import InputError, suggest
 from migrate.options import ShapeRange
 
 if TYPE_CHECKING:
-    from rewrites.core.builder import Builder
-    from rewrites.core.values import Value
+    from rewrites.ir.builder import Builder
+    from rewrites.ir.values import Value
 
 NEXT = "_next"
 

@@ -34,9 +34,9 @@ from migrate.sources.model import (
 )
 from migrate.sources.step_limit import OutOfStepsError, StepLimit
 from migrate.target.cpu import CpuSession
-from rewrites.core.errors import UnsupportedError
-from rewrites.core.retrace import Retracer, import_model
-from rewrites.core.serialise import LARGEST_INLINE, SMALLEST_EXTERNAL, WeightFile
+from rewrites.ir.errors import UnsupportedError
+from rewrites.ir.retrace import Retracer, import_model
+from rewrites.ir.serialise import LARGEST_INLINE, SMALLEST_EXTERNAL, WeightFile
 
 
 class OnnxReference:

@@ -11,11 +11,11 @@ import numpy as np
 from migrate.errors import ConversionError
 from migrate.targets import lowerings, rules
 from migrate.targets.releases import Target
-from rewrites.core.graph import Graph
-from rewrites.core.retrace import Retracer
-from rewrites.core.values import Node, Value
 from rewrites.driver import Outcome, Record, rewrite
-from rewrites.shapes import flatten_shape_tensors, shape_tensors
+from rewrites.ir.graph import Graph
+from rewrites.ir.retrace import Retracer
+from rewrites.ir.values import Node, Value
+from rewrites.simplify.shapes import flatten_shape_tensors, shape_tensors
 
 MOST_ROUNDS = 6
 FIRST_BINDINGS = {"int64": (10, 0), "int8": (10, 0), "uint8": (8, 5)}

@@ -14,10 +14,10 @@ import onnx
 
 from migrate.targets import rules
 from migrate.targets.releases import Target
-from rewrites.core import kinds
-from rewrites.core.errors import UnsupportedError
-from rewrites.core.values import END, Node, Value, count
 from rewrites.driver import Outcome
+from rewrites.ir import kinds
+from rewrites.ir.errors import UnsupportedError
+from rewrites.ir.values import END, Node, Value, count
 
 RESIZE_OPSET = 19
 """This opset has every mode of Resize. ONNX Runtime may not run the newest one that onnx knows."""

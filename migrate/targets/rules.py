@@ -13,9 +13,9 @@ import numpy as np
 import onnx
 
 from migrate.targets.releases import Target
-from rewrites.core.graph import Graph
-from rewrites.core.sweep import NotSweptError, Sweep
-from rewrites.core.values import Node, Value
+from rewrites.ir.graph import Graph
+from rewrites.ir.sweep import NotSweptError, Sweep
+from rewrites.ir.values import Node, Value
 
 OPS = {
     (8, 2): "Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization Cast Ceil Celu "

@@ -15,7 +15,7 @@ from migrate.report.record import Report
 from migrate.target.finish import require_match
 from migrate.targets.fitting import fit
 from migrate.targets.releases import Target
-from rewrites.core.graph import Graph
+from rewrites.ir.graph import Graph
 
 CHECKER, SCRIPT, ENGINE = "check.py", "trtexec.sh", "target.engine"
 OLD_WORKSPACE = 1 << 28

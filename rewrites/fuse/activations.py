@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rewrites.core.values import Node, Value
 from rewrites.driver import Outcome, Skipped, rewrite
 from rewrites.fuse.finite import Holds, may_hold
 from rewrites.fuse.matching import affine_step, is_magnified, number, scalar_affine
+from rewrites.ir.values import Node, Value
 
 DEEPEST = 5
 PIECEWISE = ("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Relu", "Max", "Min", "Where")

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from rewrites.core import kinds
-from rewrites.core.errors import UnsupportedError
-from rewrites.core.sizes import product
-from rewrites.core.values import Node, Value
 from rewrites.driver import Outcome, Skipped, rewrite
 from rewrites.fuse.matching import AFFINE, Affine, Window, affine_step, has_own_weights, per_axis, readers
+from rewrites.ir import kinds
+from rewrites.ir.errors import UnsupportedError
+from rewrites.ir.sizes import product
+from rewrites.ir.values import Node, Value
 
 NORMS = ("InstanceNormalization", "LayerNormalization")
 LARGEST_SHIFT = 256

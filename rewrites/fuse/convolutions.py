@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from rewrites.core.values import Node, Value
 from rewrites.driver import Outcome, Skipped, rewrite
 from rewrites.fuse.finite import Holds, may_hold
 from rewrites.fuse.matching import Window, has_own_weights, readers
+from rewrites.ir.values import Node, Value
 
 MOST_MERGED = 1 << 17
 

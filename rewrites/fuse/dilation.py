@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import TypeAlias
 
-from rewrites.core import kinds
-from rewrites.core.errors import UnsupportedError
-from rewrites.core.sizes import product
-from rewrites.core.values import Node, Value
 from rewrites.driver import Outcome, rewrite
+from rewrites.ir import kinds
+from rewrites.ir.errors import UnsupportedError
+from rewrites.ir.sizes import product
+from rewrites.ir.values import Node, Value
 
 Whole: TypeAlias = tuple[Value, list[int]]
 """A tensor of the sandwich at full resolution, and for each axis how many blocks it had been dealt into."""

@@ -9,9 +9,9 @@ from enum import IntEnum
 
 import numpy as np
 
-from rewrites.core import kinds
-from rewrites.core.graph import sorted_nodes
-from rewrites.core.values import Node, Value
+from rewrites.ir import kinds
+from rewrites.ir.graph import sorted_nodes
+from rewrites.ir.values import Node, Value
 
 SQUASHING = frozenset(
     "Cos Erf HardSigmoid InstanceNormalization LayerNormalization Sigmoid Sin Softmax Softsign Tanh".split()

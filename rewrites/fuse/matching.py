@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rewrites.core import kinds
-from rewrites.core.values import Node, Value
+from rewrites.ir import kinds
+from rewrites.ir.values import Node, Value
 
 AFFINE = ("Add", "Sub", "Mul", "Div", "Neg")
 

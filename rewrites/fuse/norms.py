@@ -12,9 +12,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from rewrites.core.values import Node, Value
 from rewrites.driver import Outcome, Skipped, rewrite
 from rewrites.fuse.matching import before_reshapes, number, scalar_affine
+from rewrites.ir.values import Node, Value
 
 Polynomial: TypeAlias = dict[str, np.ndarray]
 """Coefficients by their sorted factors, as in "rx"."""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from rewrites.core.values import Node, Value
 from rewrites.driver import Outcome, Skipped, rewrite
 from rewrites.fuse.matching import Window, is_pointwise, number
+from rewrites.ir.values import Node, Value
 
 
 @rewrite("Conv", "MaxPool")

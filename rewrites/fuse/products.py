@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rewrites.core import kinds
-from rewrites.core.values import Node, Value
 from rewrites.driver import Outcome, rewrite
 from rewrites.fuse.matching import before_reshapes, has_own_weights, readers
+from rewrites.ir import kinds
+from rewrites.ir.values import Node, Value
 
 DEEPEST = 8
 FEWEST_STEPS = 4

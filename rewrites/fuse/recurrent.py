@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rewrites.core.graph import Graph, replace, sorted_nodes
-from rewrites.core.values import Node, Value
 from rewrites.driver import whole_graph
 from rewrites.fuse.finite import may_hold
 from rewrites.fuse.matching import cut_of, scalar_affine
+from rewrites.ir.graph import Graph, replace, sorted_nodes
+from rewrites.ir.values import Node, Value
 
 FEWEST_STEPS = 4
 DEEPEST = 8

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from rewrites.core.graph import Graph
 from rewrites.driver import whole_graph
+from rewrites.ir.graph import Graph
 from rewrites.layout.assign import choose_orders
 from rewrites.layout.emit import Relayout
 

@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from rewrites.core.graph import Graph
-from rewrites.core.values import Node, Value
+from rewrites.ir.graph import Graph
+from rewrites.ir.values import Node, Value
 from rewrites.layout.table import Follows, Order, extended, follows, induced
 
 OPEN_SIZE = 32

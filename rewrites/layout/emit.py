@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from rewrites.core import kinds
-from rewrites.core.graph import Graph
-from rewrites.core.retrace import Retracer
-from rewrites.core.values import Node, Value
+from rewrites.ir import kinds
+from rewrites.ir.graph import Graph
+from rewrites.ir.retrace import Retracer
+from rewrites.ir.values import Node, Value
 from rewrites.layout.table import ONE_AXIS, Order, follows, induced
 
 

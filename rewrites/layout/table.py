@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from rewrites.core import kinds
-from rewrites.core.values import Node, Value
+from rewrites.ir import kinds
+from rewrites.ir.values import Node, Value
 
 Order: TypeAlias = tuple[int, ...]
 """A layout: the tensor is stored as `tensor.transpose(order)`."""

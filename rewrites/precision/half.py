@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from rewrites.core import kinds
-from rewrites.core.graph import Graph
-from rewrites.core.retrace import Retracer
-from rewrites.core.values import Node, Value
 from rewrites.fuse.matching import Window
+from rewrites.ir import kinds
+from rewrites.ir.graph import Graph
+from rewrites.ir.retrace import Retracer
+from rewrites.ir.values import Node, Value
 from rewrites.precision import sums
 
 HEAVY = frozenset("Conv ConvTranspose Einsum Gemm LSTM MatMul".split())

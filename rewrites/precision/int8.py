@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from rewrites.core.graph import Graph
-from rewrites.core.retrace import Retracer
-from rewrites.core.values import Node, Value, count
+from rewrites.ir.graph import Graph
+from rewrites.ir.retrace import Retracer
+from rewrites.ir.values import Node, Value, count
 
 LEVELS = 127
 DRAWN = 8192

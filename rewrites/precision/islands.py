@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from rewrites.core import kinds
-from rewrites.core.graph import Graph, sorted_nodes
-from rewrites.core.values import Node
+from rewrites.ir import kinds
+from rewrites.ir.graph import Graph, sorted_nodes
+from rewrites.ir.values import Node
 from rewrites.precision.half import HEAVY
 
 LARGEST = float(np.finfo(np.float16).max) / 4

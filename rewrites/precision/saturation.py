@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from rewrites.core.graph import Graph
-from rewrites.core.values import Node, Value
+from rewrites.ir.graph import Graph
+from rewrites.ir.values import Node, Value
 
 SQUASHING = frozenset("GRU HardSigmoid LSTM LogSoftmax Sigmoid Softmax Softsign Tanh".split())
 WIDTH = 4.0

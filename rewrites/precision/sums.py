@@ -7,9 +7,9 @@ import math
 
 import numpy as np
 
-from rewrites.core.values import Node, Value
+from rewrites.fuse.as_products import by_rows, gather_first
 from rewrites.fuse.matching import Window, has_own_weights
-from rewrites.tuning.products import by_rows, gather_first
+from rewrites.ir.values import Node, Value
 
 AT_ONCE = 16
 """A matrix unit adds this many products exactly, and then rounds the running sum."""

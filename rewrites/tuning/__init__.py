@@ -5,9 +5,9 @@ They run after the precision is settled, because the best spelling depends on it
 
 from __future__ import annotations
 
-from rewrites import reshapes
 from rewrites.driver import Rewrite
 from rewrites.layout import choose_layout
+from rewrites.simplify import reshapes
 from rewrites.tuning import choices, layers, runs, stacks, statistics
 
 _MERGE = [reshapes.merge_transposes, reshapes.merge_reshapes, reshapes.merge_transposes]

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rewrites.core.values import END, Value
 from rewrites.fuse.matching import Window
+from rewrites.ir.values import END, Value
 
 Block = tuple[int, int]
 Finish = Callable[[Value], Value]

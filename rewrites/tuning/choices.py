@@ -8,10 +8,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from rewrites.core.values import Node, Value
 from rewrites.driver import Outcome, rewrite
+from rewrites.fuse import as_products as products
 from rewrites.fuse.matching import Window, readers
-from rewrites.tuning import blocks, costs, products
+from rewrites.ir.values import Node, Value
+from rewrites.tuning import blocks, costs
 from rewrites.tuning.blocks import Block, Blocked
 from rewrites.tuning.layers import (
     ACTIVATIONS,

@@ -6,10 +6,10 @@ import math
 
 import numpy as np
 
-from rewrites.core.values import Node, Value
 from rewrites.driver import Outcome, Skipped, rewrite
 from rewrites.fuse.finite import may_hold
 from rewrites.fuse.matching import Window, has_own_weights, readers
+from rewrites.ir.values import Node, Value
 from rewrites.tuning.blocks import Finish
 
 ACTIVATIONS = ("Clip", "HardSigmoid", "LeakyRelu", "Relu", "Sigmoid", "Tanh")

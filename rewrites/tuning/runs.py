@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rewrites.core.values import Node, Value
 from rewrites.driver import Outcome, rewrite
 from rewrites.fuse.matching import Window, readers
+from rewrites.ir.values import Node, Value
 from rewrites.tuning import costs
 from rewrites.tuning.blocks import Block, Blocked, from_blocks, to_blocks
 from rewrites.tuning.layers import MANY_PIXELS, SPREADS_NAN, activation, allows_zero_weights, count_pixels, plain

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from rewrites.core.values import Node, Value
 from rewrites.driver import Outcome, rewrite
 from rewrites.fuse.finite import may_hold
 from rewrites.fuse.matching import readers
+from rewrites.ir.values import Node, Value
 from rewrites.tuning.layers import OPEN_BATCH, SPREADS_NAN
 
 MOST_WORK = {np.dtype(np.float16): 64 * 1024**2, np.dtype(np.float32): 32 * 512**2}

@@ -6,9 +6,9 @@ import math
 
 import numpy as np
 
-from rewrites.core.values import Node, Value
 from rewrites.driver import Outcome, rewrite
 from rewrites.fuse.matching import has_own_weights
+from rewrites.ir.values import Node, Value
 
 LARGE_IMAGE = 1 << 15
 """From about this size on, TensorRT gives up its norm kernel for two slow reductions."""

@@ -8,9 +8,9 @@ from migrate.report.journal import Journal
 from migrate.sources.read import read
 from migrate.sources.tensorflow import tf, v1
 from migrate.target.cpu import CpuSession
-from rewrites.core.graph import Graph
-from rewrites.core.serialise import to_model
-from rewrites.legalise import legalise
+from rewrites.ir.graph import Graph
+from rewrites.ir.serialise import to_model
+from rewrites.legalise.steps import legalise
 
 
 class Pair:

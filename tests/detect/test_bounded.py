@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from migrate.sources.tensorflow import tf, v1
-from rewrites.core.errors import NodeError
+from rewrites.ir.errors import NodeError
 from tests.detect.pairs import Pair
 from tests.helpers import weights
 from tests.spine.graphs import spoiled

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from migrate.sources.tensorflow import tf
-from rewrites import suppression
+from rewrites.legalise import suppression
 from tests.detect.pairs import Pair, scene
 
 raw = tf.raw_ops

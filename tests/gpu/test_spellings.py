@@ -12,7 +12,7 @@ from migrate.report.record import TensorSpec
 from migrate.target import cuda, library
 from migrate.target.build import build_engine
 from migrate.target.runner import Runner
-from rewrites.core.serialise import to_model
+from rewrites.ir.serialise import to_model
 from rewrites.precision.half import half_nodes, simulate_half, to_half
 from rewrites.targets.rtx import workarounds
 from tests.ops.trials import Trial

@@ -13,9 +13,9 @@ from migrate.sources.read import read
 from migrate.sources.safety import called_nodes
 from migrate.sources.tensorflow import tf, v1
 from rewrites import driver
-from rewrites.core.graph import Graph
-from rewrites.core.serialise import to_model
-from rewrites.legalise import legalise
+from rewrites.ir.graph import Graph
+from rewrites.ir.serialise import to_model
+from rewrites.legalise.steps import legalise
 from rewrites.order import DEFAULT
 from rewrites.targets.rtx import workarounds
 from tests.ops.drawing import Case

@@ -7,10 +7,10 @@ import numpy as np
 import onnxruntime
 
 from migrate.export.ops import recurrent
-from rewrites.core.builder import Builder
-from rewrites.core.graph import Graph
-from rewrites.core.serialise import to_model
-from rewrites.legalise import legalise
+from rewrites.ir.builder import Builder
+from rewrites.ir.graph import Graph
+from rewrites.ir.serialise import to_model
+from rewrites.legalise.steps import legalise
 from tests.speed.layers import conv, deconv, drawn, relu6
 
 SWAP = [0, 1, 3, 2]

@@ -4,10 +4,10 @@ import numpy as np
 import onnxruntime
 
 from rewrites import driver, tuning
-from rewrites.core.builder import Builder
-from rewrites.core.graph import Graph
-from rewrites.core.serialise import to_model
 from rewrites.fuse.matching import Window
+from rewrites.ir.builder import Builder
+from rewrites.ir.graph import Graph
+from rewrites.ir.serialise import to_model
 
 
 def drawn(*shape, fan_in=1):

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import rewrites
-from rewrites.core.serialise import to_model
+from rewrites.ir.serialise import to_model
 from rewrites.precision.half import to_half
 from rewrites.targets.rtx import workarounds
 from tests.speed.layers import BIASED, dense, drawn, gelu, graph_of, run

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import rewrites
-from rewrites.core.serialise import save, to_model
+from rewrites.ir.serialise import save, to_model
 from rewrites.precision.half import half_nodes, to_half
 from rewrites.targets.rtx import workarounds
 from tests.speed.layers import CLIPPED, conv, drawn, graph_of, relu6, run

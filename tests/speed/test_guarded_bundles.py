@@ -9,8 +9,8 @@ import pytest
 import migrate
 from migrate.errors import ConversionError
 from migrate.target import cuda
-from rewrites.core.serialise import save
 from rewrites.driver import rewrite
+from rewrites.ir.serialise import save
 from rewrites.targets import rtx
 from tests.speed.faults import FAULTS
 from tests.speed.layers import graph_of

@@ -10,7 +10,7 @@ from scipy.stats import binomtest
 import migrate
 from migrate.target import caches
 from migrate.target.cpu import CpuSession
-from rewrites.core.serialise import save, to_model
+from rewrites.ir.serialise import save, to_model
 from tests.helpers import graph_def, weights
 from tests.speed.layers import drawn, graph_of
 from tests.spine.graphs import noise, run_onnx

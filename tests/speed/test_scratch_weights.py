@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 
-from rewrites.core.serialise import ScratchWeightFile
+from rewrites.ir.serialise import ScratchWeightFile
 
 
 def store(file, array):

@@ -10,10 +10,11 @@ from migrate.bundle import Sample
 from migrate.compare import Criteria, Tolerance
 from migrate.precision import fp16
 from migrate.precision.trials import BUDGET, Trials
-from rewrites.core.serialise import to_model
+from rewrites.fuse import as_products as products
 from rewrites.fuse.matching import Window
+from rewrites.ir.serialise import to_model
 from rewrites.precision.half import half_nodes, simulate_half, to_half
-from rewrites.tuning import blocks, products, runs
+from rewrites.tuning import blocks, runs
 from tests.speed.layers import NETWORKS, conv, drawn, finite, graph_of, lstm, norm, run, three_lstms, tuned
 
 

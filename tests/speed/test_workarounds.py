@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from rewrites.core.serialise import to_model
+from rewrites.ir.serialise import to_model
 from rewrites.targets.rtx import workarounds
 from tests.speed.faults import FAULTS, IMAGE, relu, scale, spread
 from tests.speed.layers import conv, deconv, dense, drawn, graph_of, run

@@ -11,8 +11,8 @@ import pytest
 from migrate.bundle import Sample
 from migrate.sigmoids import spell_out_small_sigmoids
 from rewrites import driver, order, tuning
-from rewrites.core.serialise import to_model
 from rewrites.fuse.matching import Window
+from rewrites.ir.serialise import to_model
 from rewrites.precision.half import to_half
 from rewrites.verify import run_model, same_outputs
 from tests.speed.layers import NETWORKS, conv, dense, drawn, finite, graph_of, lstm, narrow, norm, relu6

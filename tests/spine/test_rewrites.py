@@ -9,8 +9,8 @@ import pytest
 import migrate
 import rewrites
 from rewrites import driver, order
-from rewrites.core.retrace import load
-from rewrites.core.serialise import to_model
+from rewrites.ir.retrace import load
+from rewrites.ir.serialise import to_model
 from rewrites.verify import run_model
 from tests.helpers import graph_def, small_cnn
 from tests.spine.graphs import assert_same, noise, run_onnx

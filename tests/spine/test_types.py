@@ -8,7 +8,7 @@ import pytest
 
 import migrate
 from migrate.target.cpu import CpuSession
-from rewrites.core.builder import Builder
+from rewrites.ir.builder import Builder
 from tests.helpers import graph_def, weights
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from migrate.export.registry import Op, lowers
-from rewrites.core.values import Value
+from rewrites.ir.values import Value
 
 
 @lowers("Select SelectV2")
@@ -68,7 +68,7 @@ def zero_if_first_is_zero(op: Op, a: Value, b: Value) -> Value:
 
 @lowers("Log")
 def logarithm(op: Op, x: Value) -> Value:
-    """tf2onnx takes float64 through float32, which would hide the narrowing from `rewrites.integers`."""
+    """tf2onnx takes float64 through float32, which would hide the narrowing from `rewrites.legalise.integers`."""
     return x.apply("Log")
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from migrate.export.ops.complex import fourier_matrix
 from migrate.export.registry import Op, lowers
-from rewrites.core.values import Value
+from rewrites.ir.values import Value
 
 
 @lowers("AudioSpectrogram")

@@ -12,8 +12,8 @@ from migrate.export import squeezes
 from migrate.export.registry import Op, lowers
 from migrate.export.traced import Complex, from_array
 from migrate.sources.tensorflow import float_content, tf
-from rewrites.core.errors import ShapeError, UnsupportedError
-from rewrites.core.values import Value, count
+from rewrites.ir.errors import ShapeError, UnsupportedError
+from rewrites.ir.values import Value, count
 
 LARGEST_REPEATED = 1 << 27
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from migrate.export.registry import Op, lowers
-from rewrites.core.errors import UnsupportedError
-from rewrites.core.values import Value
+from rewrites.ir.errors import UnsupportedError
+from rewrites.ir.values import Value
 
 
 def _bits(x: Value, width: int) -> Value:

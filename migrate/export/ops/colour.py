@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from migrate.export.registry import Op, lowers
-from rewrites.core.values import Value
+from rewrites.ir.values import Value
 
 
 def _fraction(x: Value) -> Value:

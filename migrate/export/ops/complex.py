@@ -11,8 +11,8 @@ from migrate.export.registry import Op, lowers
 from migrate.export.traced import Complex
 from migrate.sources.graph import TfNode
 from migrate.sources.tensorflow import tf
-from rewrites.core.errors import UnsupportedError
-from rewrites.core.values import Value
+from rewrites.ir.errors import UnsupportedError
+from rewrites.ir.values import Value
 
 LINEAR = frozenset(
     "Add AddV2 AddN Sub Neg Sum Mean Reshape Squeeze ExpandDims Transpose StridedSlice Slice GatherV2 ConcatV2 "

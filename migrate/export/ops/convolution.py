@@ -8,8 +8,8 @@ from migrate.export.ops.resize import resize_bilinear
 from migrate.export.ops.slicing import mirrored, pairs
 from migrate.export.registry import Op, lowers
 from migrate.export.windows import Layout, onnx_pads, padding
-from rewrites.core.errors import ShapeError
-from rewrites.core.values import Value, fixed_size, larger
+from rewrites.ir.errors import ShapeError
+from rewrites.ir.values import Value, fixed_size, larger
 
 ONE_IMAGE = "Only a batch of one can be proven: TensorFlow's kernel is wrong for the later images."
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from migrate.export.registry import Op, lowers
-from rewrites.core.errors import ShapeError
-from rewrites.core.values import Value
-from rewrites.suppression import suppress_by_class
+from rewrites.ir.errors import ShapeError
+from rewrites.ir.values import Value
+from rewrites.legalise.suppression import suppress_by_class
 
 
 @lowers(

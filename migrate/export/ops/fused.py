@@ -5,8 +5,8 @@ from __future__ import annotations
 from migrate.export.ops.convolution import convolve
 from migrate.export.ops.linalg import matmul
 from migrate.export.registry import Op, lowers
-from rewrites.core.errors import UnsupportedError
-from rewrites.core.values import Value
+from rewrites.ir.errors import UnsupportedError
+from rewrites.ir.values import Value
 
 
 @lowers("_FusedConv2D _FusedMatMul", "With a bias or a batch norm, and an activation.")

@@ -9,8 +9,8 @@ import numpy as np
 from migrate.export.ops.pooling import lowest
 from migrate.export.registry import Op, lowers
 from migrate.export.windows import Layout, padding, taps
-from rewrites.core.values import Size, Value, count
-from rewrites.segments import combine_rows
+from rewrites.ir.segments import combine_rows
+from rewrites.ir.values import Size, Value, count
 
 
 @lowers("ReluGrad Relu6Grad LeakyReluGrad EluGrad")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from migrate.export.registry import Op, lowers
-from rewrites.core.errors import ShapeError, UnsupportedError
-from rewrites.core.values import Size, Value, count, smaller
+from rewrites.ir.errors import ShapeError, UnsupportedError
+from rewrites.ir.values import Size, Value, count, smaller
 
 LARGEST_ELIMINATED = 64
 

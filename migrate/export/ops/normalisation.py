@@ -6,7 +6,7 @@ import numpy as np
 
 from migrate.export.registry import Op, lowers
 from migrate.export.windows import taps
-from rewrites.core.values import Value, count
+from rewrites.ir.values import Value, count
 
 
 @lowers(

@@ -9,8 +9,8 @@ import numpy as np
 
 from migrate.export.registry import Op, lowers
 from migrate.export.windows import Layout, onnx_pads, padding, taps
-from rewrites.core.errors import UnsupportedError
-from rewrites.core.values import Value, count
+from rewrites.ir.errors import UnsupportedError
+from rewrites.ir.values import Value, count
 
 
 def lowest(x: Value) -> Any:

@@ -15,7 +15,7 @@ from migrate.export.ops.resize import pixel_ratio
 from migrate.export.registry import Op, carrier, lowers
 from migrate.export.windows import Layout
 from migrate.sources.tensorflow import session, tf, v1
-from rewrites.core.values import Value
+from rewrites.ir.values import Value
 
 
 def _unfused(product: Value) -> Value:

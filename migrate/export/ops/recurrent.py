@@ -8,7 +8,7 @@ from typing import Any
 from migrate.export.lists import TensorList
 from migrate.export.loops import trace_loop
 from migrate.export.registry import Op, lowers
-from rewrites.core.values import Value
+from rewrites.ir.values import Value
 
 
 def _lstm_step(

@@ -7,8 +7,8 @@ import numpy as np
 from migrate.export.ops.arithmetic import log_of_one_plus
 from migrate.export.ops.basics import checked_axes
 from migrate.export.registry import Op, lowers
-from rewrites.core.sizes import may_be_empty
-from rewrites.core.values import Size, Value, count
+from rewrites.ir.sizes import may_be_empty
+from rewrites.ir.values import Size, Value, count
 
 
 @lowers("Sum Mean Max Min Prod All Any EuclideanNorm", "The axes must be constant.")

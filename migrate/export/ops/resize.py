@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from migrate.export.registry import Op, lowers
-from rewrites.core.errors import ShapeError
-from rewrites.core.values import Size, Value
+from rewrites.ir.errors import ShapeError
+from rewrites.ir.values import Size, Value
 
 MOST_TAPS = 32
 

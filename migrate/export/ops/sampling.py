@@ -6,7 +6,7 @@ import numpy as np
 
 from migrate.export.ops.arithmetic import round_half_away
 from migrate.export.registry import Op, lowers
-from rewrites.core.values import Value
+from rewrites.ir.values import Value
 
 
 def _pixels(x: Value, image: Value, row: Value, column: Value) -> Value:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from migrate.export.registry import Op, lowers
-from rewrites.core.values import Size, Value, count
-from rewrites.segments import combine_rows
+from rewrites.ir.segments import combine_rows
+from rewrites.ir.values import Size, Value, count
 
 KINDS = {"Sum": "Add", "Add": "Add", "Sub": "Add", "Max": "Max", "Min": "Min", "Prod": "Mul"}
 

@@ -1,4 +1,4 @@
-"""Ops whose results have a size that depends on the data. `rewrites.bounded` later pads those to a bound."""
+"""Ops whose results have a size that depends on the data. `rewrites.legalise.bounded` later pads those to a bound."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import numpy as np
 
 from migrate.export.ops.scatter import KINDS, neutral
 from migrate.export.registry import Op, lowers
-from rewrites.core.values import Size, Value, count, fixed_size, larger
-from rewrites.segments import combine_rows
+from rewrites.ir.segments import combine_rows
+from rewrites.ir.values import Size, Value, count, fixed_size, larger
 
 LIMITS = "The result is padded to its upper bound."
 MOST_COMPARED = 1024

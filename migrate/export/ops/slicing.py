@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from migrate.export.registry import Op, lowers
-from rewrites.core.errors import ShapeError, UnsupportedError
-from rewrites.core.values import END, Size, Value, count
+from rewrites.ir.errors import ShapeError, UnsupportedError
+from rewrites.ir.values import END, Size, Value, count
 
 
 @lowers("StridedSlice", "The strides must be constant.", cheap=True)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from migrate.export.registry import Op, lowers
-from rewrites.core.values import Value, count, fixed_size
-from rewrites.segments import combine_rows
+from rewrites.ir.segments import combine_rows
+from rewrites.ir.values import Value, count, fixed_size
 
 
 @lowers(

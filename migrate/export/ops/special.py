@@ -9,7 +9,7 @@ import numpy as np
 
 from migrate.export.registry import Op, lowers
 from migrate.sources.graph import Ref
-from rewrites.core.values import Value
+from rewrites.ir.values import Value
 
 SHIFT = 6
 """The asymptotic series of the gamma function are used from here on, and a recurrence below."""

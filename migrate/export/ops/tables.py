@@ -8,8 +8,8 @@ import numpy as np
 
 from migrate.export.registry import Op, lowers
 from migrate.export.traced import Table, to_array
-from rewrites.core.errors import UnsupportedError
-from rewrites.core.values import Value
+from rewrites.ir.errors import UnsupportedError
+from rewrites.ir.values import Value
 
 
 @lowers(

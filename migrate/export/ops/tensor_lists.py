@@ -9,7 +9,7 @@ import numpy as np
 
 from migrate.export.lists import TensorList
 from migrate.export.registry import Op, carrier, lowers
-from rewrites.core.values import Size, Value, fixed_size, larger
+from rewrites.ir.values import Size, Value, fixed_size, larger
 
 
 def _size(value: Value) -> Size:

@@ -12,9 +12,9 @@ from migrate.export.tracer import Tracer
 from migrate.sources.graph import TfNode
 from migrate.sources.tensorflow import op_def_registry, tf, v1
 from migrate.sources.uff.graph import UffNode
-from rewrites.core.builder import Builder
-from rewrites.core.errors import UnsupportedError
-from rewrites.core.values import Value
+from rewrites.ir.builder import Builder
+from rewrites.ir.errors import UnsupportedError
+from rewrites.ir.values import Value
 
 LOST_TYPE = "its attribute {!r} is a type that UFF could not store, such as bool or uint8"
 

@@ -19,9 +19,9 @@ from migrate.sources.uff.graph import Edge, UffNode, damaged
 from migrate.sources.uff.lower import OPERATIONS
 from migrate.sources.uff.lower_plugins import PLUGINS
 from migrate.sources.uff.walk import operands
-from rewrites.core.builder import Builder
-from rewrites.core.errors import ShapeError, UnsupportedError
-from rewrites.core.values import Value
+from rewrites.ir.builder import Builder
+from rewrites.ir.errors import ShapeError, UnsupportedError
+from rewrites.ir.values import Value
 
 if TYPE_CHECKING:
     from migrate.sources.uff.model import UffModel

@@ -9,8 +9,8 @@ import numpy as np
 
 from migrate.export.windows import onnx_pads, same_padding
 from migrate.sources.uff.graph import UffNode
-from rewrites.core.errors import ShapeError
-from rewrites.core.values import END, Size, Value, count, fixed_size
+from rewrites.ir.errors import ShapeError
+from rewrites.ir.values import END, Size, Value, count, fixed_size
 
 BINARY = {"add": "Add", "sub": "Sub", "mul": "Mul", "div": "Div", "min": "Min", "max": "Max", "pow": "Pow"}
 UNARY = "neg exp log abs sqrt rsqrt square sin cos tan sinh cosh asin acos atan asinh acosh atanh ceil floor".split()

@@ -10,9 +10,9 @@ import numpy as np
 
 from migrate.sources.uff.graph import UffNode
 from migrate.sources.uff.plugin_fields import CORNER, CORNER_SIZE, TF_CENTER, Grid, Nms
-from rewrites.core.errors import ShapeError, UnsupportedError
-from rewrites.core.values import Value, count
-from rewrites.suppression import suppress
+from rewrites.ir.errors import ShapeError, UnsupportedError
+from rewrites.ir.values import Value, count
+from rewrites.legalise.suppression import suppress
 
 
 def grid_anchors(node: UffNode) -> list[np.ndarray]:

@@ -20,10 +20,10 @@ from migrate.sources.uff.export import MISFITS, lower
 from migrate.sources.uff.graph import ORIGINAL, Edge, UffGraph, UffNode
 from migrate.sources.uff.walk import operands
 from migrate.target.cpu import CpuSession
-from rewrites.core.builder import Builder
-from rewrites.core.errors import UnsupportedError
-from rewrites.core.graph import Graph
-from rewrites.core.serialise import to_model
+from rewrites.ir.builder import Builder
+from rewrites.ir.errors import UnsupportedError
+from rewrites.ir.graph import Graph
+from rewrites.ir.serialise import to_model
 
 if TYPE_CHECKING:
     from migrate.sources.uff.model import UffModel

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from migrate.sources.uff.graph import ANCHORS, UffGraph, UffNode, damaged
-from rewrites.core.errors import UnsupportedError
+from rewrites.ir.errors import UnsupportedError
 
 T = TypeVar("T")
 ARITY = {

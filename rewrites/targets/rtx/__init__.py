@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from rewrites.core.graph import Graph
-from rewrites.core.retrace import retrace
 from rewrites.driver import Record
-from rewrites.pieces import join_pieces
+from rewrites.ir.graph import Graph
+from rewrites.ir.retrace import retrace
+from rewrites.simplify.pieces import join_pieces
 from rewrites.targets.rtx import biases, chains, clips, deconvolutions, products, signs
 
 WORKAROUNDS = [

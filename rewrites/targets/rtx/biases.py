@@ -12,9 +12,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from rewrites.core import kinds
-from rewrites.core.values import Node, Value
 from rewrites.driver import Outcome
+from rewrites.ir import kinds
+from rewrites.ir.values import Node, Value
 from rewrites.targets.rtx.guards import guard, recomputed
 
 PASSING = kinds.RESHAPES | {"Cast", "Identity", "Transpose"}

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from rewrites.core import kinds
-from rewrites.core.graph import Graph
-from rewrites.core.values import Value
 from rewrites.driver import whole_graph
+from rewrites.ir import kinds
+from rewrites.ir.graph import Graph
+from rewrites.ir.values import Value
 from rewrites.targets.rtx.guards import unfused
 
 GATHERS = ("Gather", "GatherElements", "GatherND")

@@ -9,9 +9,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from rewrites.core import kinds
-from rewrites.core.values import Node, Value
 from rewrites.driver import Outcome
+from rewrites.ir import kinds
+from rewrites.ir.values import Node, Value
 from rewrites.targets.rtx.guards import guard
 
 FUSIBLE = kinds.ELEMENTWISE | kinds.MOVES | {"BatchNormalization"}

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from rewrites.core import kinds
-from rewrites.core.values import Node, Value
 from rewrites.driver import Outcome, rewrite
+from rewrites.ir import kinds
+from rewrites.ir.values import Node, Value
 
 FUSIBLE = kinds.ELEMENTWISE | kinds.RESHAPES | {"BatchNormalization", "Transpose"}
 WIDEST_GROUP = 3

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from rewrites.core.graph import Graph
-from rewrites.core.values import Node, Value
 from rewrites.driver import Outcome, Record, Rewrite, rewrite
+from rewrites.ir.graph import Graph
+from rewrites.ir.values import Node, Value
 
 
 def guard(find: Callable[[Iterable[Node]], set[Node]]) -> Callable[[Callable[[Node], Outcome]], Rewrite]:

@@ -11,9 +11,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from rewrites.core import kinds
-from rewrites.core.values import Node, Value
 from rewrites.driver import Outcome
+from rewrites.ir import kinds
+from rewrites.ir.values import Node, Value
 from rewrites.targets.rtx.guards import guard, recomputed, unfused
 
 LINEAR = kinds.MOVES | frozenset("Add DepthToSpace Div Mean Mul Neg Pad SpaceToDepth Sub Sum".split())

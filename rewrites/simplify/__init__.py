@@ -1,0 +1,1 @@
+"""Rewrites that remove or merge ops that only move values."""
