@@ -25,7 +25,13 @@ from benchmarks import peer
 from benchmarks.cases import Case
 
 DETECTIONS = [f"{name}:0" for name in ("detection_boxes", "detection_scores", "detection_classes", "num_detections")]
-PRELOADED = ("tensorflow", "tf2onnx.convert", "onnxruntime", "migrate.pipeline", "migrate.export.export")
+PRELOADED = (
+    "tensorflow",
+    "tf2onnx.convert",
+    "onnxruntime",
+    "migrate.pipeline.stages",
+    "migrate.frontends.tensorflow.export.export",
+)
 
 
 class Cost(NamedTuple):

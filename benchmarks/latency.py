@@ -22,13 +22,15 @@ from typing import Any
 import migrate
 from benchmarks import peer
 from benchmarks.cases import CASES, Case
-from migrate.bundle import Bundle
-from migrate.compare import Tensors, fault
+from migrate.bundle.folder import Bundle
 from migrate.errors import MigrateError, MismatchError
-from migrate.target import cuda, jobs, timing, turns
-from migrate.target.build import build_engine
-from migrate.target.child import isolated
-from migrate.target.runner import Runner
+from migrate.runtime import cuda, timing
+from migrate.runtime import gpu_lock as turns
+from migrate.runtime import proof as jobs
+from migrate.runtime.backends.common import build_engine
+from migrate.runtime.runner import Runner
+from migrate.system.processes import isolated
+from migrate.validation.compare import Tensors, fault
 
 ROUNDS, SECONDS = 7, 0.04
 CONTESTS = {"fp32": ("peer-fp32", "fp32"), "fp16": ("peer-fp16", "fp16"), "auto": ("peer-tf32", "auto")}

@@ -9,17 +9,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from migrate.api import convert
-    from migrate.compare import Comparison
+    from migrate.bundle.result import Result
+    from migrate.commands.bench import Benchmark, bench
+    from migrate.commands.build import build, validate
+    from migrate.commands.convert import convert
+    from migrate.commands.doctor import doctor
+    from migrate.commands.inspect import inspect
     from migrate.diagnosis.finding import Diagnosis
     from migrate.diagnosis.run import diagnose
     from migrate.errors import ConversionError, InputError, MigrateError, MismatchError
-    from migrate.inspection import inspect
-    from migrate.result import Result
-    from migrate.target.bench import Benchmark, bench
-    from migrate.target.commands import build, validate
-    from migrate.target.doctor import doctor
-    from migrate.target.engine import Engine
+    from migrate.runtime.engine import Engine
+    from migrate.validation.compare import Comparison
     from migrate.zoo.draft import write_manifest
     from migrate.zoo.jobs import ModelResult
     from migrate.zoo.run import batch

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from migrate.errors import InputError, suggest
-from migrate.targets.releases import Target
+from migrate.targets import Target
 
 PRECISIONS = ("fp32", "tf32", "fp16", "int8", "auto")
 IO_LAYOUTS = ("keep", "nchw", "uff")

@@ -21,7 +21,7 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("long") and item.config.getoption("--hypothesis-profile", None) != "long":
         pytest.skip("it takes minutes; pass --hypothesis-profile long")
     if item.get_closest_marker("gpu"):
-        from migrate.target.cuda import gpu_name
+        from migrate.runtime.cuda import gpu_name
 
         if gpu_name() is None:
             pytest.skip("there is no GPU here")

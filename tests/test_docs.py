@@ -18,7 +18,7 @@ def blocks(page, language):
 
 
 def test_the_table_of_ops_is_current():
-    from migrate.export import listing
+    from migrate.frontends.tensorflow.export import listing
 
     assert (ROOT / "docs/ops.md").read_text().endswith(listing.table())
 

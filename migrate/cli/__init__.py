@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 import migrate
-from migrate import supervisor
+from migrate.system import supervisor
 
 
 class _Program(click.Group):

@@ -81,7 +81,7 @@ def convert_to_uff(
 @click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON on standard output.")
 def scan(path: str, as_json: bool) -> None:
     """List what TensorRT has removed in PATH's sources, scripts and DeepStream configs. Nothing is run."""
-    from migrate.scanning import search
+    from migrate.legacy.scanning import search
 
     with running(as_json, False) as terminal:
         findings = search.scan(path, progress=terminal.progress)

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from migrate import supervisor
 from migrate.errors import MigrateError
 from migrate.options import Options
+from migrate.system import supervisor
 
 if TYPE_CHECKING:
-    from migrate.report.terminal import Terminal
+    from migrate.cli.terminal import Terminal
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -79,7 +79,7 @@ def running(as_json: bool, verbose: bool) -> Iterator[Terminal]:
     import warnings
     from contextlib import ExitStack
 
-    from migrate.report.terminal import Terminal
+    from migrate.cli.terminal import Terminal
 
     with ExitStack() as stack:
         if verbose:
@@ -112,7 +112,7 @@ def running(as_json: bool, verbose: bool) -> Iterator[Terminal]:
 
 
 def _fail(message: str, status: int, as_json: bool, failed_dir: os.PathLike[str] | None = None) -> None:
-    from migrate.report.terminal import printable
+    from migrate.cli.terminal import printable
 
     print(
         printable(message + (f"\n  The report of this run is in {failed_dir}" if failed_dir else "")),

@@ -51,7 +51,7 @@ def batch(zoo: str, output_dir: str | None, init: bool, as_json: bool, verbose: 
             advice = f"Check the manifest, then run:  trt-migrate batch {shlex.quote(path)}"
             return terminal.line(json.dumps({"manifest": path}) if as_json else advice)
 
-        from migrate.zoo import board
+        from migrate.cli import zoo_table as board
 
         with board.Board(terminal) as live:
             result = migrate.batch(zoo, output_dir, progress=terminal.progress, watch=live.watch, **typed)

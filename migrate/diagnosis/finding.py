@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from migrate.bundle import Bundle, Sample
-from migrate.compare import Comparison
-from migrate.report.record import Report, TensorSpec
-from migrate.staging import write_record
+from migrate.bundle.folder import Bundle, Sample
+from migrate.bundle.report import Report, TensorSpec
+from migrate.bundle.staging import write_record
+from migrate.validation.compare import Comparison
 
 if TYPE_CHECKING:
     from migrate.diagnosis.search import Search

@@ -17,18 +17,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from migrate import ownership
-from migrate.bundle import ONNX, Bundle, Sample
-from migrate.compare import Tensors, compare_arrays, errors
+from migrate.bundle import ownership
+from migrate.bundle.folder import ONNX, Bundle, Sample
 from migrate.diagnosis import network, stored
 from migrate.diagnosis.network import Network
 from migrate.diagnosis.original import Original
 from migrate.diagnosis.search import ends_of, is_close
 from migrate.diagnosis.stored import Anchor, Stored
 from migrate.errors import MigrateError
+from migrate.events import Journal
 from migrate.options import Options
-from migrate.report.journal import Journal
-from migrate.target.cpu import CpuSession
+from migrate.validation.compare import Tensors, compare_arrays, errors
+from migrate.validation.cpu import CpuSession
 
 MOST_BYTES = 1 << 30
 """The most that is stored for all samples together."""

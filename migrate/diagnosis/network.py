@@ -12,7 +12,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper, numpy_helper
 
-from migrate.bundle import WEIGHTS
+from migrate.bundle.folder import WEIGHTS
 from migrate.errors import InputError, first_line
 
 LARGEST_INLINE = 1_900_000_000

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from migrate.bundle import Bundle, Sample
-from migrate.compare import Tensors
+from migrate.bundle.folder import Bundle, Sample
+from migrate.bundle.report import Report, TensorSpec
 from migrate.diagnosis.stored import Origin
 from migrate.errors import InputError
-from migrate.io_layout import moved_shape
+from migrate.events import Journal
+from migrate.frontends.model import Model, RejectedError
+from migrate.frontends.read import read
 from migrate.options import Options, ShapeRange
-from migrate.report.journal import Journal
-from migrate.report.record import Report, TensorSpec
-from migrate.sources.model import Model, RejectedError
-from migrate.sources.read import read
+from migrate.pipeline.io_layout import moved_shape
+from migrate.validation.compare import Tensors
 from rewrites.ir.graph import sorted_nodes
 from rewrites.ir.values import Value
 
@@ -137,8 +137,8 @@ def _label(value: Value) -> str:
 
 def _tensors(model: Any) -> Iterator[tuple[str, str, str]]:
     """Each tensor as the reference names it, with its node and op."""
-    from migrate.sources.onnx_file import OnnxModel
-    from migrate.sources.uff.model import UffModel
+    from migrate.frontends.onnx_file import OnnxModel
+    from migrate.frontends.uff.model import UffModel
 
     if isinstance(model, OnnxModel):
         for node in model._model.graph.node:

@@ -11,19 +11,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from migrate import folders, ownership
-from migrate.api import require_converter
-from migrate.bundle import Bundle
-from migrate.compare import Comparison
+from migrate.bundle import ownership
+from migrate.bundle import replacing as folders
+from migrate.bundle.folder import Bundle
+from migrate.commands.convert import require_converter
 from migrate.diagnosis import finding
 from migrate.diagnosis.finding import Diagnosis
 from migrate.diagnosis.stored import Stored, replacing
 from migrate.errors import ConversionError, InputError
+from migrate.events import Journal, Progress
 from migrate.options import Options, check_numbers
 from migrate.report import html
-from migrate.report.journal import Journal, Progress
-from migrate.target import jobs
-from migrate.target.child import isolated
+from migrate.runtime import proof as jobs
+from migrate.system.processes import isolated
+from migrate.validation.compare import Comparison
 
 if TYPE_CHECKING:
     from migrate.diagnosis.trials import Trial

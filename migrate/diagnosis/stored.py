@@ -12,12 +12,12 @@ from pathlib import Path
 
 import numpy as np
 
-from migrate import folders
-from migrate.bundle import Bundle
-from migrate.compare import Tensors
+from migrate.bundle import replacing as folders
+from migrate.bundle.folder import Bundle
+from migrate.bundle.ownership import INDEX
+from migrate.bundle.report import from_plain
 from migrate.errors import InputError, first_line
-from migrate.ownership import INDEX
-from migrate.report.record import from_plain
+from migrate.validation.compare import Tensors
 
 FORMAT_VERSION = 1
 FOLDER = "diagnosis/reference"

@@ -10,16 +10,16 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from migrate.bundle import ONNX, Sample
-from migrate.compare import Comparison, Criteria, worst
+from migrate.bundle.folder import ONNX, Sample
+from migrate.bundle.report import Report, TensorSpec
 from migrate.diagnosis import network
-from migrate.report.record import Report, TensorSpec
-from migrate.target import cuda
-from migrate.target.build import build_engine
-from migrate.target.child import isolated
-from migrate.target.cpu import CpuSession
-from migrate.target.jobs import DIRT
-from migrate.target.runner import Runner
+from migrate.runtime import cuda
+from migrate.runtime.backends.common import build_engine
+from migrate.runtime.proof import DIRT
+from migrate.runtime.runner import Runner
+from migrate.system.processes import isolated
+from migrate.validation.compare import Comparison, Criteria, worst
+from migrate.validation.cpu import CpuSession
 
 
 @dataclass

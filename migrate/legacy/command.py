@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from migrate import ownership
-from migrate.api import convert, require_converter
-from migrate.bundle import sha256
+from migrate.bundle import ownership
+from migrate.bundle.folder import sha256
+from migrate.bundle.result import Result
+from migrate.commands.convert import convert, require_converter
 from migrate.errors import InputError, MismatchError
-from migrate.result import Result
-from migrate.sources.detect import detect
+from migrate.frontends.detect import detect
 
 
 def bundle_for(path: Path) -> Path:

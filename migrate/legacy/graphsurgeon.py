@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from migrate.errors import InputError
+from migrate.frontends.detect import detect
+from migrate.frontends.tensorflow import graphdef
+from migrate.frontends.tensorflow.library import tf, v1
 from migrate.legacy import originals
 from migrate.legacy.originals import node_of
-from migrate.sources import graphdef
-from migrate.sources.detect import detect
-from migrate.sources.tensorflow import tf, v1
 
 __all__ = [
     "DynamicGraph",

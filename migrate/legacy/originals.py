@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 
-from migrate.sources.tensorflow import op_def_registry, v1
-from migrate.sources.uff.file import PLUGIN_SUFFIX
-from migrate.sources.uff.graph import ORIGINAL, Edge
-from migrate.sources.uff.lower_plugins import PLUGINS
+from migrate.frontends.tensorflow.library import op_def_registry, v1
+from migrate.frontends.uff.file import PLUGIN_SUFFIX
+from migrate.frontends.uff.graph import ORIGINAL, Edge
+from migrate.frontends.uff.lower_plugins import PLUGINS
 
 PLAIN_STAND_INS = ("Placeholder", "ConcatV2", "Const")
 

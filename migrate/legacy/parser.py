@@ -11,12 +11,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from migrate.api import convert
-from migrate.bundle import Bundle
+from migrate.bundle.folder import Bundle
+from migrate.commands.convert import convert
 from migrate.errors import ConversionError, InputError, MigrateError
+from migrate.frontends.detect import detect
+from migrate.frontends.model import engine_name
 from migrate.legacy.command import bundle_for
-from migrate.sources.detect import detect
-from migrate.sources.model import engine_name
 
 _log = logging.getLogger("migrate")
 
@@ -89,8 +89,8 @@ class UffParser:
 
     def _with_orders(self, source: Path | bytes) -> bytes:
         """The file with the registered orders written into its inputs, so that none has to be deduced."""
-        from migrate.sources.uff.file import read_message
-        from migrate.sources.uff.graph import REGISTERED_ORDER
+        from migrate.frontends.uff.file import read_message
+        from migrate.frontends.uff.graph import REGISTERED_ORDER
 
         kind = detect(source)[0] if isinstance(source, Path) else "uff"
         if not kind.startswith("uff"):

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from migrate.errors import InputError, first_line, suggest
+from migrate.frontends.tensorflow.library import tf, v1
 from migrate.legacy import graphsurgeon as gs
 from migrate.legacy.originals import node_of
-from migrate.sources.tensorflow import tf, v1
 
 
 class UffException(InputError):
@@ -57,7 +57,7 @@ def _run_config(path: Path, graph: gs.DynamicGraph) -> None:
 
 def _old_import(name: str, *rest: Any, **named: Any) -> Any:
     """To a config.py, `tensorflow` is version 1, and `tensorrt` is whichever one is installed."""
-    from migrate.target.library import trt
+    from migrate.runtime.backends.installed import trt
 
     return {"tensorflow": v1, "tensorrt": trt}.get(name) or builtins.__import__(name, *rest, **named)
 

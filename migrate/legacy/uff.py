@@ -12,12 +12,12 @@ from typing import Any
 
 from google.protobuf import text_format
 
+from migrate.bundle.ownership import spare_name
+from migrate.bundle.replacing import copy_permissions
 from migrate.errors import InputError
-from migrate.folders import copy_permissions
+from migrate.frontends.uff.schema import OWN_DESCRIPTOR, MetaGraph
 from migrate.legacy import preprocessing, writer
 from migrate.legacy.preprocessing import UffException
-from migrate.ownership import spare_name
-from migrate.sources.uff.schema import OWN_DESCRIPTOR, MetaGraph
 
 __all__ = ["UffException", "from_tensorflow", "from_tensorflow_frozen_model", "model"]
 __version__ = "0.6.9"

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from migrate.errors import InputError
+from migrate.frontends.tensorflow.library import tf, v1
+from migrate.frontends.uff.file import NAMED_TYPES, UNREAD_INPUTS
+from migrate.frontends.uff.graph import ORIGINAL
+from migrate.frontends.uff.schema import OWN_DESCRIPTOR, OWN_VERSION, TYPE_CODES, MetaGraph
 from migrate.legacy import originals
 from migrate.legacy.originals import node_of
-from migrate.sources.tensorflow import tf, v1
-from migrate.sources.uff.file import NAMED_TYPES, UNREAD_INPUTS
-from migrate.sources.uff.graph import ORIGINAL
-from migrate.sources.uff.schema import OWN_DESCRIPTOR, OWN_VERSION, TYPE_CODES, MetaGraph
 
 OPERATIONS = {"Placeholder": "Input", "PlaceholderWithDefault": "Identity", "Const": "Const", "Identity": "Identity"}
 

@@ -13,8 +13,8 @@ from migrate.options import ShapeRange
 from migrate.report import pictures
 
 if TYPE_CHECKING:
-    from migrate.bundle import Bundle
-    from migrate.report.record import Report, TensorSpec
+    from migrate.bundle.folder import Bundle
+    from migrate.bundle.report import Report, TensorSpec
 
 LOWEST, HIGHEST = -9, 1
 """The powers of ten at the ends of a plot's scale of errors."""

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from migrate.compare import Tensors, errors, trimmed
 from migrate.errors import MigrateError
-from migrate.target.cpu import CpuSession
+from migrate.validation.compare import Tensors, errors, trimmed
+from migrate.validation.cpu import CpuSession
 
 if TYPE_CHECKING:
-    from migrate.bundle import Bundle
-    from migrate.report.record import Report
+    from migrate.bundle.folder import Bundle
+    from migrate.bundle.report import Report
 
 SMALLEST, LARGEST = 8, 320
 """The least side that counts as an image, and the most that is drawn."""

@@ -20,7 +20,7 @@ from migrate.zoo import ledger, machine, remote
 from migrate.zoo.jobs import ModelResult
 from migrate.zoo.local import Done
 from migrate.zoo.machine import Machine
-from migrate.zoo.nursery import Tell
+from migrate.zoo.pool import Tell
 from migrate.zoo.steps import LOST, Step
 
 CONNECT_SECONDS, PATIENCE = 15, 120

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from migrate.bundle import ONNX, REPORT
+from migrate.bundle.folder import ONNX, REPORT
 from migrate.errors import InputError
-from migrate.sources.detect import decode
+from migrate.frontends.detect import decode
 from migrate.zoo import archives, unread
 from migrate.zoo.jobs import FAILED, Job
 from migrate.zoo.ledger import STATE, Fingerprints

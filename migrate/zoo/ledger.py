@@ -14,11 +14,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from migrate.bundle import sha256
+from migrate.bundle.folder import sha256
+from migrate.bundle.replacing import copy_permissions
 from migrate.errors import InputError
-from migrate.folders import copy_permissions
-from migrate.sources.detect import detect
-from migrate.sources.read import model_files
+from migrate.frontends.detect import detect
+from migrate.frontends.read import model_files
 
 STATE = ".trt-migrate"
 FORMAT_VERSION = 1

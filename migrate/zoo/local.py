@@ -6,11 +6,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
-from migrate.api import require_converter
+from migrate.commands.convert import require_converter
 from migrate.zoo import machine
 from migrate.zoo.jobs import ModelResult
 from migrate.zoo.machine import Machine
-from migrate.zoo.nursery import Tell
+from migrate.zoo.pool import Tell
 from migrate.zoo.steps import Bench, Step
 
 Done = Callable[[ModelResult | BaseException], None]

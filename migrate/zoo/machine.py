@@ -14,7 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from migrate.target import cuda, turns
+from migrate.runtime import cuda
+from migrate.runtime import gpu_lock as turns
 from migrate.versions import installed_versions
 
 USUAL_MEMORY = 2 << 30

@@ -9,12 +9,12 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from migrate import ownership
-from migrate.bundle import sha256
+from migrate.bundle import ownership
+from migrate.bundle.folder import sha256
 from migrate.errors import InputError
-from migrate.report.journal import Progress
-from migrate.sources.detect import detect
-from migrate.sources.read import model_files
+from migrate.events import Progress
+from migrate.frontends.detect import detect
+from migrate.frontends.read import model_files
 from migrate.zoo import archives, discover, ledger, machine, plan, settings, summary
 from migrate.zoo.jobs import Job, ModelResult, assign_folders
 from migrate.zoo.local import Executor, Local

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from migrate.bundle import REPORT, WEIGHTS
+from migrate.bundle.folder import REPORT, WEIGHTS
 from migrate.zoo import archives, summary
 from migrate.zoo.jobs import Job, ModelResult, digest
 from migrate.zoo.ledger import Fingerprints

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any
 
 import migrate
-from migrate.bundle import ENGINE, ONNX, REPORT
-from migrate.report.record import from_plain
+from migrate.bundle.folder import ENGINE, ONNX, REPORT
+from migrate.bundle.report import from_plain
 from migrate.zoo import ledger, machine, worker
 from migrate.zoo.jobs import Job, ModelResult
-from migrate.zoo.nursery import ClosedError, Ending, Nursery, Tell
+from migrate.zoo.pool import ClosedError, Ending, Nursery, Tell
 
 TIME, MEMORY, CRASH, BUG, LOST = "time limit", "memory limit", "crash", "bug in trt-migrate", "worker lost"
 

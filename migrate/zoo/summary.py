@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from migrate.ownership import spare_name
+from migrate.bundle.ownership import spare_name
 from migrate.zoo import ledger
 from migrate.zoo.jobs import SUMMARIES, ModelResult
 

@@ -12,30 +12,30 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import migrate
-from migrate import ownership
-from migrate.bundle import Bundle
+from migrate.bundle import ownership
+from migrate.bundle.folder import Bundle
+from migrate.bundle.report import Report
+from migrate.bundle.staging import staged
 from migrate.errors import InputError, MigrateError, MismatchError, suggest
-from migrate.report.record import Report
-from migrate.staging import staged
-from migrate.target import child
+from migrate.system import processes as child
 from migrate.versions import installed_versions
 from migrate.zoo import archives, discover
 from migrate.zoo.jobs import ModelResult
-from migrate.zoo.nursery import Tell
+from migrate.zoo.pool import Tell
 
 if TYPE_CHECKING:
     from migrate.zoo.steps import Step
 
-FOR_BUILDING = ("migrate.target.commands", "migrate.report.html:warm_up", __name__)
+FOR_BUILDING = ("migrate.commands.build", "migrate.report.html:warm_up", __name__)
 FOR_CONVERTING = (
     *FOR_BUILDING,
-    "migrate.api",
-    "migrate.inspection",
-    "migrate.pipeline",
-    "migrate.sources.prepare",
-    "migrate.export.export",
-    "migrate.export.registry:entries",
-    "migrate.export.tf2onnx_ops:handlers",
+    "migrate.commands.convert",
+    "migrate.commands.inspect",
+    "migrate.pipeline.stages",
+    "migrate.frontends.tensorflow.prepare",
+    "migrate.frontends.tensorflow.export.export",
+    "migrate.frontends.registry:entries",
+    "migrate.frontends.tensorflow.export.tf2onnx_ops:handlers",
     "onnxruntime",
 )
 INSPECT_OPTIONS = ("inputs", "outputs", "pins", "signature", "allow_code")

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from migrate.compare import TOLERANCES, Criteria, fault
-from migrate.detections import count_detections
+from migrate.validation.compare import TOLERANCES, Criteria, fault
+from migrate.validation.detections import count_detections
 from tests.validation import answers
 
 

@@ -1,0 +1,68 @@
+"""What `convert`, `build` and `validate` return."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from migrate.bundle.folder import ENGINE, ONNX, REPORT
+from migrate.bundle.report import Report, TensorSpec
+from migrate.validation.compare import Comparison
+
+
+class Result:
+    """A run that succeeded. A run that fails raises a `MigrateError` instead."""
+
+    def __init__(self, path: Path, report: Report) -> None:
+        self.path = path
+        self._report = report
+
+    def __repr__(self) -> str:
+        return f"<Result {self.path}: {self.verdict}>"
+
+    @property
+    def verdict(self) -> str:
+        """What was proven, as a sentence."""
+        return self._report.verdict
+
+    @property
+    def status(self) -> str:
+        """ "validated" (the engine ran and matched), "built" (it was not run) or "checked" (there is no engine)."""
+        return self._report.status
+
+    @property
+    def engine_path(self) -> Path | None:
+        return None if self.status == "checked" else self.path / ENGINE
+
+    @property
+    def onnx_path(self) -> Path:
+        return self.path / ONNX
+
+    @property
+    def report_path(self) -> Path:
+        return self.path / REPORT
+
+    @property
+    def comparisons(self) -> list[Comparison]:
+        return self._report.comparisons
+
+    @property
+    def inputs(self) -> list[TensorSpec]:
+        return self._report.inputs
+
+    @property
+    def outputs(self) -> list[TensorSpec]:
+        return self._report.outputs
+
+    @property
+    def notes(self) -> list[str]:
+        """What was chosen for you."""
+        return self._report.notes
+
+    @property
+    def warnings(self) -> list[str]:
+        """What limits the result or its proof."""
+        return self._report.warnings
+
+    def to_json(self) -> str:
+        """The report, as in report.json."""
+        return self._report.to_json()

@@ -1,0 +1,128 @@
+"""`convert`. The other commands' functions live beside their work; `migrate/__init__.py` gathers them all."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from migrate.bundle.ownership import require_same_model
+from migrate.bundle.result import Result
+from migrate.bundle.staging import staged
+from migrate.errors import ConversionError, MismatchError
+from migrate.events import Journal, Progress
+from migrate.frontends.detect import detect
+from migrate.options import Options, ShapeLike
+
+
+def convert(
+    model: Any,
+    output_dir: str | os.PathLike[str] | None = None,
+    *,
+    inputs: Mapping[str, ShapeLike] | Sequence[str] | None = Options.inputs,
+    outputs: Sequence[str] | None = Options.outputs,
+    pins: Mapping[str, Any] | None = Options.pins,
+    data: Any = Options.data,
+    pixel_range: tuple[float, float] | None = Options.pixel_range,
+    precision: str = Options.precision,
+    io_layout: str = Options.io_layout,
+    target: str | None = Options.target,
+    reference: Any = Options.reference,
+    plugins: Sequence[str | os.PathLike[str]] = Options.plugins,
+    signature: str | None = Options.signature,
+    build: bool = Options.build,
+    require_gpu: bool = Options.require_gpu,
+    workspace: int | str | None = Options.workspace,
+    rtol: float | None = Options.rtol,
+    atol: float | None = Options.atol,
+    runs: int = Options.runs,
+    allow_code: bool = Options.allow_code,
+    edit: Callable[[Any], Any] | None = Options.edit,
+    lowerings: Mapping[str, Callable[..., Any]] | None = Options.lowerings,
+    progress: Progress | None = None,
+) -> Result:
+    """Convert a model to an engine, prove it against the model, and write the bundle.
+
+    Args:
+        model: A path, a live GraphDef, tf.function or Keras model, or the bytes of a UFF file.
+        output_dir: The bundle's folder. By default NAME-trt in the current folder, unless another model has that.
+        inputs: Tensors to feed, each with a shape, a (min, [opt,] max) range, or None. The graph is cut there.
+        outputs: Tensors to compute.
+        pins: Tensors to fix to a value, as `--set` does.
+        data: Real inputs: a path as for `--data`, an array, a mapping of arrays, or a list of those.
+        pixel_range: What black and white become when `data` holds images.
+        precision: See docs/precision.md.
+        io_layout: "keep", "nchw" (inputs and outputs become channels-first) or "uff" (only the inputs do).
+        target: The TensorRT version or JetPack release that the ONNX model must suit. See docs/targets.md.
+        reference: For a UFF file, the TensorFlow model that it was made from, to prove it against.
+        plugins: For a UFF file, libraries with plugins of your own, whose nodes are then kept.
+        signature: Which signature of a SavedModel to convert.
+        build: With False, stop after the ONNX model is proven.
+        require_gpu: Fail unless the engine has run and matched.
+        workspace: The most scratch memory that the engine may use, in bytes or as "512M".
+        rtol: The allowed error, as a share of each value.
+        atol: The allowed error, as a share of the output's largest value.
+        runs: How often the engine runs on each sample.
+        allow_code: Let the model run code that is stored in it, such as a Keras Lambda layer.
+        edit: Changes the proven graph, an `onnx_graphsurgeon.Graph`. See `rewrites.edit`.
+        lowerings: Conversions of your own, by TensorFlow op or UFF plugin. See docs/ops.md.
+        progress: Called with ("stage", name), ("note", text) or ("warning", text).
+
+    Raises:
+        InputError, ConversionError, MismatchError: `output_dir` is then as it was.
+    """
+    arguments = locals()
+    options = Options(**{name: arguments[name] for name in Options.__dataclass_fields__})
+    destination = default_folder(model) if output_dir is None else Path(output_dir)
+    if isinstance(model, str | os.PathLike):
+        detect(Path(model))
+    require_converter()
+
+    def watch(kind: str, text: str) -> None:
+        """A model's hash is known once it has been read."""
+        if output_dir is None and (kind, text) == ("stage", "export"):
+            require_same_model(destination, journal.report.model)
+        if progress is not None:
+            progress(kind, text)
+
+    journal = Journal(progress=watch)
+    with staged(destination, journal.report, inputs=_paths([model, data, reference, plugins])) as bundle:
+        from migrate.pipeline import kept_plugins
+        from migrate.pipeline import stages as pipeline
+
+        try:
+            (kept_plugins if plugins else pipeline).run(model, bundle, destination, options, journal)
+        except MismatchError:
+            from migrate.diagnosis.matching import store_after_mismatch
+
+            store_after_mismatch(model, options, bundle, journal)
+            raise
+        finally:
+            if data is not None and journal.report.samples:
+                journal.note("The bundle holds copies of the inputs from --data. Share it only as you would those.")
+    return Result(destination, journal.report)
+
+
+def _paths(given: Any) -> list[Path]:
+    """List the paths among the arguments, and the links in those that are folders."""
+    if isinstance(given, str | os.PathLike):
+        with suppress(OSError):
+            return [Path(given), *(path for path in Path(given).iterdir() if path.is_symlink())]
+        return [Path(given)]
+    return [path for item in given for path in _paths(item)] if isinstance(given, list | tuple) else []
+
+
+def default_folder(model: Any) -> Path:
+    return Path(f"{Path(model).resolve().stem if isinstance(model, str | os.PathLike) else 'model'}-trt")
+
+
+def require_converter() -> None:
+    needed = ("tensorflow", "tf2onnx", "onnx", "onnx_graphsurgeon", "onnxruntime")
+    if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
+        raise ConversionError(
+            f"converting needs {', '.join(missing)}, which this install lacks.",
+            "Convert on a machine with the full install, then copy the bundle here and run `trt-migrate build`.",
+        )

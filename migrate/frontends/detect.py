@@ -1,0 +1,140 @@
+"""Tell a model's format from its content. Nothing heavy is imported, so bad files are refused at once."""
+
+from __future__ import annotations
+
+import codecs
+import re
+import zipfile
+from pathlib import Path
+
+from migrate.errors import InputError
+from migrate.frontends.packed import check_packed
+
+SUPPORTED = "trt-migrate reads frozen graphs, SavedModels, checkpoints, Keras, UFF and ONNX files."
+FOREIGN = {
+    b"\x1f\x8b": "a gzip archive; unpack it and name the model inside",
+    b"\x89PNG": "an image",
+    b"\xff\xd8\xff": "an image",
+    b"%PDF": "a PDF document",
+    b"\x93NUMPY": "a NumPy array; pass it with --data",
+    b"ftrt": "a TensorRT engine, which cannot be converted; use the model that it was built from",
+    b"ptrt": "a TensorRT engine, which cannot be converted; use the model that it was built from",
+    b"\x80\x02": "a pickle, probably from PyTorch; export it to ONNX first",
+}
+
+
+def detect(path: Path) -> tuple[str, Path]:
+    """The format, and the file or folder that its reader takes."""
+    try:
+        return _folder(path) if path.is_dir() else _file(path)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from error
+
+
+def _folder(path: Path) -> tuple[str, Path]:
+    for folder in (path, path / "saved_model"):
+        for name in ("saved_model.pb", "saved_model.pbtxt"):
+            if (folder / name).is_file():
+                _head(folder / name)
+                return "saved_model", folder
+    metas = sorted(path.glob("*.meta"))
+    if len(metas) > 1 and (path / "checkpoint").is_file():
+        latest = re.search(
+            r'model_checkpoint_path: "(?:.*[/\\])?(.*)"', (path / "checkpoint").read_text(errors="replace")
+        )
+        metas = [meta for meta in metas if latest and meta.stem == latest[1]] or metas
+    if len(metas) == 1:
+        _head(metas[0])
+        return "checkpoint", metas[0]
+    inside = [
+        p.name
+        for p in sorted(path.iterdir())
+        if p.suffix in (".pb", ".pbtxt", ".onnx", ".meta", ".h5", ".keras", ".uff")
+    ]
+    advice = f"Name one of its files: {', '.join(inside[:5])}" if inside else SUPPORTED
+    if not inside and any(path.glob("*.index")):
+        advice = (
+            "A checkpoint without a .meta file holds weights but no graph. Export a SavedModel from the model's code."
+        )
+    raise InputError(f"the folder {path} is neither a SavedModel nor one checkpoint.", advice)
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        head = file.read(4096)
+    if not head.strip():
+        raise InputError(f"{path} is empty.", "Copy or download the model again.")
+    if head.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the model.", "Fetch the real file:  git lfs pull")
+    return head
+
+
+def decode(raw: bytes) -> str:
+    """Text as editors and shells save it, with or without a byte-order mark."""
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return raw.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+
+
+def _file(path: Path) -> tuple[str, Path]:
+    meta = Path(re.sub(r"\.(index|data-\d+-of-\d+)$", "", str(path)) + ".meta")
+    if meta.is_file() and (not path.exists() or re.search(r"\.(index|data-\d+-of-\d+)$", path.name)):
+        return "checkpoint", meta
+    if not path.exists():
+        raise InputError(f"{path} does not exist.", "Check the path.")
+    head = _head(path)
+    if kind := _uff(path, head):
+        return kind, path
+    if head.startswith(b"\x89HDF"):
+        check_packed(path)
+        return "keras", path
+    if head.startswith(b"PK"):
+        if zipfile.is_zipfile(path) and "config.json" in zipfile.ZipFile(path).namelist():
+            check_packed(path)
+            return "keras", path
+        raise InputError(
+            f"{path} is a zip archive that is not a Keras model, or is cut short.",
+            "Unpack it and name the model inside.",
+        )
+    what = next((what for magic, what in FOREIGN.items() if head.startswith(magic)), None)
+    if what or head[4:8] == b"TFL3":
+        raise InputError(
+            f"{path} is {what or 'a TensorFlow Lite model; use the graph that it was made from'}.", SUPPORTED
+        )
+    text = re.sub(r"(?m)^\s*#.*", "", decode(head)).strip()
+    if re.match(r"(node|versions|library)\s*:?\s*[{<]", text):
+        return "graphdef_text", path
+    if path.name in ("saved_model.pb", "saved_model.pbtxt") and (
+        head[0] == 0x08 or text.startswith("saved_model_schema")
+    ):
+        return "saved_model", path.parent
+    if re.match(r"(?i)<(!doctype|html)", text):
+        raise InputError(
+            f"{path} is a web page, not a model.", "Download the raw file instead of the page that shows it."
+        )
+    if head[0] == 0x08:  # Field 1 is a number in ONNX, and a message in TensorFlow's graphs.
+        return "onnx", path
+    if head[0] in (0x0A, 0x12, 0x22):
+        return "graphdef", path
+    raise InputError(f"{path} is not a model in a known format.", SUPPORTED)
+
+
+def _uff(path: Path, head: bytes) -> str | None:
+    """The form of a UFF file. Raises for the other things that people have in its place."""
+    suffix, text = path.suffix.lower(), re.sub(r"(?m)^\s*#.*", "", decode(head)).strip()
+    if re.match(rb"(?s)\x08.\x10", head):  # ONNX and SavedModels have no number in field 2.
+        return "uff"
+    if re.match(r"version\s*:\s*\d+\s*descriptor_core_version", text):
+        return "uff_text"
+    # An .etlt file starts with the length of its input's name, and that name.
+    has_tao_header = (
+        0 < head[0] < 128 and re.match(rb"(?s).\0\0\0[\w/:.-]{%d}" % head[0], head) and b"TFL3" not in head[:8]
+    )
+    if suffix in (".etlt", ".tlt") or has_tao_header:
+        raise InputError(
+            f"{path} is an encrypted TAO model, which only NVIDIA's tools can open.",
+            "Export it again as ONNX with TAO 5 or later, and convert that file.",
+        )
+    if suffix == ".uff" and (head.startswith(b"\x89HDF") or re.match(r"-1\s+\d+", text)):
+        other = "Ultrasound File Format" if head.startswith(b"\x89HDF") else "Universal File Format for vibration data"
+        raise InputError(f"{path} is in the {other}, which shares only its extension with NVIDIA's UFF.", SUPPORTED)
+    return None

@@ -1,0 +1,253 @@
+"""ONNX files as a `Model`. Their reference is ONNX Runtime on the original."""
+
+from __future__ import annotations
+
+import math
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+from google.protobuf.message import DecodeError, EncodeError, Message
+
+from migrate.errors import ConversionError, InputError, first_line
+from migrate.events import Journal
+from migrate.frontends import earlier, onnx_loops
+from migrate.frontends.detect import SUPPORTED
+from migrate.frontends.model import (
+    Exported,
+    Input,
+    Reference,
+    RejectedError,
+    check_distinct,
+    engine_name,
+    jittered,
+    no_such_tensor,
+    pinned_value,
+)
+from migrate.frontends.step_limit import OutOfStepsError, StepLimit
+from migrate.options import Options
+from migrate.validation.compare import Tensors
+from migrate.validation.cpu import CpuSession
+from rewrites.ir.errors import UnsupportedError
+from rewrites.ir.retrace import Retracer, import_model
+from rewrites.ir.serialise import LARGEST_INLINE, SMALLEST_EXTERNAL, WeightFile
+
+
+class OnnxReference:
+    def __init__(self, model: onnx.ModelProto, name: str, renamed: dict[str, str] | None = None) -> None:
+        """`renamed` gives the model's own name for each of the engine's names that differs."""
+        self.model, self.name, self._renamed = model, name, renamed or {}
+        self._sessions: dict[tuple[str, ...], CpuSession] = {}
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        if sum(math.prod(tensor.dims) * 4 for tensor in model.graph.initializer) > LARGEST_INLINE:
+            self._folder = tempfile.TemporaryDirectory(prefix="trt-migrate-")
+            self.model = _with_weights_in(Path(self._folder.name, "weights"), model)
+        self.model, self._limit = onnx_loops.with_step_limit(self.model) or self.model, StepLimit()
+
+    def _session(self) -> CpuSession:
+        if self._folder is None:
+            return CpuSession(self.model.SerializeToString())
+        (path := Path(self._folder.name, "model.onnx")).write_bytes(self.model.SerializeToString())
+        return CpuSession(path)
+
+    def run(self, feed: Tensors, inner: Sequence[str] = (), jitter: int | None = None) -> Tensors:
+        if tuple(inner) not in self._sessions:
+            declared = len(self.model.graph.output)
+            self.model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, inner))
+            self._sessions[tuple(inner)] = self._session()
+            del self.model.graph.output[declared:]
+        rng = np.random.default_rng(jitter)
+        fed = {
+            self._renamed.get(name, name): value if jitter is None else jittered(value, rng)
+            for name, value in feed.items()
+        }
+
+        def attempt(steps: int) -> Tensors:
+            try:
+                return self._sessions[tuple(inner)].run({**fed, onnx_loops.STEPS: np.array(steps)})
+            except ConversionError as error:
+                if onnx_loops.STEPS in str(error.__cause__):
+                    raise OutOfStepsError from error
+                raise RejectedError(str(error)) from error
+
+        results = self._limit.run(attempt)
+        names = {own: name for name, own in self._renamed.items()}
+        return {names.get(name, name): value for name, value in results.items()}
+
+
+def _with_weights_in(path: Path, model: onnx.ModelProto) -> onnx.ModelProto:
+    graph, weights = model.graph, WeightFile(path)
+    light = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions)
+    light.graph.CopyFrom(onnx.helper.make_graph(graph.node, "model", graph.input, graph.output))
+    for tensor in graph.initializer:
+        if (array := onnx.numpy_helper.to_array(tensor)).nbytes < SMALLEST_EXTERNAL:
+            light.graph.initializer.append(tensor)
+        else:
+            weights.store(
+                light.graph.initializer.add(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type), array
+            )
+    return light
+
+
+class OnnxModel:
+    def __init__(self, path: Path, options: Options, journal: Journal) -> None:
+        model = _load(path)
+        graph = gs.import_onnx(model)
+        self._tensors = tensors = graph.tensors()
+
+        def resolve(name: str) -> Any:
+            for candidate in (name, engine_name(name), f"{name}:0"):
+                if candidate in tensors:
+                    return tensors[candidate]
+            raise no_such_tensor(name, list(tensors))
+
+        ranges = {resolve(name).name: given for name, given in options.input_ranges().items()}
+        self.pins: dict[str, np.ndarray] = {}
+        for name, value in (options.pins or {}).items():
+            tensor = resolve(name)
+            self.pins[tensor.name] = pinned_value(name, value, _dtype(tensor), _declared(tensor))
+        graph.outputs = [resolve(name) for name in options.output_names()] or graph.outputs
+        cuts = [tensors[name].to_variable(_dtype(tensors[name]), tensors[name].shape) for name in (*ranges, *self.pins)]
+        for tensor in cuts:
+            if tensor.inputs:
+                producer = tensor.inputs[0]
+                producer.outputs[[t.name for t in producer.outputs].index(tensor.name)] = gs.Variable(
+                    f"{tensor.name}/unused"
+                )
+            if tensor.name in self.pins:
+                tensor.to_constant(self.pins[tensor.name])
+        graph.inputs = [t for t in {t.name: t for t in (*graph.inputs, *cuts)}.values() if t.name not in self.pins]
+        graph.cleanup(remove_unused_graph_inputs=True).toposort()
+        self.inputs = [
+            Input(engine_name(t.name), t.name, _dtype(t), _declared(t), ranges.get(t.name)) for t in graph.inputs
+        ]
+        self.outputs = {engine_name(tensor.name): tensor.name for tensor in graph.outputs}
+        check_distinct(self.inputs, self.outputs, list(self.pins))
+        self._model = gs.export_onnx(graph, do_type_check=False, ir_version=max(model.ir_version, 4))
+        del self._model.graph.value_info[:]
+        for output in self._model.graph.output:
+            output.type.tensor_type.ClearField("shape")
+
+    def op_counts(self) -> dict[str, int]:
+        return dict(
+            Counter(node.op_type for node in self._model.graph.node if node.op_type != "Constant").most_common()
+        )
+
+    def export(self, keep_names: bool = False) -> Exported:
+        specs = {spec.tensor: spec for spec in self.inputs}
+
+        class Importer(Retracer):
+            def input(self, tensor: Any) -> Any:
+                return specs[tensor.name].declare(self.b)
+
+            def node(self, node: Any, args: list[Any]) -> Sequence[Any]:
+                try:
+                    results = super().node(node, args)
+                except UnsupportedError as error:
+                    raise ConversionError(
+                        f"cannot convert node {node.name or node.outputs[0].name!r} ({node.op}): {error}.",
+                        f"Cut after it:  --input {node.outputs[0].name}=SHAPE",
+                    ) from error
+                named = zip(results, node.outputs, strict=False)
+                return [
+                    self.b.named(v, t.name) if keep_names and v.const is None and t.name not in ends else v
+                    for v, t in named
+                ]
+
+        ends = {*self.outputs, *self.outputs.values()}
+        try:
+            source = import_model(self._model)
+        except UnsupportedError as error:
+            raise ConversionError(
+                f"cannot convert the model: {error}", "Export it again with opset 13 or later."
+            ) from error
+        except EncodeError as error:
+            raise ConversionError(
+                "the model is above 2 GB, so onnx cannot raise its opset or inline its functions.",
+                "Export it again with opset 17 or later, and without functions.",
+            ) from error
+        importer = Importer(source)
+        results = importer.run().results
+        tensors = source.tensors()
+        suppressed: set[str] = set()
+        for node in source.nodes:
+            if node.op == "NonMaxSuppression" or any(tensor.name in suppressed for tensor in node.inputs):
+                suppressed.update(tensor.name for tensor in node.outputs)
+        return Exported(
+            importer.b,
+            {name: results[tensor] for name, tensor in self.outputs.items()},
+            lambda name: importer.values.get(id(tensors.get(name))),
+            [name for name, tensor in self.outputs.items() if tensor in suppressed],
+        )
+
+    def reference(self) -> Reference:
+        return OnnxReference(
+            self._model, "the original ONNX model", {**{s.name: s.tensor for s in self.inputs}, **self.outputs}
+        )
+
+    def earlier(self, output: str) -> list[str]:
+        return earlier.in_onnx(self._tensors, self.outputs[output])
+
+
+def _load(path: Path) -> onnx.ModelProto:
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+        if not model.graph.node or not model.opset_import:
+            raise DecodeError
+        with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+            model = onnx.shape_inference.infer_shapes(model)  # With its weights, it may be too large for that.
+        for tensor in filter(onnx.external_data_helper.uses_external_data, list(_tensors_in(model))):
+            _load_weights(tensor, path)
+    except DecodeError as error:
+        raise InputError(
+            f"{path} is not a whole model: it is cut short, damaged or something else.", SUPPORTED
+        ) from error
+    except (OSError, ValueError, onnx.checker.ValidationError) as error:
+        raise InputError(
+            f"cannot read the weights of {path}: {first_line(error)}", "Put its data file beside it."
+        ) from error
+    return model
+
+
+def _tensors_in(message: Any) -> Iterator[onnx.TensorProto]:
+    """Every tensor, also the sparse ones and those in functions, which `onnx.load` leaves for others to read."""
+    if isinstance(message, onnx.TensorProto):
+        yield message
+    elif not isinstance(message, onnx.ValueInfoProto):
+        for field, value in message.ListFields():
+            for item in () if field.message_type is None else [value] if isinstance(value, Message) else value:
+                yield from _tensors_in(item)
+
+
+def _load_weights(tensor: onnx.TensorProto, model: Path) -> None:
+    home = model.parent.resolve()
+    for location in (entry.value for entry in tensor.external_data if entry.key == "location"):
+        file = (home / location).resolve()
+        if not file.is_relative_to(home) or any(part.startswith(".") for part in file.relative_to(home).parts):
+            raise InputError(
+                f"{model} takes its weights from {location!r}, which is hidden or outside the model's folder.",
+                "Save it again with its data file beside it, or replace a link by the file itself.",
+            )
+    onnx.external_data_helper.load_external_data_for_tensor(tensor, str(model.parent))
+    tensor.data_location = onnx.TensorProto.DEFAULT
+    del tensor.external_data[:]
+
+
+def _dtype(tensor: Any) -> np.dtype[Any]:
+    if tensor.dtype is None:
+        raise InputError(f"the type of {tensor.name!r} is not known.", "Cut at another tensor.")
+    return (
+        onnx.helper.tensor_dtype_to_np_dtype(tensor.dtype) if isinstance(tensor.dtype, int) else np.dtype(tensor.dtype)
+    )
+
+
+def _declared(tensor: Any) -> list[int] | None:
+    return (
+        None if tensor.shape is None else [size if isinstance(size, int) and size > 0 else -1 for size in tensor.shape]
+    )

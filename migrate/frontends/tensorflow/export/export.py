@@ -1,0 +1,125 @@
+"""Export a cut TensorFlow graph, or list everything that stands in the way."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from migrate.errors import ConversionError, InputError
+from migrate.frontends.model import Exported, Input
+from migrate.frontends.registry import Lowering
+from migrate.frontends.tensorflow import endpoints
+from migrate.frontends.tensorflow.export import advice
+from migrate.frontends.tensorflow.export.frames import Planner
+from migrate.frontends.tensorflow.export.guarded import GuardedBuilder
+from migrate.frontends.tensorflow.export.squeezes import Squeezes
+from migrate.frontends.tensorflow.export.traced import DEAD, Failed, Failure, merge_failures
+from migrate.frontends.tensorflow.export.tracer import Tracer, Walk
+from migrate.frontends.tensorflow.graph import Ref
+from migrate.frontends.tensorflow.safety import called_nodes
+from rewrites.ir.errors import UnsupportedError
+from rewrites.ir.values import Value
+
+if TYPE_CHECKING:
+    from migrate.frontends.tensorflow.tf_model import TfModel
+
+
+class UnconvertedError(ConversionError):
+    bad_shapes = False
+    """The cause may be the shapes that the user gave, which TensorFlow can tell."""
+
+
+def _walk(model: TfModel, inputs: Sequence[Input], squeeze: Lowering, keep_names: bool = False) -> Walk:
+    b = GuardedBuilder()
+    given: dict[str, list[Any]] = {}
+    for spec in inputs:
+        reason = f"an engine cannot take {'strings' if spec.dtype.kind == 'O' else spec.dtype}"
+        unusable = Failed((Failure(spec.name, "Placeholder", reason),))
+        given[model.placeholders[spec.name]] = [spec.declare(b) if spec.dtype.kind in "fiub" else unusable]
+    tracer = Tracer(b, {"Squeeze": squeeze, **(model.options.lowerings or {})}, model.journal.warn)
+    return Walk(tracer, Planner(model.graph), given, keep_names)
+
+
+def _outputs(model: TfModel, walk: Walk) -> dict[str, Any]:
+    return dict(zip(model.results, walk.run(list(model.results.values())), strict=True))
+
+
+def export(model: TfModel, keep_names: bool) -> Exported:
+    squeezes = Squeezes()
+    walk = _walk(model, model.inputs, squeezes.lower, keep_names)
+    try:
+        traced = _outputs(model, walk)
+    except UnsupportedError as error:
+        raise InputError(
+            f"the graph cannot run: {error}.", "Choose inputs and outputs that are outside its loops."
+        ) from error
+
+    for name, value in traced.items():
+        if value is DEAD:
+            raise InputError(
+                f"output {name!r} is in a branch that is never taken.", "Choose another output, or other --set values."
+            )
+        if not isinstance(value, Value | Failed):
+            node = model.graph.nodes[model.results[name].node]
+            traced[name] = Failed(
+                (Failure(node.name, node.op, "an engine cannot give strings, lists or complex numbers"),)
+            )
+    if (failed := merge_failures(traced.values())) is not None:
+        _refuse_wrong_ranks(model)
+        raise _unconverted(model, walk, failed)
+    squeezes.check(model.inputs, lambda inputs, squeeze: _outputs(model, _walk(model, inputs, squeeze)))
+
+    def find(name: str) -> Value | None:
+        ref = Ref.parse(name)
+        return value if ref.node in walk.results and isinstance(value := walk.get(ref), Value) else None
+
+    return Exported(walk.b, traced, find, _detections(model))
+
+
+def _refuse_wrong_ranks(model: TfModel) -> None:
+    """A rank that only the user vouches for. TensorFlow's kernels abort the process on some wrong ones."""
+    guessed = [spec for spec in model.inputs if spec.declared is None]
+    ranks = {model.placeholders[spec.name]: len(spec.range.min) for spec in guessed}
+    if ranks and (complaint := endpoints.rank_complaint(model.graph_def, ranks)):
+        given = ", ".join(f"{spec.name}={spec.range}" for spec in guessed)
+        raise InputError(f"the model cannot take {given}: {complaint}.", "Give every axis, the batch too.")
+
+
+def _detections(model: TfModel) -> list[str]:
+    graph = model.graph
+    if not any("NonMaxSuppression" in proto.op for proto in called_nodes(model.graph_def)):
+        return []
+    after = graph.downstream(
+        n.name for n in graph.nodes.values() if "NonMaxSuppression" in n.op or n.op.endswith(("While", "Call"))
+    )
+    return [name for name, ref in model.results.items() if ref.node in after]
+
+
+def _unconverted(model: TfModel, walk: Walk, failed: Failed) -> UnconvertedError:
+    graph, failures = model.graph, failed.failures
+    model.journal.report.unconverted = [{k: v for k, v in asdict(f).items() if isinstance(v, str)} for f in failures]
+
+    def traced(ref: Ref) -> Any:
+        return walk.get(ref) if ref.node in walk.results else None
+
+    def origin_failures(refs: list[Ref]) -> set[Failure]:
+        return {failure for ref in refs if isinstance(x := traced(ref), Failed) for failure in x.failures}
+
+    # The nodes of the main graph at which a failure first shows: the op itself, or the loop or call around it.
+    blocked = set()
+    for name in walk.results:
+        node = graph.nodes[name]
+        before = origin_failures([Ref(other) for other in walk.planner.needs(node)] + node.inputs)
+        if (origin_failures([Ref(name, port) for port in range(len(walk.results[name]))]) - before) & set(failures):
+            blocked.add(name)
+    cuts = advice.cuts(
+        graph,
+        blocked,
+        list(model.results.values()),
+        traced,
+        lambda ref: endpoints.declared_shape(graph, ref, model.graph_def),
+    )
+    error = UnconvertedError(f"{len(failures)} node(s) cannot be converted.", *advice.listing(failures), *cuts)
+    error.bad_shapes = any(failure.bad_shapes for failure in failures)
+    return error

@@ -1,0 +1,104 @@
+"""The order in which to trace a graph. A TensorFlow 1 loop (Enter, Merge, Switch, Exit) counts as one step."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode
+from rewrites.ir.errors import UnsupportedError
+
+
+@dataclass
+class LoopVariable:
+    merge: str
+    start: Ref
+    following: Ref
+    switch: str | None
+
+
+@dataclass(eq=False)
+class Frame:
+    name: str
+    condition: Ref
+    variables: list[LoopVariable] = field(default_factory=list)
+    captured: dict[str, Ref] = field(default_factory=dict)
+    """Each Enter that holds a value for the whole loop, and the tensor outside."""
+    exits: dict[str, str] = field(default_factory=dict)
+    """Each Exit, and the Merge of its variable."""
+
+    @property
+    def inputs(self) -> list[Ref]:
+        return [*(variable.start for variable in self.variables), *self.captured.values()]
+
+
+class Planner:
+    def __init__(self, graph: TfGraph) -> None:
+        self.graph = graph
+        self._frames: dict[str, Frame] = {}
+        self._orders: dict[object, list[TfNode]] = {}
+
+    def needs(self, node: TfNode) -> list[str]:
+        """What must be traced before a node. Control edges matter only where they alone put a node in a branch."""
+        if node.op == "Exit":
+            return [ref.node for ref in self.frame_of(node).inputs]
+        return [ref.node for ref in node.inputs] or [name for name in node.controls if name in self.graph.nodes]
+
+    def order(self, targets: Iterable[str], given: Collection[str]) -> list[TfNode]:
+        key = (tuple(targets), tuple(given))
+        if key not in self._orders:
+            self._orders[key] = self._sorted(key[0], given)
+        return self._orders[key]
+
+    def _sorted(self, targets: Iterable[str], given: Collection[str]) -> list[TfNode]:
+        order: list[TfNode] = []
+        done, open_nodes = set(given), set()
+        stack: list[tuple[str | None, Iterator[str]]] = [(None, iter(targets))]
+        while stack:
+            current, pending = stack[-1]
+            for name in pending:
+                if name in open_nodes:
+                    raise UnsupportedError(f"node {name!r} depends on itself; a graph cannot be cut inside a loop")
+                if name not in done:
+                    open_nodes.add(name)
+                    stack.append((name, iter(self.needs(self.graph.nodes[name]))))
+                    break
+            else:
+                stack.pop()
+                if current is not None:
+                    open_nodes.remove(current)
+                    done.add(current)
+                    order.append(self.graph.nodes[current])
+        return order
+
+    def frame_of(self, exit_node: TfNode) -> Frame:
+        switch = self.graph.source_of(exit_node.inputs[0])
+        if switch.op != "Switch" or (condition := self.graph.source_of(switch.inputs[1])).op != "LoopCond":
+            raise UnsupportedError(f"the loop that ends at {exit_node.name!r} is not whole")
+        if condition.name not in self._frames:
+            self._frames[condition.name] = self._read_frame(condition)
+        return self._frames[condition.name]
+
+    def _read_frame(self, condition: TfNode) -> Frame:
+        nodes, consumers = self.graph.nodes, self.graph.consumers
+        frame = Frame(condition.name.rpartition("/")[0] or condition.name, condition.inputs[0])
+        switches = {switch.inputs[0].node: switch.name for switch in consumers[condition.name] if switch.op == "Switch"}
+        for merge, switch in switches.items():
+            frame.exits.update((reader.name, merge) for reader in consumers.get(switch, ()) if reader.op == "Exit")
+        seen: set[str] = set()
+        pending = [condition.name, *switches]
+        while pending:
+            if (name := pending.pop()) in seen:
+                continue
+            seen.add(name)
+            node = nodes[name]
+            sides = {nodes[ref.node].op: nodes[ref.node] for ref in node.inputs} if node.op == "Merge" else {}
+            if "NextIteration" in sides and "Enter" in sides:
+                following = sides["NextIteration"].inputs[0]
+                frame.variables.append(LoopVariable(name, sides["Enter"].inputs[0], following, switches.get(name)))
+                pending.append(following.node)
+            elif node.op == "Enter":
+                frame.captured[name] = node.inputs[0]
+            else:
+                pending += self.needs(node)
+        return frame

@@ -1,0 +1,308 @@
+"""While loops, in the forms that TensorRT builds: unrolled, or a Loop with a trip count and state of a fixed shape."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from migrate.frontends.tensorflow.export.guarded import Guard, is_positive, under
+from migrate.frontends.tensorflow.export.lists import TensorList, select
+from migrate.frontends.tensorflow.export.traced import Failed, merge_failures
+from rewrites.fuse.recurrent import is_lstm_state
+from rewrites.ir.builder import Builder
+from rewrites.ir.errors import UnsupportedError
+from rewrites.ir.graph import sorted_nodes
+from rewrites.ir.kinds import PRIVATE
+from rewrites.ir.sizes import Dim, product
+from rewrites.ir.values import Node, Scope, Size, Value, fixed_size, larger, smaller
+
+State: TypeAlias = list[Any]
+MOST_SHORT_NODES = 1500
+"""Unrolled steps fold and fuse better, but the time to build grows faster than the nodes."""
+MOST_UNROLLED_NODES = 12_000
+"""For an LSTM, whose steps become one node again, and for a loop whose count shows only as it is unrolled."""
+MOST_FORCED_NODES = 200_000
+"""For a loop that has no other form, because its state changes shape."""
+
+
+def trace_loop(
+    b: Builder,
+    start: Sequence[Any],
+    condition: Callable[[State], Any],
+    body: Callable[[State], State],
+    fixed: Sequence[bool],
+) -> State:
+    """The state after the loop. `fixed` marks the entries that the body hands on unchanged."""
+    loop = _Loop(b, condition, body, fixed)
+    state = list(start)
+    first = condition(state)
+    if isinstance(first, Failed):
+        return [first] * len(state)
+    if first.const is not None and not first.const.all():
+        return state
+    plan = loop.plan(state)
+    while spoilt := [
+        i for i, x in enumerate(plan.following) if isinstance(x, Failed) and not isinstance(state[i], Failed)
+    ]:
+        if isinstance(plan.trips, int):  # Unrolling may yet succeed, as it makes the counters constant.
+            break
+        state = [plan.following[i] if i in spoilt else x for i, x in enumerate(state)]
+        if isinstance(first := condition(state), Failed):
+            return [first] * len(state)
+        plan = loop.plan(state)
+    is_lstm = not plan.may_stop_early and any(isinstance(x, Value) and is_lstm_state(x) for x in plan.following)
+    most = MOST_UNROLLED_NODES if is_lstm else MOST_SHORT_NODES
+    is_short = isinstance(plan.trips, int) and plan.trips * plan.step_nodes <= most
+    is_short = plan.trips == 1 or (is_short and not loop.maps_detections(state, plan))
+    if is_short or plan.trips is None:
+        reached, finished = loop.unroll(state, plan)
+        # A step past the end of a loop that stops early may not fit together, and a Loop does not trace it alone.
+        if finished and not (plan.may_stop_early and _has_bad_shapes(reached)):
+            return reached
+        if not finished:
+            state, plan = reached, loop.plan(reached)
+    try:
+        result = loop.rolled(state, plan)
+        if not isinstance(plan.trips, int) or merge_failures(result) is None:
+            return result
+    except UnsupportedError:
+        if not isinstance(plan.trips, int):
+            raise
+    return loop.unroll(state, plan)[0]
+
+
+def _has_bad_shapes(state: State) -> bool:
+    failed = merge_failures(state)
+    return failed is not None and any(failure.bad_shapes for failure in failed.failures)
+
+
+@dataclass
+class _Plan:
+    """What one trial step, on unknown state, shows of a loop."""
+
+    steps: dict[int, int]
+    """The entries of the state that are counters, and what each step adds."""
+    trips: Size | None
+    """The most steps that the loop can take, where shapes alone decide that."""
+    data_trips: Size | None
+    """The same, where it depends on the data."""
+    other_tests: bool
+    step_nodes: int
+    following: State
+    trial: State
+
+    @property
+    def limit(self) -> Size | None:
+        return self.data_trips if self.trips is None else self.trips
+
+    @property
+    def may_stop_early(self) -> bool:
+        return self.other_tests or (self.trips is not None and self.data_trips is not None)
+
+
+class _Loop:
+    def __init__(
+        self, b: Builder, condition: Callable[[State], Any], body: Callable[[State], State], fixed: Sequence[bool]
+    ) -> None:
+        self.b, self.condition, self.body, self.fixed = b, condition, body, fixed
+
+    def plan(self, state: State) -> _Plan:
+        b = self.b
+        scope = Scope(b.scope, b.scope.depth + 1)
+        trial = [
+            b.variable(x.dtype, x.shape, scope) if isinstance(x, Value) and not f else x
+            for x, f in zip(state, self.fixed, strict=True)
+        ]
+        scalars = {
+            i: b.dims(x)[0] for i, x in enumerate(trial) if x is not state[i] and x.dtype.kind == "i" and not x.rank
+        }
+        made = b.made
+        with b.inside(scope):
+            test, following = self.condition(trial), self.body(trial)
+        changes = {
+            i: b.dims(following[i])[0] - before
+            for i, before in scalars.items()
+            if isinstance(following[i], Value) and not following[i].rank
+        }
+        plan = _Plan(
+            {i: step for i, step in changes.items() if isinstance(step, int)},
+            None,
+            None,
+            False,
+            b.made - made,
+            following,
+            trial,
+        )
+        for term in _parts(test, "And") if isinstance(test, Value) else ():
+            node = term.made_by("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
+            if node is None or (found := _counter_test(node, scope, plan.steps, scalars)) is None:
+                plan.other_tests |= term.const is None
+                continue
+            index, offset, limit = found
+            direction, stride = (1 if plan.steps[index] > 0 else -1), abs(plan.steps[index])
+            for bound in _parts(limit, "Min" if direction > 0 else "Max"):
+                room = (b.scalar(bound) - b.scalar(state[index]) - offset) * direction + node.op.endswith("Equal")
+                trips = larger(fixed_size((room + (stride - 1)) // stride), 0)
+                if isinstance(trips, Value) and trips.from_data:
+                    plan.data_trips = trips if plan.data_trips is None else smaller(plan.data_trips, trips)
+                elif not isinstance(trips, int) or trips < 2**30:  # TensorFlow writes "no limit" as the largest int32.
+                    plan.trips = trips if plan.trips is None else smaller(plan.trips, trips)
+        return plan
+
+    def unroll(self, state: State, plan: _Plan) -> tuple[State, bool]:
+        """Steps whose test is decided at run time are computed anyway, and their results then kept or dropped."""
+        made, step = self.b.made, 0
+        active: Value | None = None
+        final = state
+        while not isinstance(plan.trips, int) or step < plan.trips:
+            with under(self.b, [] if active is None else [Guard(active)]):
+                test = self.condition(state)
+            if isinstance(test, Failed):
+                return [test] * len(state), True
+            if test.const is not None and not test.const.all():
+                break
+            if plan.trips is None and (test.const is None or self.b.made - made > MOST_UNROLLED_NODES or step > 10_000):
+                return state, False
+            if self.b.made - made > MOST_FORCED_NODES:
+                raise UnsupportedError(
+                    f"the loop has to be unrolled, and would take more than {MOST_FORCED_NODES:,} nodes"
+                )
+            if test.const is None:
+                active = test if active is None else active & test
+            with under(self.b, [] if active is None else [Guard(active)]):
+                following = self.body(state)
+            if active is None:
+                state = final = following
+            else:  # Counters run on as constants, so that the next step's indices are known.
+                final = [merge_failures(pair) or select(active, *pair) for pair in zip(following, final, strict=True)]
+                state = [following[i] if i in plan.steps else x for i, x in enumerate(final)]
+            step += 1
+        return final, True
+
+    def rolled(self, state: State, plan: _Plan) -> State:
+        b = self.b
+        alive = [i for i, x in enumerate(state) if not isinstance(x, Failed)]
+        if (failed := merge_failures(plan.following[i] for i in alive)) is not None:
+            return [x if fixed else failed for x, fixed in zip(state, self.fixed, strict=True)]
+        changing = [i for i in alive if not self.fixed[i] and plan.following[i] is not plan.trial[i]]
+        keeps_shape = all(isinstance(state[i], Value) and state[i].shape == plan.following[i].shape for i in changing)
+        if plan.other_tests and keeps_shape:  # Its count is only a cap, and may be far more steps than it takes.
+            plan = replace(plan, trips=None, data_trips=None)
+        stacked = [i for i in changing if plan.limit is not None and self._is_filled_in_order(state, plan, i)]
+        counted = list(plan.steps) if plan.limit is not None and not plan.may_stop_early else []
+        carried = [i for i in changing if i not in (*stacked, *counted)]
+        first = [self._first_value(state[i], plan.following[i]) for i in carried]
+        flag = [b.constant(1, np.int32)] if plan.limit is not None and plan.may_stop_early else []
+        entered = self.condition(state).reshape([])
+        may_be_skipped = plan.limit is None or not is_positive(b.dims(b.scalar(plan.limit))[0])
+
+        def restored(values: Sequence[Value]) -> State:
+            result = list(state)
+            for i, value in zip(carried, values, strict=False):
+                result[i] = state[i].holding(value) if isinstance(state[i], TensorList) else value
+            return result
+
+        def step(counter: Value, values: list[Value]) -> tuple[Value | None, list[Value], list[Value]]:
+            before = restored(values)
+            for i in plan.steps if plan.limit is not None else ():  # Without a count, TensorRT gives no counter.
+                before[i] = state[i] + counter.cast(state[i].dtype) * plan.steps[i]
+            guards = [Guard(entered, above=b.scope.depth)] if may_be_skipped else []
+            if flag:
+                with under(b, [Guard(values[-1] > 0)]):
+                    active = (values[-1] > 0) & self.condition(before).reshape([])
+                guards.append(Guard(active))
+            with under(b, guards):
+                after = self.body(before)
+            if (failed := merge_failures(after[i] for i in alive)) is not None:
+                raise UnsupportedError(f"in its body, {failed.failures[0].node!r}: {failed.failures[0].reason}")
+            following = [after[i].stack() if isinstance(after[i], TensorList) else after[i] for i in carried]
+            results = [after[i].writes[0][1] for i in stacked]
+            if plan.limit is None:
+                return self.condition(after).reshape([]), following, results
+            if flag:
+                following = [active.where(new, old) for new, old in zip(following, values, strict=False)]
+                following.append(active.cast(np.int32))
+                results = [active.where(result, 0) for result in results]
+            return None, following, results
+
+        outputs = b.loop(plan.limit, [*first, *flag], step, entered if plan.limit is None else None)
+        final = restored(outputs)
+        for i in counted:
+            final[i] = state[i] + b.scalar(0 if plan.limit is None else plan.limit).cast(state[i].dtype) * plan.steps[i]
+        for i, value in zip(stacked, outputs[len(first) + len(flag) :], strict=True):
+            size = larger(state[i].size, value.size(0)) if plan.following[i].grows else state[i].size
+            final[i] = state[i].holding(value.pad_axis(0, 0, size - value.size(0)))
+        return final
+
+    def maps_detections(self, state: State, plan: _Plan) -> bool:
+        """Suppression for each image of a batch stays a Loop, which is then vectorised rather than run in turn."""
+        changing = [
+            i
+            for i, x in enumerate(plan.following)
+            if not self.fixed[i] and i not in plan.steps and x is not plan.trial[i]
+        ]
+        if (
+            plan.may_stop_early
+            or merge_failures(plan.following)
+            or not all(self._is_filled_in_order(state, plan, i) for i in changing)
+        ):
+            return False
+        nodes = sorted_nodes([plan.following[i].writes[0][1] for i in changing])
+        return any(node.op in PRIVATE and node.y.scope.depth > self.b.scope.depth for node in nodes)
+
+    def _is_filled_in_order(self, state: State, plan: _Plan, index: int) -> bool:
+        """A list that starts empty and gets element n in step n is one of the Loop's own stacked results."""
+        before, after = state[index], plan.following[index]
+        if (
+            not isinstance(before, TensorList)
+            or not before.is_blank
+            or len(after.writes) != 1
+            or after.items
+            or after.dense is not None
+        ):
+            return False
+        position = self.b.dims(after.writes[0][0])[0]
+        starts = {i: self.b.dims(state[i])[0] for i, step in plan.steps.items() if step == 1}
+        return not before.reads and any(
+            position - self.b.dims(plan.trial[i])[0] + start == 0 for i, start in starts.items()
+        )
+
+    def _first_value(self, start: Any, following: Any) -> Value:
+        if isinstance(start, Value):
+            return start
+        if not isinstance(start, TensorList) or (start.grows and following.size is not start.size):
+            raise UnsupportedError(
+                "the loop carries a list that grows, or values that are not numbers, for an open number of steps"
+            )
+        if start.is_blank:
+            sizes = following.element_sizes()
+            if any(isinstance(size, Value) and not size.scope.encloses(self.b.scope) for size in sizes):
+                raise UnsupportedError("the loop fills a list with elements whose size it computes itself")
+            start = replace(start, element=sizes)
+        return start.stack()
+
+
+def _counter_test(
+    test: Node, scope: Scope, steps: Mapping[int, int], scalars: Mapping[int, Dim]
+) -> tuple[int, int, Value] | None:
+    """If a comparison holds a counter against a limit that it moves towards: (the counter, its offset, the limit)."""
+    low, high = test.inputs[:: 1 if test.op.startswith("Less") else -1]
+    for index, step in steps.items():
+        moving, limit = (low, high) if step > 0 else (high, low)
+        if step and moving.known is not None and moving.known.size == 1 and limit.scope is not scope:
+            offset = moving.known.flat[0] - scalars[index]
+            if isinstance(offset, int) and product(limit.shape) == 1:
+                return index, offset, limit
+    return None
+
+
+def _parts(value: Value, op: str) -> Iterator[Value]:
+    """The operands of a tree of one op."""
+    if (node := value.made_by(op)) is None:
+        yield value
+    else:
+        for operand in node.inputs:
+            yield from _parts(operand, op)

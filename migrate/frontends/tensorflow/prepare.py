@@ -1,0 +1,253 @@
+"""Settle a TensorFlow graph's inputs, outputs and pinned values, and cut the graph to them."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+
+import numpy as np
+
+from migrate.errors import InputError
+from migrate.events import Journal
+from migrate.frontends.model import NEXT, Input, State, check_distinct, engine_name, no_such_tensor, pinned_value
+from migrate.frontends.tensorflow import endpoints, stateful, training
+from migrate.frontends.tensorflow.cut import cut, stand_in
+from migrate.frontends.tensorflow.graph import Ref, TfGraph
+from migrate.frontends.tensorflow.library import v1
+from migrate.frontends.tensorflow.replay import FunctionReplay, GraphReplay
+from migrate.frontends.tensorflow.source import Source
+from migrate.frontends.tensorflow.tf_model import TfModel
+from migrate.frontends.tensorflow.variables import VARIABLES
+from migrate.options import Options, ShapeRange
+
+MOST_DEDUCED_OUTPUTS = 32
+
+
+def prepare(source: Source, options: Options, journal: Journal) -> TfModel:
+    whole, graph = source.graph, TfGraph.of(source.graph)
+    _check_edges(graph, whole)
+    variables = stateful.state_names(source, graph)
+    source = dataclasses.replace(source, aliases={**{name: root for root, name in variables.items()}, **source.aliases})
+    ranges = options.input_ranges()
+    given = {name: _resolve(name, source, graph) for name in ranges}
+    pinned = {name: _resolve(name, source, graph) for name in options.pins or {}}
+    cuts = [ref for ref in given.values() if ref.node not in variables]
+    outputs = _outputs(source, graph, options, cuts, variables, journal)
+    ends = list(outputs.values())
+    effects = _effects(source, graph, options, ends, [*cuts, *pinned.values()], variables, journal)
+    assigns = stateful.is_assigning(graph, [*ends, *effects], [*cuts, *pinned.values()])
+
+    def declared(ref: Ref) -> list[int] | None:
+        return endpoints.declared_shape(named, ref, source.graph)
+
+    named = graph
+    if source.freeze is not None and not assigns:
+        whole = source.freeze([ref.node for ref in (*ends, *given.values(), *pinned.values())])
+        graph = TfGraph.of(whole)
+    pins = {}
+    for name, ref in pinned.items():
+        shape = declared(ref)
+        pins[ref] = pinned_value(
+            name, (options.pins or {})[name], _numpy_type(graph, ref), shape if shape or not _is_old(whole) else None
+        )
+
+    needed = graph.upstream(ends, [*given.values(), *pins])
+    for node, value, what in training.inference_values(graph, needed, {ref.node for ref in (*given.values(), *pins)}):
+        pins[Ref(node.name)] = pinned_value(
+            node.name, value, _numpy_type(graph, Ref(node.name)), node.attrs.get("shape")
+        )
+        journal.note(f"{node.name!r} is {what}: pinned to {json.dumps(value)}. Override it with --set or --input.")
+    as_given = whole
+    whole, graph = _without_dropout(whole, graph, ends, [*given.values(), *pins], journal)
+    if assigns and whole is not as_given:  # The user's own function would draw its masks.
+        source = dataclasses.replace(source, calls=None)
+
+    real_outputs, lifted, state = dict(outputs), None, {}
+    if assigns or source.variable_names:
+        feeds = [*cuts, *endpoints.open_feeds(graph, ends, [*cuts, *pins])]
+        unknown = [*given.values(), *(feeds or [Ref(n.name) for n in needed.values() if n.op.endswith("WithDefault")])]
+        lifted = stateful.lift(source, whole, graph, ends, effects, {**dict.fromkeys(unknown), **pins})
+    if lifted is not None:
+        whole, graph = lifted.graph, TfGraph.of(lifted.graph)
+        state = {variables[root]: root for root in lifted.following}
+        given = {name: ref for name, ref in given.items() if ref.node not in lifted.following}
+        outputs = {name: lifted.moved.get(ref, ref) for name, ref in outputs.items()}
+        outputs |= {name + NEXT: lifted.following[root] for name, root in state.items()}
+        ends = list(outputs.values())
+    for name in options.output_names():
+        if engine_name(name) not in outputs and engine_name(name).removesuffix(NEXT) in variables.values():
+            raise InputError(f"{name!r} is no output: no call carries that variable on.", "Leave it out of --output.")
+
+    found = endpoints.open_feeds(graph, ends, [*given.values(), *pins])
+    needed = graph.upstream(ends, [*given.values(), *pins, *found])
+    defaults = [Ref(node.name) for node in needed.values() if node.op == "PlaceholderWithDefault"]
+    if not given and not found:
+        found, defaults = defaults, []
+    for ref in defaults:
+        journal.note(f"{ref.short!r} keeps its default value. Override it with --set or --input.")
+    _refuse_variables([node.name for node in needed.values() if node.op in VARIABLES])
+
+    keys = {Ref.parse(tensor): key for key, tensor in source.inputs.items()}
+    used = {*ends, *(ref for node in needed.values() for ref in node.inputs)}
+    inputs = []
+    for name, ref in (*given.items(), *((keys.get(ref, ref.short), ref) for ref in found)):
+        if ref not in used:
+            journal.warn(f"No output depends on input {engine_name(name)!r}; the engine takes it and ignores it.")
+        if ref in found and not graph.nodes[ref.node].op.startswith("Placeholder"):
+            journal.note(
+                f"{ref.short!r} came from a training queue or iterator, and is now an input. --input cuts elsewhere."
+            )
+        shape = declared(ref)
+        is_open = shape == [] and _is_old(whole) and (ranges.get(name) is not None or options.data is not None)
+        inputs.append(
+            Input(engine_name(name), str(ref), _numpy_type(graph, ref), None if is_open else shape, ranges.get(name))
+        )
+    carried = None
+    if lifted is not None and assigns:
+        fed = {spec.name: Ref.parse(spec.tensor) for spec in inputs}
+        replay = GraphReplay(lifted, fed, real_outputs, state, effects, pins, options.allow_code)
+        carried = State(
+            {name: lifted.values[root] for name, root in state.items()}, _own_calls(source, replay) or replay
+        )
+        for name, value in carried.first.items():
+            shape, size = list(value.shape), ShapeRange.parse(name, value.shape)
+            if ranges.get(name) not in (None, size):
+                raise InputError(f"{name!r} is state, and has the shape {shape}.", "Leave it out of --input.")
+            inputs.append(Input(name, str(Ref(state[name])), value.dtype, shape, size))
+    if state:
+        journal.note(
+            f"The model keeps state: {', '.join(state)}. Each is an input NAME and an output NAME{NEXT}, "
+            "which the next call takes. state.npz holds the first values."
+        )
+    check_distinct(inputs, dict.fromkeys(outputs, ""), list(map(str, pins)))
+
+    cuts = [Ref.parse(spec.tensor) for spec in inputs]
+    return TfModel(
+        cut(whole, graph, ends, cuts, pins),
+        inputs,
+        {name: Ref(stand_in(graph, ref)) if ref in (*cuts, *pins) else ref for name, ref in outputs.items()},
+        {spec.name: stand_in(graph, ref) for spec, ref in zip(inputs, cuts, strict=True)},
+        {ref.short: value for ref, value in pins.items()},
+        source,
+        options,
+        journal,
+        carried,
+    )
+
+
+def _effects(
+    source: Source,
+    graph: TfGraph,
+    options: Options,
+    ends: list[Ref],
+    cuts: list[Ref],
+    variables: dict[str, str],
+    journal: Journal,
+) -> list[Ref]:
+    """The nodes that run in each call beside the outputs."""
+    effects, wanted = list(map(Ref, source.effects)), set(map(engine_name, options.output_names()))
+    for root, updates in stateful.separate_updates(graph, [*ends, *effects], cuts).items() if variables else ():
+        if root in variables and variables[root] + NEXT in wanted:
+            effects += [Ref(node.name) for node in updates]
+        elif root in variables and not all(node.op.startswith("AssignSub") for node in updates):  # A moving average.
+            journal.note(
+                f"No output waits for {updates[0].name!r}, so {variables[root]!r} keeps its value. "
+                f"If your program runs that node in each call, add --output {variables[root]}{NEXT}."
+            )
+    return effects
+
+
+def _own_calls(source: Source, replay: GraphReplay) -> FunctionReplay | None:
+    """The user's function, unless the model is cut inside it."""
+    takes, gives = ({Ref.parse(t): key for key, t in side.items()} for side in (source.inputs, source.outputs))
+    if source.calls is None or {*replay.inputs.values(), *replay.pins} != set(takes):
+        return None
+    if not set(replay.outputs.values()) <= set(gives):
+        return None
+    return FunctionReplay(
+        source.calls,
+        {name: takes[ref] for name, ref in replay.inputs.items()},
+        {name: gives[ref] for name, ref in replay.outputs.items()},
+        replay.state,
+        {takes[ref]: value for ref, value in replay.pins.items()},
+    )
+
+
+def _is_old(graph: v1.GraphDef) -> bool:
+    """Before version 22, an unknown shape was written like a scalar's."""
+    return bool(graph.versions.producer < 22)
+
+
+def _numpy_type(graph: TfGraph, ref: Ref) -> np.dtype[np.generic]:
+    node = graph.nodes[ref.node]
+    dtype = node.attrs["dtype"] if node.op in VARIABLES else graph.dtype(ref)
+    if not dtype.is_numpy_compatible:
+        raise InputError(f"{ref.short!r} is a {dtype.name}, not a tensor of numbers.", "Cut at another tensor.")
+    return np.dtype(dtype.as_numpy_dtype)
+
+
+def _check_edges(graph: TfGraph, whole: v1.GraphDef) -> None:
+    if len(graph.nodes) < len(whole.node):
+        raise InputError("the graph has several nodes of the same name.", "Export the model again.")
+    for node in graph.nodes.values():
+        for ref in node.inputs:
+            if ref.node not in graph.nodes:
+                raise InputError(
+                    f"node {node.name!r} reads {ref.short!r}, which is not in the graph.",
+                    "The file is cut short or was edited wrongly. Copy or export it again.",
+                )
+
+
+def _resolve(name: str, source: Source, graph: TfGraph) -> Ref:
+    known = {**source.aliases, **source.inputs, **source.outputs}
+    ref = Ref.parse(known.get(engine_name(name), name.strip()))
+    if ref.node not in graph.nodes:
+        raise no_such_tensor(name, [*known, *graph.nodes])
+    node = graph.nodes[ref.node]
+    if node.signature is not None and ref.port >= len(node.output_types):
+        raise InputError(
+            f"the model has no tensor {name!r}: node {ref.node!r} ({node.op}) has {len(node.output_types)} outputs."
+        )
+    return ref
+
+
+def _outputs(
+    source: Source, graph: TfGraph, options: Options, cuts: list[Ref], variables: dict[str, str], journal: Journal
+) -> dict[str, Ref]:
+    following = {name + NEXT for name in variables.values()}
+    if names := [name for name in options.output_names() if engine_name(name) not in following] or list(source.outputs):
+        return {engine_name(name): _resolve(name, source, graph) for name in names}
+    found = endpoints.likely_outputs(graph, cuts)
+    if not 0 < len(found) <= MOST_DEDUCED_OUTPUTS:
+        examples = f"The last of them: {', '.join(ref.short for ref in found[-5:])}" if found else ""
+        raise InputError(
+            f"cannot tell the outputs: {len(found)} tensors look like one.", examples, "Name them with --output."
+        )
+    journal.note(f"Outputs deduced: {', '.join(ref.short for ref in found)}. Choose others with --output.")
+    return {ref.short: ref for ref in found}
+
+
+def _without_dropout(
+    whole: v1.GraphDef, graph: TfGraph, ends: list[Ref], cuts: list[Ref], journal: Journal
+) -> tuple[v1.GraphDef, TfGraph]:
+    replacements = training.live_dropout(graph, graph.upstream(ends, cuts))
+    replacements = {name: nodes for name, nodes in replacements.items() if Ref(name) not in cuts}
+    if not replacements:
+        return whole, graph
+    journal.note(
+        f"Dropout is switched off at {len(replacements)} place(s), in the reference too "
+        f"(first: {next(iter(replacements))!r}). "
+        "To keep it, feed the mask with --input."
+    )
+    added = {node.name: node for nodes in replacements.values() for node in nodes}
+    nodes = [*(node for node in whole.node if node.name not in added), *added.values()]
+    changed = v1.GraphDef(node=nodes, library=whole.library, versions=whole.versions)
+    return changed, TfGraph.of(changed)
+
+
+def _refuse_variables(names: list[str]) -> None:
+    if names:
+        raise InputError(
+            f"the graph is not frozen: it still has {len(names)} variable(s), such as {names[0]!r}, without values.",
+            "Convert the checkpoint (its .meta file) or the SavedModel instead; trt-migrate freezes those itself.",
+        )

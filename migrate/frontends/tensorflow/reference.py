@@ -1,0 +1,169 @@
+"""What TensorFlow computes from the user's graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from migrate.errors import ConversionError, first_line
+from migrate.frontends.model import RejectedError, jittered
+from migrate.frontends.step_limit import OutOfStepsError, StepLimit
+from migrate.frontends.tensorflow import runnable, safety, tf_loops
+from migrate.frontends.tensorflow.cut import TABLE_FILLERS
+from migrate.frontends.tensorflow.library import float_content, session, tf, v1
+from migrate.validation.compare import TOLERANCES, Tensors, compare_arrays
+
+if TYPE_CHECKING:
+    from migrate.frontends.tensorflow.tf_model import TfModel
+
+LARGEST_JITTERED = 1 << 16
+"""Moving the biases, norms and small kernels is enough to disturb every layer."""
+
+
+class TfReference:
+    name = "TensorFlow"
+
+    def __init__(self, model: TfModel) -> None:
+        self.model = model
+        if not model.options.allow_code:
+            safety.refuse_side_effects(model.graph_def)
+        self._unfrozen = model.unfrozen
+        self._may_rewrite, self._limit = True, StepLimit()
+        self._open(*runnable.mend(model.graph_def, runnable.ALWAYS))
+
+    def _open(self, graph_def: v1.GraphDef, changes: list[str]) -> None:
+        graph_def, self._large = _with_large_weights_fed(graph_def)
+        counting = tf_loops.with_step_counter(graph_def)
+        graph_def = graph_def if counting is None else counting
+        try:
+            try:
+                graph = _imported(graph_def)
+            except ValueError:  # The shape functions of some ops need their input's rank.
+                graph = _imported(self._with_ranks(graph_def))
+            self._reset = None if counting is None else tf_loops.add_reset(graph)
+            self._session = session(graph)
+            self._fetch([op for op in graph.get_operations() if op.type in TABLE_FILLERS], {})
+        except (ValueError, RejectedError, tf.errors.OpError) as error:
+            raise ConversionError(
+                f"TensorFlow cannot load the graph, so there is no reference for an engine: {first_line(error)}",
+                "Cut around that node with --input and --output.",
+            ) from error
+        self._changes = changes
+
+    def _with_ranks(self, graph_def: v1.GraphDef) -> v1.GraphDef:
+        ranks = {self.model.placeholders[s.name]: len(s.given.min) for s in self.model.inputs if s.given is not None}
+        copy = v1.GraphDef.FromString(graph_def.SerializeToString())
+        for node in copy.node:
+            if node.name in ranks:
+                node.attr["shape"].shape.CopyFrom(tf.TensorShape([None] * ranks[node.name]).as_proto())
+        return copy
+
+    def run(self, feed: Tensors, inner: Sequence[str] = (), jitter: int | None = None) -> Tensors:
+        fed = {f"{self.model.placeholders[name]}:0": value for name, value in feed.items()}
+        if jitter is not None:
+            rng = np.random.default_rng(jitter)
+            fed = {name: jittered(value, rng) for name, value in (*fed.items(), *self._weights().items())}
+        fetches = {**self.model.outputs, **{name: name for name in inner}}
+        try:
+            results = self._run(fetches, fed)
+        except (tf.errors.OpError, ValueError) as error:
+            raise RejectedError(_complaint(error)) from error
+        for change in self._changes:
+            self.model.journal.warn(f"TensorFlow cannot run the graph as it is on a CPU. In the reference, {change}.")
+        if self._unfrozen is not None and jitter is None:
+            self._check_freezing(feed, results)
+        return results
+
+    def _run(self, fetches: dict[str, str], fed: Tensors) -> Tensors:
+        try:
+            results = self._fetch(fetches, fed)
+        except tf.errors.OpError:
+            if not self._may_rewrite:
+                raise
+            self._may_rewrite = False
+            mended, changes = runnable.mend(self.model.graph_def, (*runnable.ALWAYS, *runnable.ON_FAILURE))
+            if changes == self._changes:
+                raise
+            self._open(mended, changes)
+            results = self._fetch(fetches, fed)
+        return {name: _plain(value) for name, value in results.items()}
+
+    def _fetch(self, fetches: Any, fed: Tensors) -> Any:
+        def attempt(steps: int) -> Any:
+            if self._reset is not None:
+                self._session.run(self._reset[0], {self._reset[1]: steps})
+            try:
+                return self._session.run(fetches, self._large | fed)
+            except tf.errors.OutOfRangeError as error:
+                if tf_loops.COUNTER in error.message:
+                    raise OutOfStepsError from error
+                raise
+
+        return self._limit.run(attempt)
+
+    def _weights(self) -> Tensors:
+        weights = {}
+        for node in self.model.graph.nodes.values():
+            if node.op == "Const" and not node.controls and node.attrs["dtype"].is_floating:
+                size = int(np.prod([dim.size for dim in node.attrs["value"].tensor_shape.dim]))
+                if 8 <= size <= LARGEST_JITTERED and node.attrs["value"].tensor_content:
+                    weights[f"{node.name}:0"] = tf.make_ndarray(node.attrs["value"])
+        return weights
+
+    def _check_freezing(self, feed: Tensors, frozen: Tensors) -> None:
+        """Once: the model with its variables must give what its frozen graph gives."""
+        run, self._unfrozen, names = self._unfrozen, None, self.model.signature_names
+        assert run is not None
+        try:
+            original, again = (run({names[name]: value for name, value in feed.items()}) for _ in range(2))
+        except tf.errors.OpError as error:
+            self.model.journal.warn(f"Only the frozen graph serves as the reference: {_complaint(error)}")
+            return
+        for name in self.model.outputs.keys() & names.keys():
+            want, tolerance = _plain(original[names[name]]), TOLERANCES["tf32"]
+            if not compare_arrays("", name, _plain(again[names[name]]), want, tolerance).passed:
+                self.model.journal.warn(
+                    f"{name!r} changes from call to call. The engine gives its first value, without dropout."
+                )
+            elif not (found := compare_arrays("", name, frozen[name], want, tolerance)).passed:
+                raise ConversionError(
+                    f"freezing changed the model's values: {found.describe()}", "Export it as a frozen graph yourself."
+                )
+
+
+def _with_large_weights_fed(graph_def: v1.GraphDef) -> tuple[v1.GraphDef, Tensors]:
+    """The graph with placeholders for its large weights, and their values. A session copies each constant often."""
+    light, large = v1.GraphDef(versions=graph_def.versions, library=graph_def.library), {}
+    for node in graph_def.node:
+        tensor = node.attr["value"].tensor if node.op == "Const" and not node.input and "value" in node.attr else None
+        if tensor is not None and (array := float_content(tensor)) is not None and array.size > LARGEST_JITTERED:
+            fed = light.node.add(name=node.name, op="Placeholder")
+            fed.attr["dtype"].type = tensor.dtype
+            fed.attr["shape"].shape.CopyFrom(tensor.tensor_shape)
+            large[f"{node.name}:0"] = array
+        else:
+            light.node.append(node)
+    return light, large
+
+
+def _imported(graph_def: v1.GraphDef) -> tf.Graph:
+    with tf.Graph().as_default() as graph:
+        tf.import_graph_def(graph_def, name="")
+    return graph
+
+
+def _plain(value: Any) -> np.ndarray:
+    array = np.asarray(value)
+    if array.dtype.names:  # TensorFlow's quantised types
+        return array[array.dtype.names[0]]
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+
+
+def _complaint(error: Exception) -> str:
+    """TensorFlow's own sentence, without the stack that it puts before it."""
+    lines = [line.strip() for line in str(getattr(error, "message", error)).splitlines() if line.strip()]
+    marker = next((index for index, line in enumerate(lines) if line.startswith("[[")), None)
+    node = getattr(getattr(error, "node_def", None), "name", "")
+    return (f"at node {node!r}: " if node else "") + (lines[marker - 1] if marker else first_line(error))[:300]

@@ -1,0 +1,113 @@
+"""SavedModels of TensorFlow 1 and 2."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from google.protobuf import text_format
+from google.protobuf.message import DecodeError
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+from migrate.errors import InputError, first_line, suggest
+from migrate.events import Journal
+from migrate.frontends.detect import decode
+from migrate.frontends.tensorflow import checkpoint, live, safe_loading, safety
+from migrate.frontends.tensorflow.graph import Ref, TfGraph
+from migrate.frontends.tensorflow.library import eager_mode, tf, v1
+from migrate.frontends.tensorflow.order import run_order
+from migrate.frontends.tensorflow.source import Source
+from migrate.frontends.tensorflow.variables import UPDATE
+from migrate.options import Options
+
+
+def read(folder: Path, options: Options, journal: Journal) -> Source:
+    meta = _inference_graph(folder, options.signature, journal)
+    key = _choose_signature(meta, options.signature, journal)
+    if key is None or not meta.HasField("object_graph_def"):
+        source = checkpoint.with_variables("saved_model", meta, str(folder / "variables" / "variables"))
+        if key is not None:
+            signature = meta.signature_def[key]
+            source.outputs = {info.name: info.name for _, info in sorted(signature.outputs.items())}
+            source.aliases = {name: info.name for name, info in (*signature.inputs.items(), *signature.outputs.items())}
+        return source
+
+    if not options.allow_code:
+        safe_loading.check_saved_model(folder, meta)
+    with eager_mode(), tf.device("/CPU:0"):
+        try:
+            loaded = tf.saved_model.load(str(folder), tags=list(meta.meta_info_def.tags))
+        except (tf.errors.OpError, OSError, ValueError, RuntimeError, IndexError) as error:
+            raise InputError(
+                f"cannot load {folder}: {first_line(error)}", "Copy the whole folder again, with variables/."
+            ) from error
+        source = live.from_function("saved_model", loaded.signatures[key], keep_alive=loaded)
+    for side, tensors in (
+        (meta.signature_def[key].inputs, source.inputs),
+        (meta.signature_def[key].outputs, source.outputs),
+    ):
+        source.aliases.update(
+            {info.name.removesuffix(":0"): tensors[name] for name, info in side.items() if name in tensors}
+        )
+    return source
+
+
+def _inference_graph(folder: Path, signature: str | None, journal: Journal) -> v1.MetaGraphDef:
+    binary = folder / "saved_model.pb"
+    try:
+        if binary.exists():
+            saved = SavedModel.FromString(binary.read_bytes())
+        else:
+            saved = text_format.Parse(decode((folder / "saved_model.pbtxt").read_bytes()), SavedModel())
+        graphs = list(saved.meta_graphs)
+        chosen = graphs[0] if len(graphs) == 1 else min(graphs, key=lambda meta: _preference(meta, signature))
+    except (DecodeError, text_format.ParseError, ValueError) as error:
+        raise InputError(f"the graph in {folder} is cut short or damaged.", "Copy the folder again.") from error
+    if len(graphs) > 1:
+        tags = ", ".join(sorted(chosen.meta_info_def.tags))
+        journal.note(f"Of the {len(graphs)} graphs, using the one {f'tagged {tags}' if tags else 'without tags'}.")
+    return chosen
+
+
+def _preference(meta: v1.MetaGraphDef, signature: str | None) -> tuple[object, ...]:
+    """Least for the graph that is meant for inference: by its tags, and else by how little training it does."""
+    tags, graph = sorted(meta.meta_info_def.tags), TfGraph.of(meta.graph_def)
+    signatures = [value for key, value in meta.signature_def.items() if not key.startswith("__")]
+    ends = [Ref.parse(info.name) for value in signatures for info in value.outputs.values()]
+    run = [node.proto for node in run_order(graph, ends)] if ends else meta.graph_def.node
+    training = sum(map(_is_training_op, safety.called_nodes(v1.GraphDef(node=run, library=meta.graph_def.library))))
+    lacks_signature = signature is not None and signature not in meta.signature_def
+    return (
+        lacks_signature,
+        "train" in tags,
+        "serve" not in tags,
+        "eval" in tags,
+        not signatures,
+        training,
+        len(tags),
+        tags,
+    )
+
+
+def _is_training_op(node: v1.NodeDef) -> bool:
+    if node.op.startswith("FusedBatchNorm"):
+        return "is_training" not in node.attr or bool(node.attr["is_training"].b)
+    return "Random" in node.op or bool(UPDATE.fullmatch(node.op))
+
+
+def _choose_signature(meta: v1.MetaGraphDef, wanted: str | None, journal: Journal) -> str | None:
+    keys = sorted(key for key in meta.signature_def if not key.startswith("__"))
+    listed = f"It has: {', '.join(keys) or 'none'}."
+    if wanted is not None and wanted not in keys:
+        raise InputError(f"the SavedModel has no signature {wanted!r}.", suggest(wanted, keys), listed)
+    if wanted is None and "serving_default" not in keys and len(keys) > 1:
+        raise InputError(
+            "the SavedModel has several signatures and no default.", listed, "Choose one with --signature."
+        )
+    if not keys and meta.HasField("object_graph_def"):
+        raise InputError(
+            "the SavedModel has no signature.", "Save it again with tf.saved_model.save(..., signatures=...)."
+        )
+    key = wanted or ("serving_default" if "serving_default" in keys else next(iter(keys), None))
+    if wanted is None and len(keys) > 1:
+        journal.note(f"Using signature {key!r}; --signature chooses another. {listed}")
+    return key

@@ -1,0 +1,179 @@
+"""Find what training left in a graph: switches, dropout rates, and dropout that is still live. No name counts."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from migrate.frontends.tensorflow.dropout import SCALING, find_dropout, is_fresh, is_zero
+from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode
+from migrate.frontends.tensorflow.library import tf, v1
+from migrate.frontends.tensorflow.safety import named_functions
+from migrate.frontends.tensorflow.scalars import IFS, MERGES, PASSING, SELECTS, SWITCHES, Scalars, is_scalar_input
+
+LAYERS = re.compile(r"Conv\dD\w*|DepthwiseConv2dNative|(Batch)?MatMul(V\d)?|Einsum|(Resource)?Gather(V2)?")
+NORMS = re.compile(r"FusedBatchNorm(V\d)?|BatchNormWithGlobalNormalization|Rsqrt|Sqrt")
+
+
+@dataclass
+class _Run:
+    """What the graph does at one value of a placeholder. Nodes go by their path through the function calls."""
+
+    nodes: set[str] = field(default_factory=set)
+    dropouts: set[str] = field(default_factory=set)
+    batch_statistics: set[str] = field(default_factory=set)
+    norms: int = 0
+    weights: set[str] = field(default_factory=set)
+    shares: set[str] = field(default_factory=set)
+    """The nodes through which a dropout's share acts."""
+    readers: set[str] = field(default_factory=set)
+    """The nodes that take the placeholder's value into arithmetic on tensors."""
+
+    def is_inference_of(self, other: _Run) -> bool:
+        """The same layers, with less dropout, or with stored statistics where the other takes the batch's."""
+        fewer_dropouts = self.dropouts < other.dropouts
+        stored = self.batch_statistics < other.batch_statistics and self.norms >= other.norms
+        none_more = self.dropouts <= other.dropouts and self.batch_statistics <= other.batch_statistics
+        return none_more and (stored or (fewer_dropouts and self.weights == other.weights))
+
+
+def inference_values(
+    graph: TfGraph, needed: dict[str, TfNode], given: Collection[str]
+) -> Iterator[tuple[TfNode, Any, str]]:
+    """Placeholders that only training varies, each with its value for inference and what it is.
+
+    `given` names the nodes that the user feeds or pins.
+    """
+    ends = [Ref(name) for name in needed if not any(n.name in needed for n in graph.consumers.get(name, ()))]
+    # Only a control edge ties a constant in a branch to its condition.
+    pivots = [Ref(name) for node in needed.values() if not node.inputs for name in node.controls if name in graph.nodes]
+    tests = (node.inputs[1] for node in map(graph.source_of, pivots) if node.op in SWITCHES)
+    origins = (graph.source_of(test, "Squeeze", "Cast", "LogicalNot") for test in tests)
+    hidden = {node.name: node for node in origins if node.name not in given}
+    for node in filter(is_scalar_input, (needed | hidden).values()):
+        dtype = node.attrs["dtype"]
+        if not (dtype.is_bool or dtype.is_integer or dtype.is_floating):
+            continue
+        runs = [_Run() for _ in range(3 if dtype.is_integer else 2)]
+        for value, run in enumerate(runs):
+            _follow(run, Scalars(graph, {node.name: float(value)}), ends, {node.name}, needed)
+        off, on = runs[:2]
+        if not (on.is_inference_of(off) or off.is_inference_of(on)) or runs[-1].nodes not in (off.nodes, on.nodes):
+            continue
+        value = on.is_inference_of(off)
+        if dtype.is_bool:
+            yield node, value, "a training switch"
+        elif (off.readers | on.readers) <= (off.shares | on.shares):  # Else the number is data too.
+            is_share = dtype.is_floating and off.readers | on.readers
+            what = f"the share that dropout {'keeps' if value else 'drops'}" if is_share else "a training switch"
+            yield node, (float if dtype.is_floating else int)(value), what
+
+
+def _follow(
+    run: _Run,
+    scalars: Scalars,
+    ends: Sequence[Ref],
+    varied: set[str],
+    needed: Mapping[str, TfNode],
+    path: tuple[str, ...] = (),
+    origins: Mapping[str, str] | None = None,
+) -> None:
+    """Record what these tensors need. `origins` says which stored tensor each of a function's arguments is."""
+    graph, prefix = scalars.graph, "".join(f"{step} " for step in path)
+    reach = graph.downstream(varied)
+
+    def origin(ref: Ref) -> str:
+        node = graph.source_of(ref, *PASSING, "ReadVariableOp", "Cast")
+        is_stored = node.op in ("Const", "Variable", "VariableV2", "VarHandleOp")
+        return prefix + node.name if is_stored else (origins or {}).get(node.name, "")
+
+    def is_varied(ref: Ref) -> bool:
+        return ref.node in reach and scalars(ref) is not None
+
+    pending = [ref.node for ref in ends]
+    while pending:
+        if (name := pending.pop()) not in needed or (key := prefix + name) in run.nodes:
+            continue
+        run.nodes.add(key)
+        node = needed[name]
+        pending += [ref.node for ref in (node.inputs[:1] if node.op in IFS else scalars.taken(node))]
+        run.norms += bool(NORMS.fullmatch(node.op))
+        if LAYERS.fullmatch(node.op):
+            run.weights.update(filter(None, map(origin, node.inputs)))
+        if _takes_batch_statistics(graph, node):
+            run.batch_statistics.add(key)
+        if (dropout := find_dropout(graph, node)) is not None:
+            is_fed = dropout.share.node in reach
+            if not is_fed or is_fresh(graph, dropout):
+                run.shares.update(prefix + member for member in dropout.members)
+                run.dropouts.update([key] if dropout.kept(scalars) != 1 else [])
+        functions, inputs = _calls(scalars, node)
+        is_choice = node.op in (*SWITCHES, *MERGES, *IFS, "Shape")
+        data = node.inputs[node.op in SELECTS :]
+        if not functions and not is_choice and any(map(is_varied, data)) and scalars(Ref(name)) is None:
+            run.readers.add(key)
+        for function in (function for function in functions if function not in path[1::2]):
+            inner, results = scalars.inside(function, inputs)
+            arguments = dict(zip(inner.graph.nodes, inputs, strict=False))
+            if node.op.endswith("While"):  # Only what the body hands on unchanged keeps its value.
+                same = {a for a, ref in zip(arguments, results, strict=False) if inner.graph.source_of(ref).name == a}
+                inner = Scalars(inner.graph, {a: x for a, x in inner.given.items() if a in same})
+            passed = {argument for argument, ref in arguments.items() if is_varied(ref)}
+            stored = {argument: origin(ref) for argument, ref in arguments.items()}
+            _follow(run, inner, results, passed, inner.graph.nodes, (*path, name, function), stored)
+            used = (ref for argument, ref in arguments.items() if f"{prefix}{name} {function} {argument}" in run.nodes)
+            pending += [ref.node for ref in used]
+
+
+def _calls(scalars: Scalars, node: TfNode) -> tuple[list[str], list[Ref]]:
+    """The functions that a node may run, and the tensors that it hands them."""
+    names, inputs = [node.op, *named_functions(node.proto.attr)], node.inputs
+    if node.op in IFS and (test := scalars(inputs[0])) is not None:
+        names = [node.attrs["then_branch" if test else "else_branch"]]
+    elif node.op.endswith("While"):
+        names = [node.attrs["body"]]
+    return [name for name in names if name in scalars.graph.functions], inputs[node.op.endswith(("If", "Case")) :]
+
+
+def _takes_batch_statistics(graph: TfGraph, node: TfNode) -> bool:
+    """A batch norm in training mode, a variance across the batch, or a mean that stands in for its average."""
+    if node.op.startswith("FusedBatchNorm"):
+        return bool(node.attrs.get("is_training"))
+    if node.op not in ("Mean", "Sum"):
+        return False
+    axes = graph.source_of(node.inputs[1], *PASSING)
+    if axes.op != "Const" or 0 not in tf.make_ndarray(axes.attrs["value"]):
+        return False
+
+    def reaches(ends: tuple[str, ...], *through: str) -> bool:
+        names = graph.downstream([node.name], lambda other: other.op in (*ends, *through, *PASSING))
+        return any(graph.nodes[name].op in ends for name in names)
+
+    is_variance = graph.source_of(node.inputs[0]).op in ("SquaredDifference", "Square")
+    return is_variance or (reaches(MERGES) and reaches(("AssignSub", "AssignSubVariableOp"), "Sub", "Mul"))
+
+
+def live_dropout(graph: TfGraph, needed: dict[str, TfNode]) -> dict[str, list[v1.NodeDef]]:
+    """Replacements that give each dropout mask its mean value, which is what dropout does at inference."""
+    replacements: dict[str, list[v1.NodeDef]] = {}
+    for mask in needed.values():
+        if (found := find_dropout(graph, mask)) is None or found.noise.name not in needed or not is_fresh(graph, found):
+            continue
+        share, dtype = str(found.share), graph.dtype(found.share)
+        typed = {"T": v1.AttrValue(type=dtype.as_datatype_enum)}
+        mean = [v1.NodeDef(name=f"{mask.name}/mean", op="Identity", input=[share], attr=typed)]
+        if not found.is_kept:
+            one = v1.NodeDef(name=f"{mask.name}/one", op="OnesLike", input=[share], attr=typed)
+            mean = [one, v1.NodeDef(name=mean[0].name, op="Sub", input=[one.name, share], attr=typed)]
+        for reader in (r for r in found.readers if r.name in needed and r.output_types == [dtype]):
+            users = [user for user in graph.consumers.get(reader.name, ()) if user.name in needed]
+            if reader.op in ("Floor", "Cast") and users and all(user.op in SCALING for user in users):
+                last = v1.NodeDef(name=reader.name, op="Identity", input=[mean[-1].name], attr=typed)
+            elif reader.op in SELECTS and is_zero(graph, reader.inputs[2]):
+                last = v1.NodeDef(name=reader.name, op="Mul", input=[str(reader.inputs[1]), mean[-1].name], attr=typed)
+            else:
+                continue
+            replacements[reader.name] = [*mean, last]
+    return replacements

@@ -1,0 +1,143 @@
+"""Build the ONNX graph of a UFF model, or say what stands in the way."""
+
+from __future__ import annotations
+
+import math
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from migrate.errors import ConversionError, InputError, first_line
+from migrate.frontends.model import Exported, Input
+from migrate.frontends.registry import Lowering, Op
+from migrate.frontends.tensorflow.export.squeezes import Squeezes
+from migrate.frontends.uff import feeds
+from migrate.frontends.uff.graph import Edge, UffNode, damaged
+from migrate.frontends.uff.lower import OPERATIONS
+from migrate.frontends.uff.lower_plugins import PLUGINS
+from migrate.frontends.uff.walk import operands
+from rewrites.ir.builder import Builder
+from rewrites.ir.errors import ShapeError, UnsupportedError
+from rewrites.ir.values import Value
+
+if TYPE_CHECKING:
+    from migrate.frontends.uff.model import UffModel
+
+MOST_LISTED = 6
+MISFITS = (ShapeError, ArithmeticError, LookupError, TypeError, ValueError)
+
+
+class NoWeightsError(InputError, ConversionError):
+    """Bad input to `convert`. For `inspect` it is only what stops a conversion."""
+
+
+def export(model: UffModel, keep_names: bool) -> Exported:
+    _refuse_unknown(model)
+    _refuse_absent_weights(model)
+
+    def outputs(inputs: Sequence[Input], squeeze: Lowering) -> dict[str, Any]:
+        try:
+            return _export(model, inputs, squeeze, False).outputs
+        except InputError:  # The model does not run at this size.
+            return dict.fromkeys(model.outputs)
+
+    squeezes = Squeezes()
+    exported = _export(model, model.inputs, squeezes.lower, keep_names)
+    squeezes.check(model.inputs, outputs)
+    return exported
+
+
+def _export(model: UffModel, inputs: Sequence[Input], squeeze: Lowering, keep_names: bool) -> Exported:
+    lowerings = {"Squeeze": squeeze, **model.lowerings}
+    b, graph = Builder(), model.graph
+    results = {spec.name: [feeds.adapted(graph, graph.nodes[spec.name], spec.declare(b))] for spec in inputs}
+    results.update({name: [b.constant(value)] for name, value in model.pins.items()})
+    for node in (node for node in model.order if node.name not in results):
+        b.label = node.name
+        try:
+            with np.errstate(all="ignore"):
+                values = lower(node, b, operands(graph, node, results), lowerings, model.journal.warn)
+        except MISFITS as error:
+            shapes = " ".join(f"--input {shlex.quote(f'{spec.name}={spec.range}')}" for spec in model.inputs)
+            raise InputError(
+                f"node {node.name!r} ({node.op}) does not fit its inputs: {first_line(error)}.",
+                f"Check the shapes, batch axis included, which are now:  {shapes}",
+                "If they are right, the file is damaged.",
+            ) from error
+        except UnsupportedError as error:
+            model.journal.report.unconverted = [{"node": node.name, "op": node.op, "reason": str(error)}]
+            raise ConversionError(
+                f"cannot convert node {node.name!r} ({node.op}): {error}.", "Cut around it with --input or --output."
+            ) from error
+        for value in values:
+            if value.rank > 8 or math.prod(size for size in value.shape if isinstance(size, int)) >= 2**31:
+                raise damaged(f"node {node.name!r} ({node.op}) gives the absurd shape {list(value.shape)}")
+        is_named = keep_names and len(values) == 1 and values[0].from_data and node.name not in model.outputs
+        results[node.name] = [b.named(values[0], node.name)] if is_named else values
+
+    def find(name: str) -> Value | None:
+        node, port = Edge.parse(name)
+        return results[node][port or 0] if (port or 0) < len(results.get(node, ())) else None
+
+    outputs = {}
+    for name, tensor in model.outputs.items():
+        if (found := find(tensor)) is None:
+            raise InputError(f"the model has no tensor {tensor!r}.", "Leave out the number after the colon.")
+        outputs[name] = found
+    suppressed = [name for name, t in model.outputs.items() if graph.nodes[Edge.parse(t).node].op == "_NMS_TRT"]
+    return Exported(b, outputs, find, suppressed)
+
+
+def lower(
+    node: UffNode, b: Builder, inputs: list[Value], lowerings: Mapping[str, Any], remark: Callable[[str], None]
+) -> list[Value]:
+    if node.op == "Const":
+        return [b.constant(node.array)]
+    if node.op in lowerings:
+        view: Any = SimpleNamespace(name=node.name, op=node.op[1:], attrs=node.fields)
+        result = lowerings[node.op](Op(view, b, remark), *inputs)
+    elif (function := OPERATIONS.get(node.op) or PLUGINS.get(node.op)) is not None:
+        result = function(node, *inputs)
+    else:
+        from migrate.frontends.uff import custom
+
+        result = custom.lower(node, b, inputs, remark)
+    listed = result if isinstance(result, list | tuple) else [result]
+    return [value if isinstance(value, Value) else b.constant(value) for value in listed]
+
+
+def _refuse_unknown(model: UffModel) -> None:
+    if not (nodes := model.unknown):
+        return
+    report = model.journal.report
+    report.unconverted = [{"node": node.name, "op": node.op, "reason": "an unknown plugin"} for node in nodes]
+    lines = []
+    for node in nodes[:MOST_LISTED]:
+        fields = ", ".join(f"{key}={repr(value)[:80]}" for key, value in list(node.fields.items())[:40])
+        sources = ", ".join(repr(edge.node) for edge in node.inputs[:MOST_LISTED])
+        lines.append(f"{node.op.removeprefix('_')} at {node.name!r}, on {sources}, with {fields or 'no fields'}")
+    raise ConversionError(
+        f"{len(nodes)} node(s) are plugins or operations that trt-migrate does not know.",
+        *lines,
+        f"State its arithmetic:  migrate.convert(..., lowerings={{{nodes[0].op.removeprefix('_')!r}: function}})",
+        "or keep the plugin:  --plugin LIBRARY.so",
+        "or convert the frozen graph, whose own ops need no plugin.",
+    )
+
+
+def _refuse_absent_weights(model: UffModel) -> None:
+    absent = [node for node in model.order if node.absent and node.name not in model.pins]
+    if skipped := [node for node in absent if node.absent == "skipped"]:
+        raise NoWeightsError(
+            f"this is a text dump without weights: {len(skipped)} constants were left out when it was written.",
+            "Convert the binary .uff file that was written with it, or the frozen graph.",
+        )
+    if absent:
+        raise NoWeightsError(
+            f"the file lacks the values of {len(absent)} constant(s), whose type the UFF writer could not store.",
+            "Convert the frozen graph, or give them:  "
+            + " ".join(f"--set {shlex.quote(node.name)}=VALUE" for node in absent[: 2 * MOST_LISTED]),
+        )

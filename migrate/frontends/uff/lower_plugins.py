@@ -1,0 +1,144 @@
+"""NVIDIA's stock plugins as standard ONNX ops. docs/migrating-from-uff.md lists them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from migrate.frontends.uff.graph import UffNode
+from migrate.frontends.uff.plugin_fields import CORNER, CORNER_SIZE, TF_CENTER, Grid, Nms
+from rewrites.ir.errors import ShapeError, UnsupportedError
+from rewrites.ir.values import Value, count
+from rewrites.legalise.suppression import suppress
+
+
+def grid_anchors(node: UffNode) -> list[np.ndarray]:
+    """For each feature map [1, 2, anchors * 4, 1]: the corners, then the variances."""
+    grid = Grid.of(node)
+    scales = [*np.linspace(grid.min_size, grid.max_size, len(grid.maps)), 1.0]
+    results = []
+    for layer, (height, width) in enumerate(grid.maps):
+        if layer:
+            ratios = np.array([*grid.ratios, 1.0])
+            sizes = np.array([scales[layer]] * len(grid.ratios) + [np.sqrt(scales[layer] * scales[layer + 1])])
+        else:
+            ratios, sizes = np.array(grid.ratios[:3]), np.array([0.1, scales[0], scales[0]])
+        halves = np.stack([sizes * np.sqrt(ratios), sizes / np.sqrt(ratios)], -1) / 2
+        centres = np.stack(np.meshgrid((np.arange(width) + 0.5) / width, (np.arange(height) + 0.5) / height), -1)
+        corners = np.concatenate([centres[:, :, None] - halves, centres[:, :, None] + halves], -1)
+        planes = np.stack([corners, np.broadcast_to(grid.variances, corners.shape)])
+        results.append(planes.reshape(1, 2, -1, 1).astype(np.float32))
+    return results
+
+
+def _flatten_concat(node: UffNode, *inputs: Value) -> Value:
+    b, axis = inputs[0].builder, node.integer("axis", 1)
+    parts = inputs if axis == 1 else [b.concat(inputs, axis)]
+    return b.concat([x.reshape([x.size(0), count(x.sizes[1:]), 1, 1]) for x in parts], 1)
+
+
+def _count_priors(nms: Nms, inputs: Sequence[Value]) -> int:
+    def priors(order: Sequence[int]) -> int | None:
+        sizes = [size for index in order if isinstance(size := count(inputs[index].sizes[1:]), int)]
+        if len(sizes) < 3 or inputs[order[2]].shape[1:2] != (2,):
+            return None
+        number = sizes[2] // 8
+        wanted = [number * 4 * (1 if nms.shared else nms.classes), number * nms.classes, number * 8]
+        return number if sizes == wanted else None
+
+    if (found := priors(nms.order)) is not None:
+        return found
+    fitting = [list(order) for order in itertools.permutations(range(min(len(inputs), 8)), 3) if priors(order)]
+    raise UnsupportedError(
+        f"with inputOrder={nms.order} and numClasses={nms.classes}, its inputs {[list(x.shape) for x in inputs]} are "
+        "not locations, confidences and priors of one fixed size; "
+        + (f"inputOrder={fitting[0]} would fit" if fitting else "check numClasses, featureMapShapes and the image size")
+    )
+
+
+def _decoded(nms: Nms, offsets: Value, priors: Value) -> Value:
+    """[images, 1 or classes, priors, 4] as xmin, ymin, xmax, ymax."""
+    b, (corners, variances) = offsets.builder, priors.split([1, 1], 1)
+    low, high = corners.split([2, 2], 3)
+    offsets = offsets.gather([1, 0, 3, 2], 3) if nms.code == TF_CENTER else offsets
+    offsets = offsets * variances if nms.uses_variances else offsets
+    if nms.code in (CORNER, CORNER_SIZE):
+        return corners + (offsets if nms.code == CORNER else offsets * b.concat([high - low] * 2, 3))
+    shift, growth = offsets.split([2, 2], 3)
+    centre, half = (low + high) / 2 + shift * (high - low), growth.apply("Exp") * ((high - low) / 2)
+    return b.concat([centre - half, centre + half], 3)
+
+
+def _nms(node: UffNode, *inputs: Value) -> list[Value]:
+    """Rows of image, class, score, xmin, ymin, xmax, ymax, and their number."""
+    nms = Nms.of(node)
+    number = _count_priors(nms, inputs)
+    locations, scores, priors = (x.cast(np.float32) for x in nms.pick(inputs))
+    b, images = scores.builder, scores.size(0)
+    labels = np.array([label for label in range(nms.classes) if label != nms.background])
+    offsets = locations.reshape([images, number, 1 if nms.shared else nms.classes, 4]).transpose([0, 2, 1, 3])
+    boxes = _decoded(nms, offsets if nms.shared else offsets.gather(labels, 1), priors.reshape([-1, 2, number, 4]))
+    scores = scores.reshape([images, number, nms.classes]).transpose([0, 2, 1]).gather(labels, 1)
+
+    # topK limits the candidates of each class before suppression, unlike the limit of ONNX and TensorFlow.
+    k = min(nms.candidates, number)
+    scores, best = scores.top_k(k)
+    scores = scores.apply("Sigmoid") if nms.sigmoid else scores
+    best = best if nms.shared else best + (np.arange(len(labels)) * number)[:, None]
+    boxes = _rows(boxes.reshape([images, boxes.fixed(1) * number, 4]), best.reshape([images, len(labels) * k]))
+    low, high = boxes.reshape([-1, k, 4]).split([2, 2], 2)
+    outlines = b.concat([low, (high if nms.normalised else high + 1).maximum(low)], 2)  # An inverted box has no area.
+    each = min(k, nms.rows)
+    kept, scores, valid = suppress(outlines, scores.reshape([-1, k]), each, nms.iou_threshold, nms.score_threshold)
+
+    pool, lowest = [images, len(labels) * each], np.finfo(np.float32).min
+    places = (kept.reshape([images, len(labels), each]) + (np.arange(len(labels)) * k)[:, None]).reshape(pool)
+    scores, chosen = valid.where(scores, lowest).reshape(pool).top_k(min(nms.rows, len(labels) * each))
+    classes = b.constant(np.repeat(labels, each), np.float32).gather(chosen)
+    corners = _rows(boxes, places.apply("GatherElements", chosen, axis=1)).clip(0, 1)
+    filled, unused = scores > lowest, np.array([-1, 0, 0, 0, 0, 0], np.float32)
+    rows = filled.unsqueeze(2).where(b.concat([classes.unsqueeze(2), scores.unsqueeze(2), corners], 2), unused)
+    rows = b.concat([rows, b.full([images, nms.rows - rows.fixed(1), 6], unused, np.float32)], 1)
+    index = b.arange(images).cast(np.float32).reshape([-1, 1, 1]).expand([images, nms.rows, 1])
+    found = filled.cast(np.float32).reduce("Sum", 1).cast(np.int32)
+    return [b.concat([index, rows], 2).unsqueeze(1), found.reshape([-1, 1, 1, 1])]
+
+
+def _rows(boxes: Value, indices: Value) -> Value:
+    """[images, n, 4] at [images, k]."""
+    return boxes.apply("GatherElements", indices.unsqueeze(2).expand([*indices.sizes, 4]), axis=1)
+
+
+def _resize_nearest(node: UffNode, x: Value) -> Value:
+    scale, last = node.number("scale"), node.integer("channels_last")
+    if x.rank != 4 or not 1 <= scale <= 1024:
+        raise ShapeError(f"it enlarges images, and gets rank {x.rank} and scale {scale}")
+    x = x.move_axis(3, 1) if last else x
+    if scale.is_integer():
+        modes = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        x = x.apply("Resize", None, x.builder.constant([1, 1, scale, scale], np.float32), **modes)
+    else:
+        for axis in (2, 3):
+            x = x.gather((np.arange(int(x.fixed(axis, "the image's size") * scale)) / scale).astype(np.int64), axis)
+    return x.move_axis(1, 3) if last else x
+
+
+def _clip(node: UffNode, x: Value) -> Value:
+    return x.clip(node.number("clipMin"), node.number("clipMax"))
+
+
+PLUGINS: dict[str, Callable[..., Any]] = {
+    "_BatchTilePlugin_TRT": lambda node, x, one: one.expand([x.size(0), *one.sizes[1:]]),
+    "_Clip_TRT": _clip,
+    "_CustomClipPlugin": _clip,
+    "_FlattenConcat_TRT": _flatten_concat,
+    "_GridAnchorRect_TRT": grid_anchors,
+    "_GridAnchor_TRT": grid_anchors,
+    "_LReLU_TRT": lambda node, x: x.apply("LeakyRelu", alpha=node.number("negSlope")),
+    "_NMS_TRT": _nms,
+    "_ResizeNearest_TRT": _resize_nearest,
+    "_SpecialSlice_TRT": lambda node, x: x.slice(-1, 0, 4),
+}

@@ -1,0 +1,161 @@
+"""A UFF graph as a `Model`: settle its inputs and outputs, and what the file leaves unsaid."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+from migrate.errors import InputError
+from migrate.events import Journal
+from migrate.frontends.earlier import walk_back
+from migrate.frontends.model import (
+    Exported,
+    Model,
+    Reference,
+    check_distinct,
+    engine_name,
+    no_such_tensor,
+    pinned_value,
+)
+from migrate.frontends.uff import feeds, layouts
+from migrate.frontends.uff.export import export
+from migrate.frontends.uff.file import element_type, read_uff
+from migrate.frontends.uff.graph import ORIGINAL, Edge, UffGraph, UffNode, damaged
+from migrate.frontends.uff.lower import OPERATIONS
+from migrate.frontends.uff.lower_plugins import PLUGINS
+from migrate.frontends.uff.reference import Evaluation, Frozen, open_frozen, with_originals
+from migrate.frontends.uff.walk import ARITY, drop_control_edges
+from migrate.options import Options
+
+TENSORFLOW_NAMES = {"Activation": "Relu", "Binary": "Add", "Stack": "Pack"}
+"""Ops that `walk_back` treats as it should treat these."""
+
+
+def open_uff(source: Path | bytes | UffGraph, text: bool, options: Options, journal: Journal) -> Model:
+    if isinstance(source, bytes):
+        journal.report.model = {"name": "bytes", "format": "uff", "sha256": hashlib.sha256(source).hexdigest()}
+    return UffModel(source if isinstance(source, UffGraph) else read_uff(source, text), options, journal)
+
+
+class UffModel:
+    def __init__(self, graph: UffGraph, options: Options, journal: Journal) -> None:
+        self.options, self.journal = options, journal
+        self.lowerings = {f"_{op.removeprefix('_')}": lower for op, lower in (options.lowerings or {}).items()}
+        self.graph = graph = self._without_needless_plugins(graph)
+        given = {self._node(name).name: shape for name, shape in options.input_ranges().items()}
+        self.pins = {self._node(name).name: self._pin(name, value) for name, value in (options.pins or {}).items()}
+        self.cuts = {*given, *self.pins}
+        self.outputs = self._outputs(options.output_names())
+        self.order = self._settled_order()
+        found = [node.name for node in self.order if node.op == "Input" and node.name not in self.cuts]
+        self.inputs = [feeds.describe(graph, graph.nodes[name], given.get(name)) for name in (*given, *sorted(found))]
+        self.unknown = [node for node in self.order if node.name not in self.cuts and not self._knows(node)]
+        if all(node.op in ("Input", "Const", "Identity") for node in self.order) and not options.output_names():
+            raise InputError(
+                f"the UFF graph computes nothing: its output {next(iter(self.outputs))!r} is an input or a constant.",
+                "It was written with the wrong output node. Convert the frozen graph instead.",
+            )
+        check_distinct(self.inputs, self.outputs, list(self.pins))
+        self.frozen: Model | None = None
+        if options.reference is not None:
+            self.frozen = open_frozen(self, [spec.name for spec in self.inputs], list(self.outputs.values()))
+
+    def _without_needless_plugins(self, graph: UffGraph) -> UffGraph:
+        replacing = [] if self.options.plugins else [node for node in graph.nodes.values() if ORIGINAL in node.fields]
+        needless = [node for node in replacing if node.op not in self.lowerings]
+        for op in sorted({node.op[1:] for node in needless}):
+            self.journal.note(
+                f"The plugin {op} is not needed: the TensorFlow ops that it replaced are converted instead."
+            )
+        return with_originals(graph, [node.name for node in needless])
+
+    def _knows(self, node: UffNode) -> bool:
+        if node.op in ("Input", "Const", *OPERATIONS, *PLUGINS, *self.lowerings):
+            return True
+        if not node.op.startswith("_") or ORIGINAL in node.fields:
+            return False
+        from migrate.frontends.uff import custom
+
+        return custom.is_tensorflow_op(node)
+
+    def _node(self, typed: str) -> UffNode:
+        if (node := self.graph.nodes.get(engine_name(typed))) is None:
+            raise no_such_tensor(typed, list(self.graph.nodes))
+        return node
+
+    def _pin(self, name: str, value: object) -> np.ndarray:
+        node = self._node(name)
+        dtype = element_type(node) if node.op in ("Input", "Const") else None
+        if dtype is None:  # The file does not say, so the value does.
+            dtype = np.dtype(bool if isinstance(value, bool) else np.int32 if isinstance(value, int) else np.float32)
+        return pinned_value(name, value, dtype, None if node.array is None else node.array.shape)
+
+    def _outputs(self, names: list[str]) -> dict[str, str]:
+        """By the names of the old engine's bindings: a node's id, with _1 for the second output of NMS_TRT."""
+        nodes, outputs = self.graph.nodes, {}
+        if not names:
+            names = sorted((name for name, node in nodes.items() if node.op == "MarkOutput"), key=lambda n: (len(n), n))
+            if not names:
+                raise InputError("the UFF file marks no output: it may be cut short.", "Name one with --output.")
+        for name in map(engine_name, names):
+            if name not in nodes and name.endswith("_1") and name[:-2] in nodes and nodes[name[:-2]].op == "_NMS_TRT":
+                name = name[:-2]
+            edge = Edge(name, 0) if name in nodes else Edge.parse(name)
+            node = self._node(edge.node)
+            if node.op == "MarkOutput" and not (node.inputs and all(edge.node in nodes for edge in node.inputs)):
+                raise damaged(f"{node.name!r} marks nothing that is in the graph")
+            for source, port in node.inputs if node.op == "MarkOutput" else [edge]:
+                if nodes[source].op == "_NMS_TRT":
+                    outputs.update({source: source, f"{source}_1": f"{source}:1"})
+                else:
+                    tensor = f"{source}:{port}" if port else source
+                    outputs[tensor] = tensor
+        return outputs
+
+    def _settled_order(self) -> list[UffNode]:
+        """The nodes to compute, without their control edges and with the fields that must be deduced."""
+        graph, ends = self.graph, [Edge.parse(tensor).node for tensor in self.outputs.values()]
+        nodes = [node for node in graph.needed(ends, self.cuts) if node.name not in self.cuts]
+        for node in (node for node in nodes if node.op not in self.lowerings):
+            if node.op in OPERATIONS or node.op in PLUGINS:
+                drop_control_edges(node, ARITY.get(node.op, 1))
+            elif node.op.startswith("_") and self._knows(node):
+                from migrate.frontends.uff import custom
+
+                drop_control_edges(node, custom.most_inputs(node))
+        computes_in_half = any(n.op == "_Cast" or (n.op == "Input" and element_type(n) == np.float16) for n in nodes)
+        for node in nodes:
+            if node.array is not None and node.array.dtype == np.float16 and not computes_in_half:
+                node.array = node.array.astype(np.float32)
+            elif node.op == "_ResizeNearest_TRT":
+                node.fields["channels_last"] = int(bool(layouts.channels_last(graph, node)))
+            elif node.op == "Reduce" and "keepdims" not in node.fields:
+                node.fields["keepdims"] = keeps = layouts.kept_axes(graph, node)
+                self.journal.note(
+                    f"The file does not say whether {node.name!r} keeps its axes. Going by what reads it, it does"
+                    + ("." if keeps else " not.")
+                )
+        return graph.needed(ends, self.cuts)
+
+    def op_counts(self) -> dict[str, int]:
+        return dict(Counter(node.op for node in self.order if node.op not in ("Const", "Identity")).most_common())
+
+    def export(self, keep_names: bool = False) -> Exported:
+        return export(self, keep_names)
+
+    def reference(self) -> Reference:
+        return Evaluation(self) if self.frozen is None else Frozen(self.graph, self.frozen, self.outputs)
+
+    def earlier(self, output: str) -> list[str]:
+        if self.frozen is not None:
+            return [engine_name(tensor) for tensor in self.frozen.earlier(self.outputs[output])]
+
+        def producer(name: str) -> tuple[str, list[str]]:
+            node = self.graph.nodes[name]
+            edges = [] if name in self.cuts else [e for e in node.inputs if self.graph.nodes[e.node].op != "Const"]
+            return TENSORFLOW_NAMES.get(node.op, node.op.removeprefix("_")), [e.node for e in edges if not e.port]
+
+        return walk_back(Edge.parse(self.outputs[output]).node, producer)

@@ -1,0 +1,141 @@
+"""What a UFF model is proven against: its frozen graph, or failing that its own nodes evaluated one by one."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from migrate.errors import ConversionError, InputError, first_line
+from migrate.frontends.model import Model, RejectedError, jittered
+from migrate.frontends.uff import feeds
+from migrate.frontends.uff.evaluate import OPERATIONS
+from migrate.frontends.uff.evaluate_plugins import PLUGINS
+from migrate.frontends.uff.export import MISFITS, lower
+from migrate.frontends.uff.graph import ORIGINAL, Edge, UffGraph, UffNode
+from migrate.frontends.uff.walk import operands
+from migrate.options import Options
+from migrate.validation.compare import Tensors
+from migrate.validation.cpu import CpuSession
+from rewrites.ir.builder import Builder
+from rewrites.ir.errors import UnsupportedError
+from rewrites.ir.graph import Graph
+from rewrites.ir.serialise import to_model
+
+if TYPE_CHECKING:
+    from migrate.frontends.uff.model import UffModel
+
+
+class Evaluation:
+    """UFF's operations and the stock plugins run in NumPy, and embedded TensorFlow ops in TensorFlow's kernels."""
+
+    name = "the UFF graph evaluated on the CPU"
+
+    def __init__(self, model: UffModel) -> None:
+        self.model = model
+        self.graph = with_originals(model.graph, list(model.graph.nodes))
+        self.order = self.graph.needed((Edge.parse(tensor).node for tensor in model.outputs.values()), model.cuts)
+        for op in sorted({node.op for node in self.order if node.op in model.lowerings}):
+            model.journal.warn(
+                f"Your lowering of {op[1:]} is its own reference, so nothing checks it. --reference would."
+            )
+
+    def run(self, feed: Tensors, inner: Sequence[str] = (), jitter: int | None = None) -> Tensors:
+        graph, rng = self.graph, np.random.default_rng(jitter)
+        fed = {name: value if jitter is None else jittered(value, rng) for name, value in feed.items()}
+        results = {name: [feeds.adapted(graph, graph.nodes[name], value)] for name, value in fed.items()}
+        results.update({name: [value] for name, value in self.model.pins.items()})
+        wanted = {name: Edge.parse(tensor) for name, tensor in (*self.model.outputs.items(), *((n, n) for n in inner))}
+        nodes = [node for node in self.order if node.name not in results]
+        readers = Counter(edge.node for edge in (*wanted.values(), *(e for node in nodes for e in node.inputs)))
+        for node in nodes:
+            try:
+                with np.errstate(all="ignore"):
+                    results[node.name] = self._evaluate(node, operands(graph, node, results))
+            except (*MISFITS, UnsupportedError, ConversionError) as error:
+                raise RejectedError(f"at node {node.name!r}: {first_line(error)}") from error
+            for edge in node.inputs:
+                readers[edge.node] -= 1
+                if not readers[edge.node]:
+                    del results[edge.node]
+        return {name: np.asarray(results[node][port or 0], order="C") for name, (node, port) in wanted.items()}
+
+    def _evaluate(self, node: UffNode, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        if node.op == "Const":
+            if node.array is None:
+                raise ValueError("its value is not in the file")
+            return [node.array]
+        if node.op in self.model.lowerings:
+            b = Builder()
+            inputs = [b.input(f"x{index}", array.dtype, array.shape) for index, array in enumerate(arrays)]
+            values = lower(node, b, inputs, self.model.lowerings, self.model.journal.warn)
+            session = CpuSession(to_model(Graph(b, {f"y{i}": y for i, y in enumerate(values)})).SerializeToString())
+            return list(session.run({x.name: array for x, array in zip(inputs, arrays, strict=True)}).values())
+        if (function := OPERATIONS.get(node.op) or PLUGINS.get(node.op)) is None:
+            from migrate.frontends.uff import custom
+
+            return custom.evaluate(node, arrays)
+        is_half = {array.dtype.name for array in arrays if array.dtype.kind == "f"} == {"float16"}
+        result = function(node, *(array.astype(np.float32) if array.dtype == np.float16 else array for array in arrays))
+        if isinstance(result, list):
+            return result
+        return [np.asarray(result, np.float16 if is_half and result.dtype.kind == "f" else None)]
+
+
+def with_originals(graph: UffGraph, names: Sequence[str]) -> UffGraph:
+    """The graph in which these plugins give way to the TensorFlow ops that they replaced, where those are known."""
+    nodes = dict(graph.nodes)
+    for name in names:
+        if isinstance(original := nodes[name].fields.get(ORIGINAL), str):
+            nodes[name] = UffNode(name, "Identity", [Edge.parse(original)])
+    return UffGraph(nodes)
+
+
+def open_frozen(model: UffModel, inputs: Sequence[str], outputs: Sequence[str]) -> Model:
+    """The model behind --reference, cut at the same tensors."""
+    from migrate.events import Journal
+    from migrate.frontends.read import read
+
+    options, journal = model.options, model.journal
+    pins = {name: value for name, value in model.pins.items() if not model.graph.nodes[name].absent}
+    same_cuts = Options(
+        inputs=dict.fromkeys(inputs),
+        outputs=outputs,
+        pins=pins,
+        signature=options.signature,
+        allow_code=options.allow_code,
+    )
+    named = (
+        f"--reference {options.reference}" if isinstance(options.reference, str | os.PathLike) else "the frozen graph"
+    )
+    own = Journal(progress=lambda kind, text: journal.warn(text) if kind == "warning" else None)
+    try:
+        frozen = read(options.reference, same_cuts, own)
+    except InputError as error:
+        raise InputError(
+            f"{named} does not fit the UFF file: {error}",
+            "It must have tensors of the same names. For a plugin's, name those before it with --output.",
+        ) from error
+    if own.report.model["format"].startswith(("uff", "onnx")):
+        raise InputError(f"{named} is not a TensorFlow model.", "Name the frozen graph.")
+    if extra := [spec.name for spec in frozen.inputs if spec.name not in inputs]:
+        raise InputError(f"{named} needs the input {extra[0]!r}, which the UFF file lacks.")
+    journal.report.model.update({f"reference_{key}": value for key, value in own.report.model.items()})
+    return frozen
+
+
+class Frozen:
+    """TensorFlow on the graph that the file was made from."""
+
+    def __init__(self, graph: UffGraph, frozen: Model, outputs: dict[str, str]) -> None:
+        self.graph, self.outputs, self._reference = graph, outputs, frozen.reference()
+        self.name = self._reference.name
+
+    def run(self, feed: Tensors, inner: Sequence[str] = (), jitter: int | None = None) -> Tensors:
+        fed = {name: feeds.adapted(self.graph, self.graph.nodes[name], value) for name, value in feed.items()}
+        tensors = {name: "{}:{}".format(*Edge.parse(name)) for name in inner}
+        results = self._reference.run(fed, list(tensors.values()), jitter)
+        return {name: results[tensor] for name, tensor in (*self.outputs.items(), *tensors.items())}

@@ -1,0 +1,187 @@
+"""Choose the fp32 islands of an fp16 graph from measured ranges and errors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from migrate.pipeline.precision.trials import BUDGET, LAST_CHECK, WIDE_PROBE_WEIGHT, WIDE_WEIGHT, Trials, WideSample
+from migrate.samples.sampler import Span
+from migrate.validation.compare import Tolerance
+from rewrites.driver import Record
+from rewrites.ir.graph import Graph
+from rewrites.precision import measure
+from rewrites.precision.half import HEAVY, half_nodes, simulate_half, to_half, with_roundings
+from rewrites.precision.islands import islands
+from rewrites.precision.saturation import saturates
+from rewrites.precision.search import sensitive
+from rewrites.precision.sums import can_be_precise
+
+COSTLY = "costs too much of the tolerance in fp16"
+FEW_LAYERS = 4
+"""A model of no more layers gains little from fp16, and may keep them all in fp32 for a range that saturates it."""
+ANY_FINITE = Tolerance(1e9, 1e9, 1, 1)
+CAREFUL = 0.3
+"""The largest of many errors varies from one rounding to another, and the GPU's is not the simulated one."""
+
+
+@dataclass(frozen=True)
+class Halved:
+    graph: Graph
+    record: Record
+    layers: int
+    lowered_layers: int
+    """Of the convolutions and matrix products."""
+    kept: set[str]
+    error: float
+    """Without islands for the tolerance's sake, as a share of it."""
+    trials: Trials
+    """With those samples of the wider ranges that leave a GPU its share of the tolerance."""
+    held: list[Span]
+    saturated: list[Span]
+    """The wider ranges on which the graph is within the tolerance, and those on which it only does not overflow."""
+
+
+def halve(graph: Graph, trials: Trials, wider: Sequence[WideSample] = ()) -> Halved:
+    """Chooses islands that hold on the samples of `trials`, and on those of the `wider` ranges."""
+    measured = _peaks(graph, trials.on([*trials.samples, *wider]))
+    usual = _largest(measured[: len(trials.samples)])
+    reasons = islands(graph, usual, _largest(measured))
+    plain, saturating = list[WideSample](), list[WideSample]()
+    for sample, peaks in zip(wider, measured[len(trials.samples) :], strict=True):
+        (saturating if saturates(graph, peaks, usual) else plain).append(sample)
+    search, main = _Search(graph), trials.on([*trials.samples, *plain])
+    by_rule = {name for names in reasons.values() for name in names}
+    kept, precise = search.within_tolerance(main, by_rule)
+    if saturating:
+        kept = search.for_saturation(trials.on(saturating), main, kept, precise)
+
+    def within(limit: float, samples: Sequence[WideSample]) -> list[WideSample]:
+        found = search.errors(trials.on(samples), kept, precise)
+        return [sample for sample, error in zip(samples, found, strict=True) if error <= limit]
+
+    missed = {sample.span for sample in saturating} - {sample.span for sample in within(BUDGET, saturating)}
+    with_room = within(BUDGET * (WIDE_PROBE_WEIGHT if trials.samples[0].probes else WIDE_WEIGHT), plain)
+    reasons[COSTLY] = sorted(kept - by_rule)
+    lowered, possible = half_nodes(graph, kept), {node.y.name for node in half_nodes(graph)}
+    counts = {reason: number for reason, names in reasons.items() if (number := len(possible.intersection(names)))}
+    return Halved(
+        to_half(graph, kept, precise),
+        Record("to_half", len(lowered), counts),
+        sum(node.op in HEAVY and node.y.dtype == np.float32 for node in graph.walk()),
+        sum(node.op in HEAVY for node in lowered),
+        kept,
+        max(search.errors(main, by_rule, set())),
+        trials.on([*trials.samples, *with_room]),
+        sorted({sample.span for sample in wider} - missed),
+        sorted(missed),
+    )
+
+
+def careful(graph: Graph, halved: Halved) -> Graph | None:
+    """With more islands, for a GPU whose errors are larger than the simulated ones. None if those are small."""
+    if halved.error <= CAREFUL:
+        return None
+    precise = _long_sums(graph, halved.kept)
+    return to_half(graph, _Search(graph).with_islands(halved.trials, halved.kept, precise, CAREFUL), precise)
+
+
+def _long_sums(graph: Graph, kept: set[str]) -> set[str]:
+    return {node.y.name for node in half_nodes(graph, kept) if can_be_precise(node)}
+
+
+class _Search:
+    """Tries choices of islands (`kept`) and of precise sums. No choice is simulated twice on one sample."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.known: dict[tuple[frozenset[str], frozenset[str], Tolerance], dict[int, float]] = {}
+
+    def errors(self, trials: Trials, kept: set[str], precise: set[str]) -> list[float]:
+        known = self.known.setdefault((frozenset(kept), frozenset(precise - kept), trials.criteria.tolerance), {})
+        if new := [sample for sample in trials.samples if id(sample) not in known]:
+            found = trials.on(new).errors(simulate_half(self.graph, kept, precise))
+            known.update(zip(map(id, new), found, strict=True))
+        return [known[id(sample)] for sample in trials.samples]
+
+    def within_tolerance(self, trials: Trials, kept: set[str]) -> tuple[set[str], set[str]]:
+        """The islands and the precise sums that bring every sample within the budget."""
+        if max(self.errors(trials, kept, set())) <= BUDGET:
+            return kept, set()
+        precise = _long_sums(self.graph, kept)  # They cost less time than islands do.
+        for budget in (BUDGET, BUDGET / 2, 0.0):
+            kept = self.with_islands(trials, kept, precise, budget)
+            # A search stops at the first choice that passes, and may have been lucky in its rounding.
+            if max(trials.errors(with_roundings(to_half(self.graph, kept, precise)))) <= LAST_CHECK:
+                break
+        return kept, self._needed(trials, kept, _long_sums(self.graph, kept))
+
+    def with_islands(self, trials: Trials, kept: set[str], precise: set[str], budget: float) -> set[str]:
+        for _ in range(len(trials.samples)):  # Mending the worst sample usually mends the others.
+            found = self.errors(trials, kept, precise)
+            if max(found) <= budget or not (names := [node.y.name for node in half_nodes(self.graph, kept)]):
+                break
+            kept = kept | sensitive(names, partial(self._error, trials.on_worst(found), kept, precise), budget)
+        return kept
+
+    def for_saturation(self, trials: Trials, main: Trials, kept: set[str], precise: set[str]) -> set[str]:
+        """The islands for samples that saturate the model. Those of `main` pass with `kept`, and must still pass.
+
+        There the first layers have large values, whose rounding decides which way an activation falls. So the fewest
+        first layers that mend it return to fp32. A model that needs more than half is not made for such a range.
+        """
+        if not math.isfinite(max(self.errors(trials, kept, precise))):  # In a loop, where no peak is measured.
+            finite = replace(trials, criteria=replace(trials.criteria, tolerance=ANY_FINITE))
+            kept = self.with_islands(main, self.with_islands(finite, kept, precise, BUDGET), precise, BUDGET)
+        found, nodes = self.errors(trials, kept, precise), half_nodes(self.graph, kept)
+        starts = [*(index for index, node in enumerate(nodes) if node.op in HEAVY), len(nodes)]
+        layers = sum(node.op in HEAVY for node in half_nodes(self.graph))
+        most = len(starts) - 1 - (layers // 2 + 1 if layers > FEW_LAYERS else 0)
+        if max(found) <= BUDGET or most < 1:
+            return kept
+
+        def first(count: int) -> set[str]:
+            return kept | {node.y.name for node in nodes[: starts[count]]}
+
+        best = self.errors(trials, first(most), precise)
+        mendable = trials.on([s for s, a, b in zip(trials.samples, found, best, strict=True) if min(a, b) <= BUDGET])
+        if not mendable.samples or max(before := self.errors(mendable, kept, precise)) <= BUDGET:
+            return kept
+        tests = ((mendable.on_worst(before), BUDGET), (mendable, BUDGET), (main, LAST_CHECK))
+        for count in (*(2**power for power in range((most - 1).bit_length())), most):
+            if all(max(self.errors(samples, first(count), precise)) <= limit for samples, limit in tests):
+                return first(count)
+        return kept
+
+    def _needed(self, trials: Trials, kept: set[str], sums: set[str]) -> set[str]:
+        """Those of the long sums that must be precise, if all of them together are enough."""
+        floor = max(found := self.errors(trials, kept, sums))
+        if not sums or floor >= BUDGET:
+            return sums
+
+        def excess(precise: set[str]) -> float:
+            return math.sqrt(max(self.errors(trials.on_worst(found), kept, precise)[0] ** 2 - floor**2, 0))
+
+        names = [node.y.name for node in self.graph.walk() if node.y.name in sums]
+        chosen = sensitive(names, excess, math.sqrt(BUDGET**2 - floor**2))
+        return chosen if max(self.errors(trials, kept, chosen)) <= BUDGET else sums
+
+    def _error(self, trials: Trials, kept: set[str], precise: set[str], more: set[str]) -> float:
+        return self.errors(trials, kept | more, precise)[0]
+
+
+def _peaks(graph: Graph, trials: Trials) -> list[dict[str, float]]:
+    """For each sample, each tensor's largest magnitude."""
+    measuring = measure.measuring(graph, measure.peak)
+    return [
+        {name.removeprefix(measure.PREFIX): float(np.nan_to_num(x, posinf=0, neginf=0)) for name, x in outputs.items()}
+        for outputs in (trials.outputs(measuring) if measuring.outputs else [{}] * len(trials.samples))
+    ]
+
+
+def _largest(peaks: Sequence[dict[str, float]]) -> dict[str, float]:
+    return {name: max(sample[name] for sample in peaks) for name in peaks[0]}

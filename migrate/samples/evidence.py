@@ -1,0 +1,187 @@
+"""Gather the samples that the proof rests on, and make sure that a check on them could fail."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from migrate.bundle.folder import Sample
+from migrate.errors import InputError
+from migrate.events import Journal
+from migrate.frontends.model import Exported, Model, Reference, RejectedError
+from migrate.pipeline.legalising import cut_advice
+from migrate.samples.sampler import Sampler
+from migrate.validation import strength
+from migrate.validation.compare import TOLERANCES, Criteria, Noise, Tensors, Tolerance, measure_noise
+from migrate.validation.detections import count_detections, in_order_of
+from migrate.validation.strength import stored, weakness
+
+__all__ = ["Evidence", "Sampler", "gather_evidence"]
+
+MOST_PROBES = 16
+
+
+@dataclass
+class Evidence:
+    samples: list[Sample]
+    probes: list[str] = field(default_factory=list)
+    noise: dict[str, Noise] = field(default_factory=dict)
+
+
+@dataclass
+class _Review:
+    probes: dict[str, str] = field(default_factory=dict)
+    """The inner tensors to compare too, each with the reason."""
+    weak: dict[str, str] = field(default_factory=dict)
+    """The outputs whose check says little, and that no inner tensor makes up for."""
+
+    @property
+    def unproven(self) -> dict[str, str]:
+        return {name: why for name, why in self.weak.items() if why not in strength.MILD}
+
+
+def gather_evidence(
+    model: Model,
+    exported: Exported,
+    reference: Reference,
+    data: Sequence[tuple[str, Tensors]],
+    tolerance: Tolerance,
+    journal: Journal,
+) -> Evidence:
+    earlier = {name: _earlier(model, exported, name) for name, value in exported.outputs.items() if value.from_data}
+    inner = {tensor for tensors in earlier.values() for tensor in tensors} - set(model.outputs)
+    sampler = Sampler(model.inputs, reference, sorted(inner), data)
+    samples = sampler.first_samples()
+    review = _review(samples, earlier, exported.detections, tolerance)
+    for more in sampler.further_samples() if review.unproven else ():
+        wider = _review(samples + more, earlier, exported.detections, tolerance)
+        if len(wider.unproven) < len(review.unproven):
+            samples, review = samples + more, wider
+        if not review.unproven:
+            break
+    if earlier and len(review.unproven) == len(earlier):
+        raise InputError(
+            "no check could fail on these inputs, so nothing can be proven.",
+            *(f"Output {name!r} {why} in every sample." for name, why in review.unproven.items()),
+            "Give inputs that the model responds to with --data, or name an earlier tensor with --output.",
+            cut_advice(exported),
+            "A smaller --rtol or --atol may be enough." if _is_looser(tolerance) else "",
+        )
+    if journal.report.precision != "fp32":  # The engine is held to a wider tolerance than the ONNX model is.
+        wide = TOLERANCES.get(journal.report.precision, TOLERANCES["fp16"])
+        coarse = _review(samples, earlier, exported.detections, wide)
+        review.probes = {**coarse.probes, **review.probes}
+        review.weak = {**dict.fromkeys(coarse.unproven, "changes less than the engine's tolerance"), **review.weak}
+    probes = list(review.probes)[:MOST_PROBES]
+    for sample in samples:
+        sample.probes = {name: sample.probes[name] for name in probes}
+    for name in probes:
+        journal.note(f"{review.probes[name]}, so {name!r} is compared too.")
+    for name, why in review.weak.items():
+        if why != strength.SATURATED:  # Sparse outputs look the same, and hide nothing.
+            journal.warn(f"Output {name!r} {why} on these samples, so its check says little. Give others with --data.")
+    for (where, _), sample in zip(data, samples, strict=False):
+        if spoilt := [
+            name for name, value in sample.outputs.items() if value.dtype.kind == "f" and np.isnan(value).any()
+        ]:
+            journal.warn(f"{reference.name} gives NaN in {spoilt[0]!r} for {where}, and those values prove little.")
+    if not data:
+        journal.note("The samples are random. Real inputs, given with --data, make a stronger proof.")
+    return Evidence(samples, probes, _noise(reference, samples, probes, exported.detections, tolerance, journal))
+
+
+def _is_looser(tolerance: Tolerance) -> bool:
+    return tolerance.rtol > TOLERANCES["fp32"].rtol or tolerance.atol > TOLERANCES["fp32"].atol
+
+
+def _earlier(model: Model, exported: Exported, output: str) -> list[str]:
+    """The tensors before an output that an engine can give too. Those that are outputs go by that name."""
+    if output in exported.detections:
+        return []
+    names = {tensor: name for name, tensor in model.outputs.items()}
+    values = ((tensor, exported.find(tensor)) for tensor in model.earlier(output))
+    return [
+        names.get(tensor, tensor)
+        for tensor, value in values
+        if value is not None and value.from_data and not value.sized_by_data and value.dtype.kind == "f"
+    ]
+
+
+def _review(
+    samples: Sequence[Sample], earlier: Mapping[str, Sequence[str]], detections: Sequence[str], tolerance: Tolerance
+) -> _Review:
+    review = _Review()
+    for name, tensors in earlier.items():
+        why = weakness(samples, name, tolerance)
+        wanted, passable = why and f"Output {name!r} {why}", None
+        for tensor in tensors:
+            flaw, is_part = weakness(samples, tensor, tolerance), strength.is_part(samples, tensor, name)
+            if is_part and flaw is not None:
+                wanted = wanted or f"A part of output {name!r} {flaw}"
+            elif is_part and strength.is_dwarfed(samples, tensor, name):
+                review.probes.setdefault(tensor, f"A part of output {name!r} is far smaller than the rest")
+            elif wanted and flaw is None:
+                review.probes.setdefault(tensor, wanted)
+                why = wanted = None
+            elif flaw in strength.MILD:
+                passable = passable or tensor
+        if why is not None and why not in (strength.SATURATED, strength.FAINT) and passable is not None:
+            review.probes.setdefault(passable, f"Output {name!r} {why}")
+        elif why is not None and name not in detections:
+            review.weak[name] = why
+    found = [name for name in detections if name in earlier]
+    if found and not any(count_detections({name: s.outputs[name] for name in detections}) for s in samples):
+        review.weak.update(dict.fromkeys(found, "holds no detection"))
+    elif found and all(weakness(samples, name, tolerance) not in (None, *strength.MILD) for name in found):
+        review.weak.update(dict.fromkeys(found, "is the same"))
+    review.probes = {tensor: reason for tensor, reason in review.probes.items() if tensor not in samples[0].outputs}
+    return review
+
+
+def _noise(
+    reference: Reference,
+    samples: list[Sample],
+    probes: list[str],
+    detections: list[str],
+    tolerance: Tolerance,
+    journal: Journal,
+) -> dict[str, Noise]:
+    def moved(count: int, first_seed: int) -> Iterator[tuple[Tensors, Tensors]]:
+        for seed, sample in enumerate(itertools.islice(itertools.cycle(samples), count), first_seed):
+            try:
+                again = reference.run(sample.inputs, probes, seed)
+            except RejectedError:
+                continue
+            yield in_order_of(again, {name: sample.outputs[name] for name in detections}), stored(sample)
+
+    def measured(runs: list[tuple[Tensors, Tensors]], against: Tolerance) -> dict[str, Noise]:
+        found = {name: measure_noise(((a[name], b[name]) for a, b in runs), against) for name in stored(samples[0])}
+        return {name: noise for name, noise in found.items() if noise is not None}
+
+    runs = list(moved(min(len(samples), 4), 0))
+    if measured(runs, TOLERANCES["fp32"]):
+        runs += moved(max(len(samples), 6), 100)
+    noises = measured(runs, tolerance)
+    for name, noise in list(noises.items()):
+        if _excuses_too_much(samples, name, noise, tolerance):
+            del noises[name]
+            journal.warn(f"{reference.name} does not repeat itself on {name!r}: rounding errors change it altogether.")
+        else:
+            journal.warn(
+                f"A rounding error in the inputs moves {name!r} in {reference.name} itself: "
+                f"{noise.share:.2%} of its values, by up to {noise.largest:.1e} of the largest. "
+                "Its tolerance is widened to four times that noise."
+            )
+    return noises
+
+
+def _excuses_too_much(samples: Sequence[Sample], name: str, noise: Noise, tolerance: Tolerance) -> bool:
+    values = np.concatenate([stored(sample)[name].ravel() for sample in samples]).astype(np.float64)
+    values = values[np.isfinite(values)]
+    if noise.share > 0.2 and values.size and noise.rms * np.abs(values).max() > 0.25 * values.std():
+        return True
+    plain, widened = Criteria(tolerance), Criteria(tolerance, {name: noise})
+    return strength.can_fail(samples, plain, [name]) and not strength.can_fail(samples, widened, [name])

@@ -1,1 +1,0 @@
-"""Everything that runs on the target machine. It imports neither TensorFlow nor onnx."""

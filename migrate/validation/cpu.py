@@ -1,0 +1,42 @@
+"""ONNX Runtime on the CPU, with its optimisations off, so that it runs the graph as written."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from migrate.errors import ConversionError, first_line
+from migrate.validation.compare import Tensors
+
+TYPES = {"float": "float32", "double": "float64"}
+
+
+class CpuSession:
+    def __init__(self, model: Path | bytes) -> None:
+        import onnxruntime as ort
+
+        options = ort.SessionOptions()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.log_severity_level = 4
+        options.enable_cpu_mem_arena = False
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        try:
+            self._session = ort.InferenceSession(model, options, ["CPUExecutionProvider"])
+        except Exception as error:  # ONNX Runtime's errors share no base class.
+            raise ConversionError(f"ONNX Runtime cannot load the model: {first_line(error, 500)}") from error
+
+    def run(self, feed: Mapping[str, np.ndarray]) -> Tensors:
+        typed = {}
+        for declared in self._session.get_inputs():
+            kind = declared.type.removeprefix("tensor(").removesuffix(")")
+            typed[declared.name] = np.asarray(feed[declared.name], TYPES.get(kind, kind), order="C")
+        try:
+            values = self._session.run(None, typed)
+        except Exception as error:
+            raise ConversionError(f"ONNX Runtime cannot run the model: {first_line(error, 500)}") from error
+        return {
+            declared.name: np.asarray(value)
+            for declared, value in zip(self._session.get_outputs(), values, strict=True)
+        }

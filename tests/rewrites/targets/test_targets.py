@@ -1,0 +1,83 @@
+"""--target: the model suits an older parser, keeps its values, and comes with what the board needs."""
+
+import ast
+import shlex
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+import migrate
+from migrate.targets import Target
+from rewrites.targets.rules import FIRST_VERSION
+from tests.helpers import save, weights
+from tests.pipeline.graphs import assert_close, run_onnx, run_tensorflow
+
+
+def modern(tf):
+    """Bytes in, int64 out, and between them a layer norm, GELU, a remainder and a one-hot code."""
+    x = tf.matmul(tf.cast(tf.placeholder(tf.uint8, [None, 6], "x"), tf.float32) / 255, weights(6, 8))
+    mean, variance = tf.nn.moments(x, [-1], keepdims=True)
+    x = (x - mean) * tf.rsqrt(variance + 1e-5) * weights(8) + weights(8, seed=1)
+    x = 0.5 * x * (1 + tf.erf(x / np.sqrt(2)))
+    best = tf.argmax(x, 1, name="best")
+    tf.add(x, tf.one_hot(best % 3, 8), "y")
+
+
+@pytest.mark.parametrize(
+    ("name", "version"),
+    [("jetpack-4.6.1", "8.2"), ("JetPack 5.1.2", "8.5"), ("jp6.0", "8.6"), ("jetpack-6.2", "10"), ("8.2.1.8", "8.2")],
+)
+def test_names(name, version):
+    assert Target.parse(name).name == version
+
+
+@pytest.mark.parametrize(("name", "advice"), [("jetpack-4.4", "4.6.1"), ("4.6", "jetpack-4.6"), ("nano", "Use 8.2")])
+def test_what_is_no_target(name, advice):
+    with pytest.raises(migrate.InputError, match=advice):
+        Target.parse(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "opset", "types"),
+    [
+        ("8.2", 13, ["float32", "int32"]),
+        ("8.5", 17, ["uint8", "int32"]),
+        ("8.6", 17, ["uint8", "int32"]),
+        ("10", 20, ["uint8", "int64"]),
+        ("11", 20, ["uint8", "int64"]),
+    ],
+)
+def test_a_model_is_fitted(tmp_path, name, opset, types):
+    path, options = save(tmp_path, modern), {"inputs": {"x": "1x6..40x6"}, "outputs": ["best", "y"]}
+    result = migrate.convert(path, tmp_path / "out", target=name, build=name == "8.2", **options)
+    model = onnx.load(result.onnx_path)
+    onnx.checker.check_model(model, full_check=True)
+    assert model.opset_import[0].version <= opset
+    assert max(FIRST_VERSION[node.op_type] for node in model.graph.node) <= Target.parse(name).version
+    assert [result.inputs[0].dtype, result.outputs[0].dtype] == types
+    x = np.random.default_rng(0).integers(0, 256, (9, 6), np.uint8)
+    assert_close(run_onnx(result.onnx_path, x=x.astype(types[0]))["y"], run_tensorflow(path, "y", {"x": x}))
+    line = shlex.split((result.path / "trtexec.sh").read_text().splitlines()[-1])
+    assert {"--onnx=model.onnx", "--minShapes=x:1x6", "--maxShapes=x:40x6"} <= set(line)
+
+
+def test_integers_that_the_target_cannot_hold_are_refused(tmp_path):
+    path = save(tmp_path, lambda tf: tf.add(tf.placeholder(tf.int64, [80], "x"), 2**40, "y"))
+    with pytest.raises(migrate.ConversionError, match="does not fit 32 bits"):
+        migrate.convert(path, tmp_path / "out", target="8.2")
+
+
+def test_the_checker_stands_alone(tmp_path):
+    result = migrate.convert(save(tmp_path), tmp_path / "out", target="8.2", build=False)
+    tree = ast.parse((result.path / "check.py").read_text(), feature_version=(3, 6))
+    imported = {alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names}
+    imported |= {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
+    assert imported - sys.stdlib_module_names == {"numpy"}
+    run = subprocess.run(
+        [sys.executable, result.path / "check.py", "--engine", "absent"], capture_output=True, text=True
+    )
+    assert run.returncode in (2, 3)
+    assert "Traceback" not in run.stderr

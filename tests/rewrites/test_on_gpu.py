@@ -1,0 +1,84 @@
+"""What the tuned and the fp16 graphs take for granted about TensorRT, with engines that really run."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+pytest.importorskip("onnx_graphsurgeon")
+pytest.importorskip("onnxruntime")
+
+from migrate.bundle.report import TensorSpec
+from migrate.runtime import cuda
+from migrate.runtime.backends import installed as library
+from migrate.runtime.backends.common import build_engine
+from migrate.runtime.runner import Runner
+from rewrites.ir.serialise import to_model
+from rewrites.precision.half import half_nodes, simulate_half, to_half
+from rewrites.targets.rtx import workarounds
+from tests.frontends.tensorflow.ops.trials import Trial
+from tests.rewrites.layers import BIASED, CLIPPED, NETWORKS, conv, drawn, graph_of, run, tuned
+from tests.rewrites.targets.faults import FAULTS
+
+pytestmark = pytest.mark.gpu
+
+
+def on_gpu(graph, x, folder):
+    (path := folder / "model.onnx").write_bytes(to_model(workarounds(graph)[0]).SerializeToString())
+    plan = build_engine(path, [TensorSpec("x", "float32", list(x.shape))])
+    with cuda.context(), closing(Runner(plan)) as runner:
+        return runner.run({"x": x})["y"]
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_a_tuned_engine_keeps_its_values(tmp_path, name):
+    network, shape, _ = NETWORKS[name]
+    graph, x = graph_of(network, shape), drawn(*shape)
+    want = run(graph, x)
+    np.testing.assert_allclose(on_gpu(tuned(to_half(graph))[0], x, tmp_path), want, atol=1e-2 * np.abs(want).max())
+
+
+@pytest.mark.parametrize("is_precise", [False, True])
+def test_the_simulated_error_of_a_long_sum_is_the_gpus(tmp_path, is_precise):
+    if not library.is_rtx():
+        pytest.skip("tensorrt chooses the type of its sums by timing")
+    graph, x = graph_of(lambda x: conv(x, 128), (1, 128, 64, 64)), drawn(1, 128, 64, 64)
+    precise, want = [node.y.name for node in half_nodes(graph)] * is_precise, run(graph, x)
+    expected = np.std(run(simulate_half(graph, precise=precise), x) - want)
+    assert np.std(on_gpu(to_half(graph, precise=precise), x, tmp_path) - want) == pytest.approx(expected, rel=0.3)
+
+
+@pytest.mark.parametrize("island", [0, 1])
+def test_a_clip_at_the_edge_of_an_island(tmp_path, island):
+    def network(x):
+        x = conv(conv(x, 72, 1), 72, groups=72)
+        return conv(x.apply("Clip", x.like(0), x.like(1)), 16, 1)
+
+    graph, x = graph_of(network, (1, 16, 32, 32)), drawn(1, 16, 32, 32)
+    names, want = [node.y.name for node in half_nodes(graph)], run(graph, x)
+    got = on_gpu(to_half(graph, names[3:] if island else names[:3]), x, tmp_path)
+    np.testing.assert_allclose(got, want, atol=1e-2 * np.abs(want).max())
+
+
+@pytest.mark.parametrize("is_half", [False, True])
+@pytest.mark.parametrize("name", CLIPPED)
+def test_a_relu6_keeps_its_upper_bound(tmp_path, name, is_half):
+    graph, x = graph_of(CLIPPED[name], (1, 64, 24, 24)), 5 * drawn(1, 64, 24, 24)
+    got, want = on_gpu(to_half(graph) if is_half else graph, x, tmp_path), run(graph, x)
+    np.testing.assert_allclose(got, want, atol=1e-2 * np.abs(want).max())
+
+
+@pytest.mark.parametrize("is_half", [False, True])
+@pytest.mark.parametrize("name", BIASED)
+def test_a_dense_layer_keeps_its_bias(tmp_path, name, is_half):
+    graph, x = graph_of(BIASED[name], (64, 32)), drawn(64, 32)
+    got, want = on_gpu(to_half(graph) if is_half else graph, x, tmp_path), run(graph, x)
+    np.testing.assert_allclose(got, want, atol=1e-2 * np.abs(want).max())
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_guarded_graph_is_right(name):
+    fault = FAULTS[name]
+    model = to_model(workarounds(fault.graph())[0]).SerializeToString()
+    with cuda.context(), closing(Runner(Trial(model, fault.samples(), [], 0, name).engine())) as runner:
+        fault.assert_right([runner.run(sample, 0xFF)["y"] for sample in fault.samples()])
