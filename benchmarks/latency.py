@@ -30,7 +30,8 @@ from migrate.runtime import proof as jobs
 from migrate.runtime.backends.common import build_engine
 from migrate.runtime.runner import Runner
 from migrate.system.processes import isolated
-from migrate.validation.compare import Tensors, fault
+from migrate.validation.arrays import Tensors
+from migrate.validation.compare import fault
 
 ROUNDS, SECONDS = 7, 0.04
 CONTESTS = {"fp32": ("peer-fp32", "fp32"), "fp16": ("peer-fp16", "fp16"), "auto": ("peer-tf32", "auto")}

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from migrate.diagnosis.run import diagnose
     from migrate.errors import ConversionError, InputError, MigrateError, MismatchError
     from migrate.runtime.engine import Engine
-    from migrate.validation.compare import Comparison
+    from migrate.validation.arrays import Comparison
     from migrate.zoo.draft import write_manifest
     from migrate.zoo.jobs import ModelResult
     from migrate.zoo.run import batch
@@ -50,24 +50,24 @@ __all__ = [
 ]
 _HOMES = {
     "BatchResult": "zoo.summary",
-    "Benchmark": "target.bench",
-    "Comparison": "compare",
+    "Benchmark": "commands.bench",
+    "Comparison": "validation.arrays",
     "ConversionError": "errors",
     "Diagnosis": "diagnosis.finding",
-    "Engine": "target.engine",
+    "Engine": "runtime.engine",
     "InputError": "errors",
     "MigrateError": "errors",
     "MismatchError": "errors",
     "ModelResult": "zoo.jobs",
-    "Result": "result",
+    "Result": "bundle.result",
     "batch": "zoo.run",
-    "bench": "target.bench",
-    "build": "target.commands",
-    "convert": "api",
+    "bench": "commands.bench",
+    "build": "commands.build",
+    "convert": "commands.convert",
     "diagnose": "diagnosis.run",
-    "doctor": "target.doctor",
-    "inspect": "inspection",
-    "validate": "target.commands",
+    "doctor": "commands.doctor",
+    "inspect": "commands.inspect",
+    "validate": "commands.build",
     "write_manifest": "zoo.draft",
 }
 

@@ -1,43 +1,46 @@
-"""Write a run's stages and remarks into its report, and pass them on to whoever is watching."""
-
-from __future__ import annotations
+"""Collect a run's stages, notes and warnings, and pass them on to whoever is watching."""
 
 import time
-from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeAlias
+from typing import Callable, Iterator, List, NamedTuple, Optional
 
-from migrate.bundle.report import Report, Stage
-
-Progress: TypeAlias = Callable[[str, str], None]
+Progress = Callable[[str, str], None]
 """Called with ("stage", name), ("note", text) or ("warning", text)."""
 
 
-class Journal:
-    def __init__(self, report: Report | None = None, progress: Progress | None = None) -> None:
-        self.report = report or Report()
-        self._progress = progress or (lambda kind, text: None)
+class Stage(NamedTuple):
+    name: str
+    seconds: float
+    ok: bool
+
+
+class Log:
+    def __init__(self, progress: Optional[Progress] = None) -> None:
+        self.stages: List[Stage] = []
+        self.notes: List[str] = []
+        self.warnings: List[str] = []
+        self.progress = progress or (lambda kind, text: None)
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        self._progress("stage", name)
+        self.progress("stage", name)
         start, ok = time.perf_counter(), False
         try:
             yield
             ok = True
         finally:
-            self.report.stages = [stage for stage in self.report.stages if stage.name != name]
-            self.report.stages.append(Stage(name, round(time.perf_counter() - start, 3), ok))
+            self.stages = [stage for stage in self.stages if stage.name != name]
+            self.stages.append(Stage(name, round(time.perf_counter() - start, 3), ok))
 
     def note(self, text: str) -> None:
-        """Something that was chosen for the user."""
-        self._add("note", self.report.notes, text)
+        """Record something that was chosen for the user."""
+        self._add("note", self.notes, text)
 
     def warn(self, text: str) -> None:
-        """Something that limits the result or the proof."""
-        self._add("warning", self.report.warnings, text)
+        """Record something that limits the result or the proof."""
+        self._add("warning", self.warnings, text)
 
-    def _add(self, kind: str, remarks: list[str], text: str) -> None:
+    def _add(self, kind: str, remarks: List[str], text: str) -> None:
         if text not in remarks:
             remarks.append(text)
-            self._progress(kind, text)
+            self.progress(kind, text)

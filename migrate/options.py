@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 
 from migrate.errors import InputError, suggest
 from migrate.targets import Target
+from migrate.validation.limits import check_numbers
 
 PRECISIONS = ("fp32", "tf32", "fp16", "int8", "auto")
 IO_LAYOUTS = ("keep", "nchw", "uff")
@@ -168,13 +169,3 @@ def parse_bytes(size: int | str) -> int:
     if match is None:
         raise InputError(f"{size!r} is no amount of memory.", "Write it as in 512M or 2G.")
     return int(float(match[1]) * 1024 ** " kmg".index(match[2] or " "))
-
-
-def check_numbers(runs: int, rtol: float | None, atol: float | None) -> None:
-    if runs < 1:
-        raise InputError(f"--runs is {runs}.", "The engine must run at least once.")
-    for flag, value in (("--rtol", rtol), ("--atol", atol)):
-        if value is not None and not 0 <= value < 1:
-            raise InputError(
-                f"{flag} is {value}, and must be at least 0 and below 1.", "With 1 or more, no check could fail."
-            )

@@ -21,9 +21,9 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("long") and item.config.getoption("--hypothesis-profile", None) != "long":
         pytest.skip("it takes minutes; pass --hypothesis-profile long")
     if item.get_closest_marker("gpu"):
-        from migrate.runtime.cuda import gpu_name
+        from migrate.runtime.cuda import find_gpu
 
-        if gpu_name() is None:
+        if find_gpu() is None:
             pytest.skip("there is no GPU here")
 
 

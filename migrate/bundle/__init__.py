@@ -1,0 +1,1 @@
+"""The output folder. What reads it goes into bundles, and runs on Python 3.6."""

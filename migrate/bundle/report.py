@@ -1,80 +1,116 @@
 """The contents of report.json. docs/bundle.md describes each field."""
 
-from __future__ import annotations
-
-import dataclasses
 import json
-import types
-import typing
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Sequence
 
-from migrate.validation.compare import TOLERANCES, Comparison, Criteria
+from migrate.bundle.plain import from_plain, to_plain
+from migrate.events import Stage
+from migrate.validation.arrays import TOLERANCES, Comparison, Tolerance
+from migrate.validation.compare import Criteria
 
 FORMAT_VERSION = 1
 
 
-@dataclass(frozen=True)
-class TensorSpec:
+class TensorSpec(NamedTuple):
     """An input or output of the engine. An open dimension is -1 in `shape`; only inputs have a range."""
 
     name: str
     dtype: str
-    shape: list[int]
-    min_shape: list[int] | None = None
-    opt_shape: list[int] | None = None
-    max_shape: list[int] | None = None
+    shape: List[int]
+    min_shape: Optional[List[int]] = None
+    opt_shape: Optional[List[int]] = None
+    max_shape: Optional[List[int]] = None
     source: str = ""
     """The tensor of the original model."""
     channels_first: bool = False
     """`--io-layout` moved the last axis to the second place."""
 
 
-@dataclass(frozen=True)
-class Stage:
+class RewriteRecord(NamedTuple):
     name: str
-    seconds: float
-    ok: bool
+    applied: int = 0
+    skipped: Mapping[str, int] = {}
+    rolled_back: Optional[str] = None
 
 
-@dataclass
-class Report:
+class VariantRecord(NamedTuple):
+    """One of the ONNX models that `build` chooses from."""
+
+    name: str
+    file: str
+    precision: str
+    reserve: bool = False
+    """It is tried only if no earlier variant of its precision passes."""
+    rewrites: Sequence[RewriteRecord] = ()
+    """Those that only serve speed."""
+    ops: Mapping[str, int] = {}
+    chosen: bool = False
+    passed: Optional[bool] = None
+    problem: Optional[str] = None
+    latency_ms: Optional[Mapping[str, float]] = None
+
+
+class EngineRecord(NamedTuple):
+    library: str = ""
+    precision: str = "fp32"
+    tf32: bool = False
+    sha256: Optional[str] = None
+    """None if the engine was built only as a check, and is not in the bundle."""
+    gpu: Optional[str] = None
+    runs: Optional[int] = None
+    odd_runs: Optional[int] = None
+    latency_ms: Optional[Mapping[str, float]] = None
+    tolerance: Optional[Tolerance] = None
+    """That of the last `build` or `validate`, which no later one inherits."""
+    notes: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    """Those of the report's remarks that the next build replaces."""
+
+
+class Report(NamedTuple):
     format_version: int = FORMAT_VERSION
     status: str = "failed"
     """"validated", "built", "checked", "mismatch" or "failed"."""
     verdict: str = ""
     reference: str = "TensorFlow"
     """What the stored outputs come from, as the verdict names it."""
-    model: dict[str, str] = field(default_factory=dict)
-    versions: dict[str, str] = field(default_factory=dict)
+    model: Mapping[str, str] = {}
+    versions: Mapping[str, str] = {}
     precision: str = "fp32"
     io_layout: str = "keep"
-    target: str | None = None
-    workspace: int | None = None
-    inputs: list[TensorSpec] = field(default_factory=list)
-    outputs: list[TensorSpec] = field(default_factory=list)
-    probes: list[str] = field(default_factory=list)
+    target: Optional[str] = None
+    """What --target named."""
+    made_for: str = "rtx"
+    """The target that chose the passes: that one, or else the installed TensorRT."""
+    unsafe_on: Sequence[str] = ()
+    """Targets that are known to compute a part of the model wrongly, and whose workarounds it lacks."""
+    workspace: Optional[int] = None
+    inputs: Sequence[TensorSpec] = ()
+    outputs: Sequence[TensorSpec] = ()
+    probes: Sequence[str] = ()
     """Inner tensors that are compared too, because an output alone says too little."""
-    pinned: dict[str, Any] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    stages: list[Stage] = field(default_factory=list)
-    rewrites: list[dict[str, Any]] = field(default_factory=list)
-    ops: dict[str, dict[str, int]] = field(default_factory=dict)
-    unconverted: list[dict[str, str]] = field(default_factory=list)
-    criteria: Criteria = field(default_factory=lambda: Criteria(TOLERANCES["fp32"]))
-    samples: list[str] = field(default_factory=list)
-    state: list[str] = field(default_factory=list)
+    plugins: Sequence[str] = ()
+    """The kept plugins. Only an engine can run them, so the ONNX model is proven around them."""
+    pinned: Mapping[str, Any] = {}
+    notes: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    stages: Sequence[Stage] = ()
+    rewrites: Sequence[RewriteRecord] = ()
+    ops: Mapping[str, Mapping[str, int]] = {}
+    unconverted: Sequence[Mapping[str, str]] = ()
+    criteria: Criteria = Criteria(TOLERANCES["fp32"])
+    samples: Sequence[str] = ()
+    state: Sequence[str] = ()
     """Inputs that take the output NAME_next of the call before. state.npz holds their first values."""
-    sequence: list[str] = field(default_factory=list)
+    sequence: Sequence[str] = ()
     """Sample files of consecutive calls from the first state. They hold no state."""
-    comparisons: list[Comparison] = field(default_factory=list)
+    comparisons: Sequence[Comparison] = ()
     onnx_sha256: str = ""
-    engine: dict[str, Any] = field(default_factory=dict)
-    accuracy: dict[str, dict[str, float]] = field(default_factory=dict)
+    engine: Optional[EngineRecord] = None
+    accuracy: Mapping[str, Mapping[str, float]] = {}
     """Of the INT8 model, by output."""
-    candidates: list[dict[str, Any]] = field(default_factory=list)
-    files: list[str] = field(default_factory=list)
+    candidates: Sequence[VariantRecord] = ()
+    files: Sequence[str] = ()
     """What trt-migrate wrote into the folder. Nothing else there is ever deleted or overwritten."""
 
     @property
@@ -82,27 +118,27 @@ class Report:
         return self.status in ("failed", "mismatch")
 
     @property
-    def chosen(self) -> dict[str, Any] | None:
-        """The candidate that is model.onnx, if the bundle has candidates."""
-        return next((candidate for candidate in self.candidates if candidate["chosen"]), None)
+    def chosen(self) -> Optional[VariantRecord]:
+        """The variant that is model.onnx, if the bundle has several."""
+        return next((variant for variant in self.candidates if variant.chosen), None)
 
     def to_json(self) -> str:
-        return json.dumps(dataclasses.asdict(self), indent=1)
+        plain = to_plain(self)
+        plain["engine"] = {key: value for key, value in (plain["engine"] or {}).items() if value is not None}
+        return json.dumps(plain, indent=1)
+
+    @staticmethod
+    def from_json(plain: Dict[str, Any]) -> "Report":
+        report: Report = from_plain(Report, {**plain, "engine": plain.get("engine") or None})
+        return report if "made_for" in plain else _upgraded(report)
 
 
-def from_plain(kind: Any, value: Any) -> Any:
-    """Rebuild dataclasses from JSON's types. Unknown keys are ignored; a wrong type raises TypeError."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin is types.UnionType:
-        return None if value is None else from_plain(arguments[0], value)
-    expected = dict if dataclasses.is_dataclass(kind) else (int, float) if kind is float else origin or kind
-    if kind is not Any and not isinstance(value, expected):
-        raise TypeError(f"{str(value)[:40]!r} stands where a {getattr(kind, '__name__', kind)} belongs")
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        hints = typing.get_type_hints(kind)
-        return kind(**{key: from_plain(hints[key], item) for key, item in value.items() if key in hints})
-    if origin is list:
-        return [from_plain(arguments[0], item) for item in value]
-    if origin is dict:
-        return {key: from_plain(arguments[1], item) for key, item in value.items()}
-    return value
+def _upgraded(report: Report) -> Report:
+    """Derive the keys that release 0.1.0 did not write."""
+    engine, usual = report.engine, TOLERANCES.get(report.precision, TOLERANCES["fp32"])
+    if engine is not None:
+        starts = ("The engine is built from the form", "Your own code must set")
+        engine = engine._replace(notes=[note for note in report.notes if note.startswith(starts)])
+    is_widened = report.criteria.tolerance.ties == usual.ties and report.criteria.tolerance != usual
+    criteria = report.criteria._replace(usual=usual if is_widened else None)
+    return report._replace(made_for=report.target or "rtx", engine=engine, criteria=criteria)

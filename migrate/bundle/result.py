@@ -6,7 +6,8 @@ from pathlib import Path
 
 from migrate.bundle.folder import ENGINE, ONNX, REPORT
 from migrate.bundle.report import Report, TensorSpec
-from migrate.validation.compare import Comparison
+from migrate.bundle.verdict import next_steps
+from migrate.validation.arrays import Comparison
 
 
 class Result:
@@ -43,25 +44,30 @@ class Result:
 
     @property
     def comparisons(self) -> list[Comparison]:
-        return self._report.comparisons
+        return list(self._report.comparisons)
 
     @property
     def inputs(self) -> list[TensorSpec]:
-        return self._report.inputs
+        return list(self._report.inputs)
 
     @property
     def outputs(self) -> list[TensorSpec]:
-        return self._report.outputs
+        return list(self._report.outputs)
 
     @property
     def notes(self) -> list[str]:
         """What was chosen for you."""
-        return self._report.notes
+        return list(self._report.notes)
 
     @property
     def warnings(self) -> list[str]:
         """What limits the result or its proof."""
-        return self._report.warnings
+        return list(self._report.warnings)
+
+    @property
+    def next_steps(self) -> list[str]:
+        """Where the engine loads, and the command that finishes the proof."""
+        return next_steps(self._report, self.path)
 
     def to_json(self) -> str:
         """The report, as in report.json."""

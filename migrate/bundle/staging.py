@@ -7,8 +7,9 @@ import itertools
 import os
 import shutil
 import stat
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from migrate.bundle import ownership
@@ -16,17 +17,24 @@ from migrate.bundle import replacing as folders
 from migrate.bundle.folder import PAGE, REPORT, Bundle
 from migrate.bundle.ownership import entries
 from migrate.bundle.report import Report
-from migrate.errors import InputError, MigrateError, MismatchError
+from migrate.bundle.writing import write_report
+from migrate.errors import InputError, MigrateError
 
 Stamps = dict[str, tuple[int, int, int]]
 """By a file's name, what changes when it is written or replaced."""
 
 
-@contextmanager
-def staged(
-    destination: Path, report: Report, *, update: bool = False, inputs: Collection[Path] = ()
-) -> Iterator[Bundle]:
-    """Yield a bundle to fill, which becomes `destination`, or `destination.failed` if the run fails.
+@dataclass(frozen=True)
+class Outcome:
+    report: Report
+    page: Callable[[Bundle], str]
+    error: MigrateError | None = None
+
+
+def publish(
+    destination: Path, fill: Callable[[Path], Outcome], *, update: bool = False, inputs: Collection[Path] = ()
+) -> Report:
+    """Let `fill` write a folder, which becomes `destination` or, if it returns an error, `destination.failed`.
 
     With `update` it starts as the destination's files, hard-linked: replace them, never write into them.
     A folder that holds any of the run's `inputs` is left as it is.
@@ -40,20 +48,17 @@ def staged(
             ownership.require_replaceable(destination)
         destination = destination.resolve()
         with folders.work_folder(destination) as new:
-            bundle, before = Bundle(new, report), _stamps(destination) if update else {}
+            before = _stamps(destination) if update else {}
             for name in before:
                 _link_or_copy(destination / name, new / name)
             linked, foreign = _stamps(new), before.keys() - ownership.of_bundle(destination)
-            try:
-                yield bundle
-            except MigrateError as error:
-                if not isinstance(error, InputError):
-                    with suppress(OSError, InputError):  # The failure itself matters more than its record.
-                        folders.remove(new, foreign & _unchanged(new, linked))
-                        _keep_failure(bundle, destination, error, inputs)
-                raise
+            outcome = fill(new)
             folders.remove(new, foreign & _unchanged(new, linked))
-            _finish(bundle, destination, before, linked)
+            if outcome.error is not None:
+                with suppress(OSError, InputError):  # The failure itself matters more than its record.
+                    outcome.error.failed_dir = _keep_failure(new, outcome, destination, inputs)
+                raise outcome.error
+            report = _finish(new, outcome, destination, before, linked)
         for failed in itertools.takewhile(os.path.lexists, _failed_folders(destination)):
             with suppress(OSError):
                 if ownership.record(failed) and _is_spent(failed, inputs):
@@ -68,41 +73,42 @@ def staged(
             f"cannot write {typed}: {cause or error}.",
             ("Free some space" if full else "Check the path and its permissions") + ", or use another folder.",
         ) from error
+    return report
 
 
-def write_record(bundle: Bundle) -> None:
+def write_record(folder: Path, outcome: Outcome) -> Report:
     """Write the report of a bundle in a work folder, where every file is its own. A diagnosis lists its own files."""
-    bundle.report.files = sorted(n for n in entries(bundle.path) | {REPORT, PAGE} if not n.startswith("diagnosis/"))
-    bundle.write_report()
+    files = sorted(name for name in entries(folder) | {REPORT, PAGE} if not name.startswith("diagnosis/"))
+    bundle = Bundle(folder, outcome.report._replace(files=files))
+    write_report(bundle, outcome.page(bundle))
+    return bundle.report
 
 
-def _finish(bundle: Bundle, destination: Path, before: Stamps, linked: Stamps) -> None:
-    owned = ownership.of_bundle(destination)
-    for name in sorted(((entries(bundle.path) | {REPORT, PAGE}) & entries(destination)) - owned):
+def _finish(new: Path, outcome: Outcome, destination: Path, before: Stamps, linked: Stamps) -> Report:
+    warnings = list(outcome.report.warnings)
+    for name in sorted(((entries(new) | {REPORT, PAGE}) & entries(destination)) - ownership.of_bundle(destination)):
         spare = ownership.spare_name(destination / name).relative_to(destination)
-        bundle.report.warnings.append(f"The {name} that was here is no file of this bundle. It is kept as {spare}.")
-    write_record(bundle)
+        warnings.append(f"The {name} that was here is no file of this bundle. It is kept as {spare}.")
+    report = write_record(new, replace(outcome, report=outcome.report._replace(warnings=warnings)))
     # What was saved during an update is newer than its link, unless another run has replaced the whole bundle.
     same = _unchanged(destination, before)
     was_edited = REPORT in same and same != entries(destination) | before.keys()
-    untouched = _unchanged(bundle.path, linked) | (entries(destination) - before.keys() - entries(bundle.path))
-    folders.replace(bundle.path, destination, ownership.of_bundle(destination), untouched if was_edited else ())
-    bundle.path = destination
+    untouched = _unchanged(new, linked) | (entries(destination) - before.keys() - entries(new))
+    folders.replace(new, destination, ownership.of_bundle(destination), untouched if was_edited else ())
+    return report
 
 
-def _keep_failure(bundle: Bundle, destination: Path, error: MigrateError, inputs: Collection[Path]) -> None:
-    bundle.report.status = "mismatch" if isinstance(error, MismatchError) else "failed"
-    bundle.report.verdict = str(error)
-    write_record(bundle)
+def _keep_failure(new: Path, outcome: Outcome, destination: Path, inputs: Collection[Path]) -> Path:
+    write_record(new, outcome)
     failed = next(f for f in _failed_folders(destination) if not os.path.lexists(f) or _is_spent(f, inputs))
     if failed.exists():  # It shows no more than either folder did.
-        mode = stat.S_IMODE(failed.stat().st_mode & bundle.path.stat().st_mode)
-        for folder in (failed, bundle.path):
+        mode = stat.S_IMODE(failed.stat().st_mode & new.stat().st_mode)
+        for folder in (failed, new):
             with suppress(OSError):
                 folder.chmod(mode)
-    folders.inherit_permissions(bundle.path, destination)
-    folders.replace(bundle.path, failed, ownership.of_bundle(failed))
-    error.failed_dir = failed
+    folders.inherit_permissions(new, destination)
+    folders.replace(new, failed, ownership.of_bundle(failed))
+    return failed
 
 
 def _failed_folders(destination: Path) -> Iterator[Path]:

@@ -7,13 +7,14 @@ from typing import Any
 import click
 
 import migrate
-from migrate.cli.shared import build_flags, output_flags, proof_flags, running
+from migrate.cli.shared import build_flags, output_flags, plugin_flag, proof_flags, running
 
 
 @click.command()
 @click.argument("bundle")
 @build_flags
 @proof_flags
+@plugin_flag
 @output_flags
 def build(bundle: str, as_json: bool, verbose: bool, **options: Any) -> None:
     """Build BUNDLE's engine on this machine, then validate it."""
@@ -25,6 +26,7 @@ def build(bundle: str, as_json: bool, verbose: bool, **options: Any) -> None:
 @click.argument("bundle")
 @click.option("--engine", metavar="FILE", help="An engine that was built elsewhere from the bundle's model.onnx.")
 @proof_flags
+@plugin_flag
 @output_flags
 def validate(bundle: str, as_json: bool, verbose: bool, **options: Any) -> None:
     """Run BUNDLE's engine against the stored outputs."""

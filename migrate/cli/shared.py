@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from migrate.errors import MigrateError
+from migrate.errors import MigrateError, printable
 from migrate.options import Options
 from migrate.system import supervisor
 
@@ -45,6 +45,13 @@ proof_flags = flags(
         "--rtol", type=float, help="Allowed error, as a share of each value. The default follows the precision."
     ),
     click.option("--atol", type=float, help="Allowed error, as a share of the output's largest value."),
+)
+plugin_flag = click.option(
+    "--plugin",
+    "plugins",
+    multiple=True,
+    metavar="LIBRARY",
+    help="A library with the bundle's kept plugins. Repeatable.",
 )
 build_flags = flags(
     click.option("--workspace", metavar="SIZE", help="The most scratch memory that the engine may use, as in 512M."),
@@ -112,8 +119,6 @@ def running(as_json: bool, verbose: bool) -> Iterator[Terminal]:
 
 
 def _fail(message: str, status: int, as_json: bool, failed_dir: os.PathLike[str] | None = None) -> None:
-    from migrate.cli.terminal import printable
-
     print(
         printable(message + (f"\n  The report of this run is in {failed_dir}" if failed_dir else "")),
         file=sys.stderr,

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from migrate.errors import printable
 
 if TYPE_CHECKING:
     from migrate.bundle.report import TensorSpec
@@ -23,18 +24,14 @@ STAGES = {
     "rewrite": "Rewriting and checking the graph",
     "check": "Checking the ONNX model",
     "precision": "Choosing each layer's precision",
-    "candidates": "Writing other forms for the GPU to choose from",
-    "choose": "Building and timing the candidates",
+    "candidates": "Writing other variants for the GPU to choose from",
+    "choose": "Building and timing the variants",
+    "target": "Applying the target's passes",
     "write": "Writing the bundle",
     "build": "Building the engine",
     "store": "Storing what diagnose needs",
     "run": "Running the engine",
 }
-
-
-def printable(text: str) -> str:
-    """Names come from the model, and may hold a terminal's control characters."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
 class Terminal:
@@ -78,8 +75,6 @@ class Terminal:
             self.line("  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
     def result(self, result: Result, as_json: bool) -> None:
-        from migrate.commands.finish import next_command
-
         if as_json:
             return self.line(result.to_json())
         self.table(
@@ -97,8 +92,8 @@ class Terminal:
         )
         self.line(f"\n{result.verdict}.", "bold green" if result.status == "validated" else "bold")
         self.line(f"Bundle: {result.path}")
-        if result.status != "validated":
-            self.line(f"To finish the proof, copy it to the machine with the GPU and run:  {next_command(result.path)}")
+        for text in result.next_steps:
+            self.line(text)
 
     def inspection(self, found: Inspection, as_json: bool) -> None:
         if as_json:

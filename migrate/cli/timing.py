@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import click
 
 import migrate
-from migrate.cli.shared import output_flags, running
+from migrate.cli.shared import output_flags, plugin_flag, running
 
 SHOWN_LAYERS = 10
 
@@ -14,11 +16,12 @@ SHOWN_LAYERS = 10
 @click.argument("bundle")
 @click.option("--input", "inputs", multiple=True, metavar="NAME=SHAPE", help="A shape within the engine's range.")
 @click.option("--seconds", type=float, default=2.0, show_default=True, help="How long to run the engine for.")
+@plugin_flag
 @output_flags
-def bench(bundle: str, inputs: tuple[str, ...], seconds: float, as_json: bool, verbose: bool) -> None:
+def bench(bundle: str, as_json: bool, verbose: bool, **options: Any) -> None:
     """Measure the latency, throughput and memory of BUNDLE's engine."""
     with running(as_json, verbose) as terminal:
-        found = migrate.bench(bundle, inputs=inputs, seconds=seconds)
+        found = migrate.bench(bundle, **options)
         if as_json:
             return terminal.line(found.to_json())
         shapes = ", ".join(f"{name}={'x'.join(map(str, shape))}" for name, shape in found.shapes.items())

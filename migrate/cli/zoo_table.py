@@ -11,7 +11,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from migrate.cli.terminal import STAGES, Terminal, printable
+from migrate.cli.terminal import STAGES, Terminal
+from migrate.errors import printable
 from migrate.zoo.jobs import ModelResult
 from migrate.zoo.summary import BatchResult
 

@@ -1,0 +1,1 @@
+"""The API: one function for each command. `migrate/__init__.py` gathers them."""

@@ -13,15 +13,15 @@ from dataclasses import asdict, dataclass
 import numpy as np
 
 from migrate.bundle.folder import Bundle
-from migrate.commands import finish
+from migrate.commands.finish import no_gpu
 from migrate.errors import InputError, suggest
 from migrate.options import Options, ShapeLike, ShapeRange
-from migrate.runtime import cuda, timing
-from migrate.runtime import gpu_lock as turns
-from migrate.runtime import proof as jobs
+from migrate.runtime import timing
+from migrate.runtime.backends.installed import backend, machine, plugin_libraries
+from migrate.runtime.gpu_lock import gpu_lock
 from migrate.runtime.runner import Runner
 from migrate.system.processes import isolated
-from migrate.validation.compare import Tensors
+from migrate.validation.arrays import Tensors
 
 SECONDS = 2.0
 
@@ -56,19 +56,17 @@ def bench(
     *,
     inputs: Mapping[str, ShapeLike] | Sequence[str] | None = None,
     seconds: float = SECONDS,
+    plugins: Sequence[str | os.PathLike[str]] = Options.plugins,
 ) -> Benchmark:
     """Time the bundle's engine on its stored samples, at its usual shapes or at those in `inputs`. No file changes."""
     if not 0 < seconds < math.inf:
         raise InputError(f"--seconds is {seconds}.", "Give a time above 0.")
-    opened = Bundle.open(bundle)
-    if opened.report.failed:
-        raise InputError(f"{bundle} is the record of a failed run.", "Convert the model again.")
-    shapes = _shapes(opened, Options(inputs=inputs).input_ranges())
-    if not opened.engine_path.is_file():
-        raise InputError(f"{bundle} has no engine.", f"Build it:  {finish.next_command(opened.path)}")
-    if isolated("starting", jobs.machine).gpu is None:
-        raise finish.no_gpu(opened.path, "timed")
-    return isolated("timing the engine", _measure, opened, shapes, seconds)
+    opened = Bundle.open(bundle).usable()
+    shapes, libraries = _shapes(opened, Options(inputs=inputs).input_ranges()), plugin_libraries(plugins)
+    opened.engine_for("")
+    if machine().gpu is None:
+        raise no_gpu(opened.path, "timed")
+    return isolated("timing the engine", _measure, opened, shapes, seconds, libraries)
 
 
 def _shapes(bundle: Bundle, given: Mapping[str, ShapeRange | None]) -> dict[str, list[int]]:
@@ -88,27 +86,28 @@ def _shapes(bundle: Bundle, given: Mapping[str, ShapeRange | None]) -> dict[str,
 
 
 def _feed(bundle: Bundle, shapes: Mapping[str, list[int]]) -> Tensors:
-    """A stored sample's values, since zeros would make detectors and loops look faster than they are."""
+    """Return a stored sample's values, since zeros would make detectors and loops look faster than they are."""
     sample = max(bundle.samples(), key=lambda s: all(list(s.inputs[n].shape) == shape for n, shape in shapes.items()))
     return {name: np.resize(sample.inputs[name], shape) for name, shape in shapes.items()}
 
 
-def _measure(bundle: Bundle, shapes: dict[str, list[int]], seconds: float) -> Benchmark:
-    feed, plan, machine = _feed(bundle, shapes), bundle.engine_path.read_bytes(), jobs.machine()
-    with cuda.context(), turns.alone():
-        free, start = cuda.call("cuMemGetInfo")[0], time.perf_counter()
-        with closing(Runner(plan)) as runner:
+def _measure(bundle: Bundle, shapes: dict[str, list[int]], seconds: float, plugins: Sequence[str]) -> Benchmark:
+    feed, found = _feed(bundle, shapes), backend(plugins)
+    gpu, plan = found.require_gpu(), bundle.engine_for(found.library).read_bytes()
+    with gpu.context(), gpu_lock(gpu.uuids()[0], exclusive=True):
+        free, start = gpu.free_memory(), time.perf_counter()
+        with closing(Runner(found, plan)) as runner:
             runner.run(feed)
             loaded, times = time.perf_counter() - start, timing.gpu_times(runner, seconds)
             memory = {
                 "file": len(plan),
                 "scratch": runner.scratch.size,
                 "buffers": sum(buffer.size for buffer in runner.buffers.values()),
-                "gpu": max(free - cuda.call("cuMemGetInfo")[0], 0),
+                "gpu": max(free - gpu.free_memory(), 0),
             }
             return Benchmark(
-                machine.gpu or "",
-                machine.library,
+                gpu.name,
+                found.library,
                 shapes,
                 len(times),
                 timing.percentiles(times),

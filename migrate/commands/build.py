@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import dataclasses
-import importlib.util
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
-from migrate.bundle import integrity as trust
-from migrate.bundle.folder import Bundle, sha256
+from migrate.bundle import integrity
+from migrate.bundle.folder import Bundle, next_command, sha256
+from migrate.bundle.report import EngineRecord
 from migrate.bundle.result import Result
-from migrate.bundle.staging import staged
-from migrate.commands import finish
+from migrate.bundle.staging import Outcome, publish
+from migrate.commands.finish import Run, add_engine, no_gpu
 from migrate.errors import InputError
-from migrate.events import Journal, Progress
-from migrate.options import Options, check_numbers, parse_bytes
-from migrate.runtime import proof as jobs
-from migrate.runtime import selection as choosing
-from migrate.system.processes import isolated
+from migrate.events import Log, Progress
+from migrate.options import Options, parse_bytes
+from migrate.runtime import selection
+from migrate.runtime.backends.installed import machine
+from migrate.runtime.proof import Settings
 
 
 def build(
@@ -28,21 +28,20 @@ def build(
     rtol: float | None = Options.rtol,
     atol: float | None = Options.atol,
     require_gpu: bool = Options.require_gpu,
+    plugins: Sequence[str | os.PathLike[str]] = Options.plugins,
     progress: Progress | None = None,
 ) -> Result:
     """Build a bundle's engine with the TensorRT that is installed here, then validate it if there is a GPU."""
-    opened = _open(bundle, runs, rtol, atol)
-    report = opened.report
-    if not opened.onnx_path.is_file():
-        raise InputError(f"{opened.path} has no model.onnx.", "Copy the bundle again, or convert the model again.")
-    report.workspace = report.workspace if workspace is None else parse_bytes(workspace)
-    journal = Journal(report, progress)
-    trust.require_telling_samples(opened, journal)
-    with staged(opened.path, report, update=True) as work:
-        if work.model_hash() != report.onnx_sha256:
-            _check_again(work, journal)
-        finish.build_and_prove(work, journal, opened.path, runs=runs, require_gpu=require_gpu)
-    return Result(opened.path, report)
+    opened, log = Bundle.open(bundle).usable(), Log(progress)
+    size = opened.report.workspace if workspace is None else parse_bytes(workspace)
+    settings = Settings.checked(opened.report.criteria, runs, rtol, atol, size, plugins)
+    integrity.require_discriminating(opened, settings.criteria, log)
+
+    def fill(folder: Path) -> Outcome:
+        work = integrity.without_stale_proof(Bundle(folder, opened.report._replace(workspace=size)), log)
+        return add_engine(Run(work.report), folder, opened.path, settings, log, require_gpu=require_gpu).outcome(log)
+
+    return Result(opened.path, publish(opened.path, fill, update=True))
 
 
 def validate(
@@ -52,56 +51,30 @@ def validate(
     runs: int = Options.runs,
     rtol: float | None = Options.rtol,
     atol: float | None = Options.atol,
+    plugins: Sequence[str | os.PathLike[str]] = Options.plugins,
     progress: Progress | None = None,
 ) -> Result:
     """Run the bundle's engine, or one built elsewhere, against the stored outputs. Another engine changes no file."""
-    opened = _open(bundle, runs, rtol, atol)
-    plan = opened.engine_path if engine is None else Path(engine)
+    opened, log = Bundle.open(bundle).usable(), Log(progress)
+    report, plan = opened.report, opened.engine_path if engine is None else Path(engine)
+    settings = Settings.checked(report.criteria, runs, rtol, atol, report.workspace, plugins)
     if not plan.is_file():
-        raise InputError(f"there is no engine at {plan}.", f"Build one:  {finish.next_command(opened.path)}")
-    journal = Journal(opened.report, progress)
-    is_own = engine is None and trust.is_own_engine(opened)  # Else model.onnx's inner tensors say nothing about it.
-    trust.require_telling_samples(opened, journal, with_probes=is_own)
-    machine = isolated("starting", jobs.machine)
-    if machine.gpu is None:
-        raise finish.no_gpu(opened.path)
-    if engine is not None or not os.access(opened.path.resolve().parent, os.W_OK):
-        finish.prove(opened, journal, plan, machine, runs, with_probes=is_own)
-    else:
-        with staged(opened.path, opened.report, update=True) as work:
-            finish.prove(work, journal, plan, machine, runs, with_probes=is_own)
-            if not opened.report.probes:
-                opened.report.engine["sha256"] = sha256([plan])
-    return Result(opened.path, opened.report)
+        raise InputError(f"there is no engine at {plan}.", f"Build one:  {next_command(opened.path)}")
+    is_own = engine is None and integrity.is_own_engine(opened)  # Else model.onnx's inner tensors say nothing of it.
+    integrity.require_discriminating(opened, settings.criteria, log, with_probes=is_own)
+    if (here := machine()).gpu is None:
+        raise no_gpu(opened.path)
+    record = report.engine or EngineRecord(here.library, report.precision)
+    record = record._replace(warnings=(), sha256=(record.sha256 or "") if report.probes else sha256([plan]))
+    built = selection.EngineResult(record, selection.default_variant(report), variants=report.candidates)
 
+    def fill(_: Path) -> Outcome:
+        with log.stage("run"):
+            result = selection.examine(opened, built, plan, here, settings, with_probes=is_own)
+        return Run.of(report, result, log).outcome(log)
 
-def _open(path: str | os.PathLike[str], runs: int, rtol: float | None, atol: float | None) -> Bundle:
-    check_numbers(runs, rtol, atol)
-    bundle = Bundle.open(path)
-    report = bundle.report
-    if report.failed:
-        raise InputError(
-            f"{path} is the record of a failed run.", "Mend the cause that its report gives, and convert again."
-        )
-    report.criteria = dataclasses.replace(report.criteria, tolerance=report.criteria.tolerance.overridden(rtol, atol))
-    return bundle
-
-
-def _check_again(bundle: Bundle, journal: Journal) -> None:
-    """model.onnx is not the file that was proven, so the old proof says nothing about it."""
-    report = bundle.report
-    journal.warn("model.onnx has changed since it was converted.")
-    report.comparisons = []
-    if report.chosen is not None:
-        report.precision = report.chosen["precision"]
-        report.notes = [note for note in report.notes if not note.startswith(choosing.CHOSEN)]
-        report.candidates = []  # Choosing among them would overwrite the change.
-    if isolated("starting", jobs.machine).gpu is not None:
-        return
-    if importlib.util.find_spec("onnxruntime") is None:
-        raise InputError("model.onnx has changed, and nothing here can check it.", "Install onnxruntime, or use a GPU.")
-    with journal.stage("check"):
-        report.comparisons = trust.compare_on_cpu(bundle)
-        problem = f"model.onnx has changed, and its values differ from {report.reference}'s."
-        finish.require_match(report.comparisons, problem, "Convert the model again.")
-    report.onnx_sha256 = bundle.model_hash()
+    if engine is None and os.access(opened.path.resolve().parent, os.W_OK):
+        return Result(opened.path, publish(opened.path, fill, update=True))
+    if (outcome := fill(opened.path)).error is not None:
+        raise outcome.error
+    return Result(opened.path, outcome.report)

@@ -1,21 +1,26 @@
-"""`convert`. The other commands' functions live beside their work; `migrate/__init__.py` gathers them all."""
+"""`convert`: from a model to a bundle."""
 
 from __future__ import annotations
 
-import importlib.util
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from migrate.bundle.folder import Bundle
 from migrate.bundle.ownership import require_same_model
 from migrate.bundle.result import Result
-from migrate.bundle.staging import staged
-from migrate.errors import ConversionError, MismatchError
-from migrate.events import Journal, Progress
+from migrate.bundle.staging import Outcome, publish
+from migrate.commands.finish import Run, add_engine
+from migrate.errors import MismatchError
+from migrate.events import Log, Progress
 from migrate.frontends.detect import detect
 from migrate.options import Options, ShapeLike
+from migrate.runtime.backends.installed import installed_target, plugin_libraries
+from migrate.runtime.proof import Settings
+from migrate.targets import Target
+from migrate.versions import require_converter
 
 
 def convert(
@@ -81,29 +86,38 @@ def convert(
         detect(Path(model))
     require_converter()
 
-    def watch(kind: str, text: str) -> None:
-        """A model's hash is known once it has been read."""
-        if output_dir is None and (kind, text) == ("stage", "export"):
-            require_same_model(destination, journal.report.model)
-        if progress is not None:
-            progress(kind, text)
+    log, libraries = Log(progress), plugin_libraries(plugins)
 
-    journal = Journal(progress=watch)
-    with staged(destination, journal.report, inputs=_paths([model, data, reference, plugins])) as bundle:
-        from migrate.pipeline import kept_plugins
-        from migrate.pipeline import stages as pipeline
+    def on_read(origin: Mapping[str, str]) -> None:
+        if output_dir is None:
+            require_same_model(destination, origin)
 
-        try:
-            (kept_plugins if plugins else pipeline).run(model, bundle, destination, options, journal)
-        except MismatchError:
-            from migrate.diagnosis.matching import store_after_mismatch
+    def fill(folder: Path) -> Outcome:
+        from migrate.diagnosis.matching import store_after_mismatch
+        from migrate.pipeline import kept_plugins, stages, writing
+        from migrate.pipeline.values import Job
 
-            store_after_mismatch(model, options, bundle, journal)
-            raise
-        finally:
-            if data is not None and journal.report.samples:
-                journal.note("The bundle holds copies of the inputs from --data. Share it only as you would those.")
-    return Result(destination, journal.report)
+        job = Job(options, _target(options), folder, log)
+        done = (kept_plugins if libraries else stages).run(model, job, on_read)
+        outputs = done.default and done.default.check and done.default.check.outputs
+        run = Run(report := writing.write(done, job), done.error, ("ONNX model", outputs) if outputs else None)
+        if data is not None and report.samples:
+            log.note("The bundle holds copies of the inputs from --data. Share it only as you would those.")
+        if build and done.error is None and report.samples:
+            settings = Settings(report.criteria, runs, report.workspace, libraries if report.plugins else ())
+            run = add_engine(run, folder, destination, settings, log, require_gpu=require_gpu, is_new=True)
+        if isinstance(run.error, MismatchError) and not report.plugins:
+            store_after_mismatch(model, options, Bundle(folder, run.report), log)
+        return run.outcome(log)
+
+    return Result(destination, publish(destination, fill, inputs=_paths([model, data, reference, plugins])))
+
+
+def _target(options: Options) -> Target:
+    if options.target is not None:
+        return Target.parse(options.target)
+    installed = installed_target()
+    return Target(installed.version) if options.plugins else installed  # TensorRT-RTX has no plugins.
 
 
 def _paths(given: Any) -> list[Path]:
@@ -117,12 +131,3 @@ def _paths(given: Any) -> list[Path]:
 
 def default_folder(model: Any) -> Path:
     return Path(f"{Path(model).resolve().stem if isinstance(model, str | os.PathLike) else 'model'}-trt")
-
-
-def require_converter() -> None:
-    needed = ("tensorflow", "tf2onnx", "onnx", "onnx_graphsurgeon", "onnxruntime")
-    if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
-        raise ConversionError(
-            f"converting needs {', '.join(missing)}, which this install lacks.",
-            "Convert on a machine with the full install, then copy the bundle here and run `trt-migrate build`.",
-        )

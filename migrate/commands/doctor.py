@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib.util
 import json
-from contextlib import closing
+import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
+from migrate.bundle.report import TensorSpec
 from migrate.errors import ConversionError, MigrateError
-from migrate.runtime import cuda
-from migrate.runtime import proof as jobs
-from migrate.runtime.backends import installed as library
-from migrate.runtime.backends.installed import trt
-from migrate.runtime.runner import Runner
+from migrate.runtime.backends.installed import backend, machine
+from migrate.runtime.backends.interface import BuildRequest
+from migrate.runtime.cuda import find_gpu
+from migrate.runtime.runner import loaded
 from migrate.system.processes import isolated
-from migrate.versions import installed_versions
+from migrate.versions import installed_versions, require_converter
+
+SQUARES = bytes.fromhex(
+    "08083a3f0a100a01780a017812017922034d756c3a001201675a130a0178120e0a0c080112080a0208010a02080462130a0179120e0a0c080112080a0208010a02080442040a00100d"
+)
+"""The ONNX model y = x * x, for float[1, 4]."""
 
 
 @dataclass(frozen=True)
@@ -38,52 +44,51 @@ class Checkup:
 
 
 def doctor() -> Checkup:
-    """The installed versions, the GPU, and whether this machine can convert, build and run."""
-    from migrate.commands.convert import require_converter
+    """Report the installed versions, the GPU, and whether this machine can convert, build and run."""
+    plans: list[bytes] = []
 
-    abilities, gpu = [], None
-    try:
+    def converts() -> str:
         require_converter()
-        abilities.append(Ability("convert", True, "TensorFlow, tf2onnx and ONNX Runtime are installed"))
-    except MigrateError as error:
-        abilities.append(Ability("convert", False, str(error)))
+        return "TensorFlow, tf2onnx and ONNX Runtime are installed"
+
+    def builds() -> str:
+        plans.append(isolated("building a test engine", _build_test_engine))
+        return f"{machine().library} built a test engine"
+
+    def runs() -> str:
+        if not plans:
+            raise ConversionError("needs an engine")
+        return isolated("running a test engine", _run_test_engine, plans[0])
+
+    abilities = [_tried(name, step) for name, step in (("convert", converts), ("build", builds), ("run", runs))]
+    return Checkup(installed_versions(), isolated("starting", _gpu_name), abilities)
+
+
+def _tried(name: str, step: Callable[[], str]) -> Ability:
     try:
-        machine = isolated("starting", jobs.machine)
-        gpu, plan = machine.gpu, isolated("building a test engine", _build_test_engine)
-        abilities.append(Ability("build", True, f"{machine.library} built a test engine"))
+        return Ability(name, True, step())
     except MigrateError as error:
-        abilities += [Ability("build", False, str(error)), Ability("run", False, "needs an engine")]
-        return Checkup(installed_versions(), gpu, abilities)
-    try:
-        if gpu is None:
-            has_bindings = importlib.util.find_spec("cuda") is not None
-            raise ConversionError(
-                "CUDA finds no GPU: check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
-                if has_bindings
-                else "pip install cuda-bindings",
-                "Without one, engines are built but not run. Finish the proof on the target with `trt-migrate build`.",
-            )
-        isolated("running a test engine", _run_test_engine, plan)
-        abilities.append(Ability("run", True, f"the test engine ran on the {gpu}"))
-    except MigrateError as error:
-        abilities.append(Ability("run", False, str(error)))
-    return Checkup(installed_versions(), gpu, abilities)
+        return Ability(name, False, str(error))
+
+
+def _gpu_name() -> str | None:
+    return gpu.name if (gpu := find_gpu()) else None
 
 
 def _build_test_engine() -> bytes:
-    builder = trt.Builder(library.logger())
-    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-    x = network.add_input("x", trt.DataType.FLOAT, trt.Dims([1, 4]))
-    network.mark_output(network.add_elementwise(x, x, trt.ElementWiseOperation.PROD).get_output(0))
-    plan = builder.build_serialized_network(network, builder.create_builder_config())
-    if plan is None:
-        raise ConversionError(f"{library.describe()} cannot build a test engine.", *library.logger().errors[-2:])
-    return bytes(plan)
+    with tempfile.TemporaryDirectory() as folder:
+        (model := Path(folder, "model.onnx")).write_bytes(SQUARES)
+        return backend().build(BuildRequest(model, [TensorSpec("x", "float32", [1, 4], [1, 4], [1, 4], [1, 4])]))
 
 
-def _run_test_engine(plan: bytes) -> None:
+def _run_test_engine(plan: bytes) -> str:
+    if backend().gpu is None:
+        raise ConversionError(
+            "CUDA finds no GPU: check `nvidia-smi` and CUDA_VISIBLE_DEVICES",
+            "Without one, engines are built but not run. Finish the proof on the target with `trt-migrate build`.",
+        )
     x = np.arange(4, dtype=np.float32)[None]
-    with cuda.context(), closing(Runner(plan)) as runner:
-        (squares,) = runner.run({"x": x}).values()
-    if not np.array_equal(squares, x * x):
-        raise ConversionError("the test engine gave wrong values.", "Update the NVIDIA driver.")
+    with loaded(backend(), plan) as runner:
+        if not np.array_equal(runner.run({"x": x})["y"], x * x):
+            raise ConversionError("the test engine gave wrong values.", "Update the NVIDIA driver.")
+        return f"the test engine ran on the {runner.gpu.name}"

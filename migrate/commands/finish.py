@@ -1,101 +1,133 @@
-"""The last stages, shared by `convert`, `build` and `validate`: build the engine, run it, and give the verdict."""
+"""The last steps of `convert`, `build` and `validate`: the engine, the verdict and the page."""
 
 from __future__ import annotations
 
-import shlex
+import importlib.util
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
-from migrate.bundle.folder import Bundle, sha256
-from migrate.errors import ConversionError, MismatchError
-from migrate.events import Journal
-from migrate.runtime import proof as jobs
-from migrate.runtime import selection as choosing
-from migrate.system.processes import isolated
-from migrate.validation.compare import Comparison
+from migrate.bundle.folder import ONNX, Bundle, next_command
+from migrate.bundle.report import Report
+from migrate.bundle.staging import Outcome
+from migrate.bundle.verdict import judged
+from migrate.errors import ConversionError, InputError, MigrateError, first_line
+from migrate.events import Log
+from migrate.report import html, pictures
+from migrate.runtime import selection
+from migrate.runtime.backends.installed import Machine, machine
+from migrate.runtime.proof import Settings
+from migrate.validation.arrays import Tensors
+from migrate.validation.compare import Criteria, mismatch
+from migrate.validation.cpu import CpuSession
 
-OTHER_FORMS = "If model.onnx matches, the fault is TensorRT's: try another version of it, or another input size."
+
+@dataclass(frozen=True)
+class Run:
+    """How far a command has come."""
+
+    report: Report
+    error: MigrateError | None = None
+    shown: tuple[str, Tensors] | None = None
+    """Whose outputs for the first sample the page draws, and those outputs."""
+
+    @classmethod
+    def of(cls, report: Report, result: selection.EngineResult, log: Log) -> Run:
+        selection.announce(result, log)
+        return cls(
+            selection.with_engine(report, result), result.error, result.proof and ("Engine", result.proof.outputs)
+        )
+
+    def outcome(self, log: Log) -> Outcome:
+        """Add the log and the verdict to the report."""
+        earlier = self.report
+        report = earlier._replace(
+            notes=list(dict.fromkeys([*log.notes, *earlier.notes])),
+            warnings=list(dict.fromkeys([*log.warnings, *earlier.warnings])),
+            stages=list({stage.name: stage for stage in (*earlier.stages, *log.stages)}.values()),
+        )
+        return Outcome(judged(report, self.error), partial(html.render, shown=self.shown), self.error)
 
 
-def build_and_prove(bundle: Bundle, journal: Journal, shown_as: Path, *, runs: int, require_gpu: bool) -> None:
+def add_engine(
+    run: Run, folder: Path, shown_as: Path, settings: Settings, log: Log, *, require_gpu: bool, is_new: bool = False
+) -> Run:
+    """Build in a work folder, and validate if there is a GPU. `is_new` says that `convert` has just filled it."""
+    bundle, report = Bundle(folder, run.report), run.report
+    bundle.engine_path.unlink(missing_ok=True)
+    try:
+        here = machine()
+        is_unsafe = here.target.name in report.unsafe_on
+        if report.plugins and (here.gpu is None or here.target.is_rtx) and not require_gpu:
+            log.warn("Plugins need a GPU and `tensorrt`, not TensorRT-RTX.")
+            return run
+        if require_gpu and (is_unsafe or here.gpu is None):
+            raise ConversionError(selection.unsafe(here)) if here.gpu else no_gpu(shown_as)
+        if is_unsafe and here.gpu and not is_new:
+            log.warn(selection.unsafe(here))
+        if is_unsafe or (report.target not in (None, here.target.name) and (is_new or here.gpu is None)):
+            built = _build_as_a_check(bundle, here._replace(gpu=None) if is_unsafe else here, settings, log)
+        else:
+            built = _promote(bundle, selection.select(bundle, here, settings, bundle.engine_path, log), log)
+        run = replace(built, shown=built.shown or run.shown)
+        is_validated = judged(run.report).status == "validated"
+        if run.error is None and not is_validated and not any(c.subject == "onnx" for c in run.report.comparisons):
+            run = _check_on_cpu(Bundle(folder, run.report), settings.criteria, log)
+    except ConversionError as error:
+        return replace(run, error=error)
+    # A pass within a tolerance that holds for this run only is no proof of a changed model.
+    if (report.comparisons and is_validated) or (run.error is None and settings.criteria == report.criteria):
+        run = replace(run, report=run.report._replace(onnx_sha256=bundle.model_hash()))
+    return run if run.shown else replace(run, shown=_onnx_outputs(Bundle(folder, run.report)))
+
+
+def _promote(bundle: Bundle, result: selection.EngineResult, log: Log) -> Run:
+    """Make the chosen variant's file model.onnx."""
+    report, new = bundle.report, result.variant
+    if (old := report.chosen) is None or old.name == new.name:
+        return Run.of(report, result, log)
+    files = {old.name: f"candidate-{old.name}.onnx", new.name: ONNX}
+    bundle.onnx_path.replace(bundle.file(files[old.name]))
+    bundle.file(new.file).replace(bundle.onnx_path)
+    variants = [variant._replace(file=files.get(variant.name, variant.file)) for variant in result.variants]
+    comparisons = report.comparisons if result.proof else ()
+    report = report._replace(ops={**report.ops, "final": new.ops}, comparisons=comparisons)
+    return Run.of(report, result._replace(variants=variants), log)
+
+
+def _build_as_a_check(bundle: Bundle, here: Machine, settings: Settings, log: Log) -> Run:
+    """Build model.onnx with another TensorRT than its target. The engine would not load there, so it is not kept."""
     report = bundle.report
-    machine = _choose(bundle, journal, runs) if report.candidates else None
-    precision = report.precision if report.chosen is None else report.chosen["precision"]
-    tf32 = precision == "tf32"
-    if machine is None:
-        with journal.stage("build"):
-            machine = isolated("building the engine", jobs.build, bundle, bundle.onnx_path, bundle.engine_path, tf32)
-    report.engine = {
-        "library": machine.library,
-        "precision": precision,
-        "tf32": tf32,
-        "sha256": sha256([bundle.engine_path]),
-    }
-    report.comparisons = [c for c in report.comparisons if c.subject != "engine"]
-    if machine.library.startswith("tensorrt-rtx") and not tf32:
-        journal.note(
-            "Your own code must set NVIDIA_TF32_OVERRIDE=0 to load this engine. migrate.Engine does it for you."
-        )
-    if tf32:
-        journal.warn(
-            "TF32 engines have given different results for the same input. fp16 is usually faster, and steady."
-        )
-    if machine.gpu is not None:
-        prove(bundle, journal, bundle.engine_path, machine, runs, with_probes=True)
-    elif require_gpu:
-        raise no_gpu(shown_as)
-    else:
-        report.status = "built"
-        report.verdict = f"ONNX matches {report.reference}; engine built, not run"
+    alone = report._replace(candidates=[report.chosen] if report.chosen else ())
+    result = selection.select(Bundle(bundle.path, alone), here, settings, bundle.engine_path, log)
+    record = result.record._replace(sha256=None, notes=())
+    bundle.engine_path.unlink(missing_ok=True)
+    is_excused = here.target.name in report.unsafe_on or report.precision == "int8"
+    if isinstance(result.error, ConversionError) and is_excused:
+        log.note(f"No engine was built as a check: {first_line(result.error)}")
+        return Run(report._replace(engine=None, comparisons=[c for c in report.comparisons if c.subject == "onnx"]))
+    return Run.of(report, result._replace(record=record, variants=report.candidates), log)
 
 
-def _choose(bundle: Bundle, journal: Journal, runs: int) -> jobs.Machine | None:
-    """The machine, if the fastest candidate is now the bundle's engine."""
-    report, machine = bundle.report, isolated("starting", jobs.machine)
-    report.notes = [note for note in report.notes if not note.startswith(choosing.CHOSEN)]
-    number = sum(not candidate.get("reserve") for candidate in report.candidates)
-    if machine.gpu is None and number > 1 and report.chosen is not None:
-        journal.note(
-            f"{choosing.CHOSEN} {report.chosen['name']}, since nothing can be timed without a GPU. On the target, "
-            f"`trt-migrate build` measures the {number} forms, and keeps the fastest that passes."
-        )
-    return machine if machine.gpu is not None and choosing.choose(bundle, journal, runs) else None
+def _check_on_cpu(bundle: Bundle, criteria: Criteria, log: Log) -> Run:
+    """Check in ONNX Runtime a model.onnx that has not been proven, with its inner tensors and its sequence of calls."""
+    if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
+        advice = "Use a GPU, or:  pip install onnx onnxruntime"
+        raise InputError("model.onnx is not the file that was proven, and nothing here can check it.", advice)
+    from migrate.pipeline.stored_model import check_file
+
+    with log.stage("check"):
+        comparisons = check_file(bundle, criteria)
+    problem = f"model.onnx has changed, and its values differ from {bundle.report.reference}'s."
+    return Run(bundle.report._replace(comparisons=comparisons), mismatch(comparisons, problem, "Convert it again."))
 
 
-def prove(
-    bundle: Bundle, journal: Journal, engine: Path, machine: jobs.Machine, runs: int, *, with_probes: bool
-) -> None:
-    report = bundle.report
-    with journal.stage("run"):
-        proof = isolated("running the engine", jobs.prove, bundle, engine, report.criteria, runs)
-        if report.probes and with_probes:
-            arguments = (bundle, bundle.onnx_path, report.criteria, report.engine.get("tf32", False))
-            proof.comparisons += isolated("checking inner tensors", jobs.prove_probes, *arguments)
-        elif report.probes:
-            journal.warn(f"This engine does not expose {', '.join(report.probes)}, so only its outputs were compared.")
-        report.comparisons = [c for c in report.comparisons if c.subject != "engine"] + proof.comparisons
-        report.engine.update(gpu=machine.gpu, runs=runs, odd_runs=proof.odd_runs, latency_ms=proof.latency_ms)
-        bundle.engine_results = proof.results
-        unsteady = (
-            f"{proof.odd_runs} of {runs * len(report.samples)} runs differed from the first run on the same input."
-        )
-        require_match(
-            proof.comparisons,
-            f"the engine's values differ from {report.reference}'s on the {machine.gpu}.",
-            unsteady if proof.odd_runs else "",
-            "Do not use this engine. `trt-migrate diagnose` finds the node.",
-            "Convert with --precision fp32." if report.precision != "fp32" else OTHER_FORMS,
-        )
-    if proof.odd_runs:
-        journal.warn(f"{unsteady} All of them were within the tolerance.")
-    report.status = "validated"
-    report.verdict = (
-        f"Engine matches {report.reference} on the {machine.gpu} ({len(report.samples)} samples, {runs} runs each)"
-    )
-
-
-def require_match(comparisons: list[Comparison], problem: str, *advice: str) -> None:
-    if failed := [comparison.describe() for comparison in comparisons if not comparison.passed]:
-        raise MismatchError(problem, *failed[:10], *advice)
+def _onnx_outputs(bundle: Bundle) -> tuple[str, Tensors] | None:
+    with suppress(MigrateError, ImportError, KeyError):
+        if any(pictures.drawable(bundle.report)):
+            return "ONNX model", CpuSession(bundle.onnx_path).run(next(bundle.samples()).inputs)
+    return None
 
 
 def no_gpu(bundle: Path, doing: str = "validated") -> ConversionError:
@@ -104,7 +136,3 @@ def no_gpu(bundle: Path, doing: str = "validated") -> ConversionError:
         f"On the target, run:  {next_command(bundle)}",
         "If this machine has a GPU, `trt-migrate doctor` says what is missing.",
     )
-
-
-def next_command(bundle: Path) -> str:
-    return f"trt-migrate build {shlex.quote(str(bundle))}"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import os
 import shlex
@@ -11,13 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from migrate.bundle.plain import to_plain
 from migrate.bundle.report import TensorSpec
-from migrate.commands.convert import require_converter
 from migrate.errors import ConversionError
-from migrate.events import Journal, Progress
+from migrate.events import Log, Progress
 from migrate.frontends.detect import detect
 from migrate.options import Options, ShapeLike, ShapeRange
 from migrate.samples.shapes import example
+from migrate.versions import require_converter
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Inspection:
     unconverted: list[dict[str, str]] = field(default_factory=list)
 
     def to_json(self) -> str:
-        return json.dumps(dataclasses.asdict(self), indent=1)
+        return json.dumps(to_plain(vars(self)), indent=1)
 
 
 def inspect(
@@ -60,34 +60,32 @@ def inspect(
     from rewrites.ir.graph import Graph
     from rewrites.legalise.steps import legalise
 
-    journal = Journal(progress=lambda kind, text: progress(kind, text) if progress and kind == "stage" else None)
-    with journal.stage("read"):
-        opened = read(model, options, journal)
+    log = Log(lambda kind, text: progress(kind, text) if progress and kind == "stage" else None)
+    with log.stage("read"):
+        opened = read(model, options, log)
     pinned = {name: value.tolist() for name, value in opened.pins.items() if value.dtype.kind != "O"}
-    found = Inspection(journal.report.model["format"], [], [], pinned, opened.op_counts())
+    found = Inspection(opened.origin["format"], [], [], pinned, opened.op_counts())
     for spec in opened.inputs:
         if spec.given is None:
             spec.given = ShapeRange.parse(spec.name, example(spec))
             if spec.declared is None or -1 in spec.declared[1:]:
-                journal.note(
-                    f"The model leaves the size of {spec.name!r} open. {spec.given} is a guess: put in your own."
-                )
+                log.note(f"The model leaves the size of {spec.name!r} open. {spec.given} is a guess: put in your own.")
         dtype = "string" if spec.dtype.kind == "O" else spec.dtype.name
         shape = spec.range.open_shape if spec.declared is None else spec.declared
         found.inputs.append(TensorSpec(spec.name, dtype, shape, opt_shape=list(spec.range.opt), source=spec.tensor))
     found.outputs = [TensorSpec(name, "", [], source=tensor) for name, tensor in opened.outputs.items()]
     try:
-        with journal.stage("export"):
+        with log.stage("export"):
             exported = opened.export()
             check_range(exported, opened.inputs)
             results = legalise(Graph(exported.builder, exported.outputs)).results
     except (ConversionError, UnsupportedError) as error:
-        found.problem, found.unconverted = str(error), journal.report.unconverted
+        found.problem, found.unconverted = str(error), getattr(error, "nodes", [])
     else:
         for index, listed in enumerate(found.outputs):
             value = results[listed.name]
             shape = [size if isinstance(size, int) else -1 for size in value.shape]
-            found.outputs[index] = dataclasses.replace(listed, dtype=value.dtype.name, shape=shape)
+            found.outputs[index] = listed._replace(dtype=value.dtype.name, shape=shape)
 
     words = ["trt-migrate", "convert", str(model) if is_path else "MODEL"]
     words += ["--signature", signature] if signature else []
@@ -95,5 +93,5 @@ def inspect(
     words += [word for spec in opened.inputs for word in ("--input", f"{spec.name}={spec.range}")]
     words += [word for name, value in pinned.items() for word in ("--set", f"{name}={json.dumps(value)}")]
     found.command = shlex.join([*words, *(word for name in opened.outputs for word in ("--output", name))])
-    found.notes = journal.report.notes + journal.report.warnings
+    found.notes = log.notes + log.warnings
     return found

@@ -1,0 +1,1 @@
+"""Files that take a bundle to its target."""

@@ -1,68 +1,73 @@
-"""The pipeline's stage for --target: fit the graph, prove it again, and add what the board needs to the bundle."""
+"""Add what a machine without trt-migrate needs to a bundle: check.py with the runtime's source, and trtexec's line."""
 
 from __future__ import annotations
 
-import dataclasses
 import shlex
-import shutil
+import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 
-from migrate.bundle.folder import ONNX, Bundle
+from migrate.bundle.folder import BOARD_ENGINE, ONNX
 from migrate.bundle.report import Report
-from migrate.commands.finish import require_match
-from migrate.errors import ConversionError
-from migrate.events import Journal
-from migrate.pipeline.checking import Checker
-from migrate.targets import Target
-from rewrites.ir.graph import Graph
-from rewrites.targets.fitting import fit
+from migrate.targets import OLD_WORKSPACE, Target
 
-CHECKER, SCRIPT, ENGINE = "check.py", "trtexec.sh", "target.engine"
-OLD_WORKSPACE = 1 << 28
-"""8.2's trtexec allows only 16 MiB unless it is told otherwise. This much fits on a Jetson Nano."""
+CHECKER, RUNTIME, SCRIPT = "check.py", "runtime.zip", "trtexec.sh"
+PACKAGE = Path(__file__).parents[1]
+MODULES = """
+    errors events targets system/__init__ system/processes runtime/* runtime/backends/*
+    validation/__init__ validation/arrays validation/compare validation/detections validation/limits validation/strength
+    bundle/__init__ bundle/folder bundle/integrity bundle/plain bundle/report bundle/verdict
+""".split()
+"""They must run on Python 3.6 with NumPy 1.13."""
+EXPORTS = """\
+from migrate.errors import ConversionError, InputError, MigrateError, MismatchError
+from migrate.runtime.engine import Engine
+"""
+LAUNCHER = f'''\
+#!/usr/bin/env python3
+"""Build and validate this bundle's engine: see --help. A program runs that engine with `from check import Engine`."""
 
+import os
+import sys
 
-def for_target(graph: Graph, bundle: Bundle, journal: Journal) -> Graph:
-    report = bundle.report
-    if report.target is None:
-        return graph
-    target = Target.parse(report.target)
-    with journal.stage("target"):
-        fitted, changed = fit(graph, target)
-        types = {value.name: value.dtype.name for value in (*fitted.inputs, *fitted.outputs)}
-        for specs in (report.inputs, report.outputs):
-            for index, spec in enumerate(specs):
-                if types[spec.name] != spec.dtype:
-                    journal.warn(f"{target} has no {spec.dtype} binding: {spec.name!r} is {types[spec.name]} instead.")
-                    specs[index] = dataclasses.replace(spec, dtype=types[spec.name])
-        checker = Checker(list(bundle.samples()), report.criteria, bundle.path)
-        checker(fitted)
-        if checker.cannot_run:
-            raise ConversionError(f"the model for {target} cannot be checked: {checker.cannot_run}")
-        report.comparisons, report.ops["final"] = checker.comparisons, fitted.op_counts()
-        problem = f"in the form for {target}, the model's values differ from {report.reference}'s."
-        require_match(checker.comparisons, problem, "Before 10, TensorRT has no integers above 32 bits.")
-    if changed:
-        listed = ", ".join(f"{number} {op}" for op, number in sorted(changed.items()))
-        journal.note(f"Spelled anew for {target}, at opset {fitted.opset}: {listed}.")
-    journal.note(f"{target} was not run here. To build and prove the engine there, run:  python3 {CHECKER}")
-    write_board_files(bundle, target)
-    return fitted
+HERE = os.path.dirname(os.path.abspath(__file__))
+if not os.path.isfile(os.path.join(HERE, "{RUNTIME}")):
+    print("Error: {RUNTIME} is not beside {CHECKER}.\\n  Copy the whole bundle.", file=sys.stderr)
+    sys.exit(2)
+sys.path.insert(0, os.path.join(HERE, "{RUNTIME}"))
+
+from migrate import Engine
+from migrate.runtime.checker import main
+
+if __name__ == "__main__":
+    sys.exit(main(HERE))
+'''
 
 
-def write_board_files(bundle: Bundle, target: Target, libraries: tuple[str, ...] = ()) -> None:
-    shutil.copyfile(Path(__file__).with_name(CHECKER), bundle.path / CHECKER)
-    (bundle.path / SCRIPT).write_text(
-        f"#!/bin/sh\n# Build with {target}. Then validate:  python3 {CHECKER} --engine {ENGINE}\n"
+def runtime_sources() -> list[Path]:
+    return sorted(path for pattern in MODULES for path in PACKAGE.glob(f"{pattern}.py"))
+
+
+def write_board_files(folder: Path, report: Report, libraries: Sequence[str] = ()) -> None:
+    sources = {path.relative_to(PACKAGE.parent).as_posix(): path.read_bytes() for path in runtime_sources()}
+    with zipfile.ZipFile(folder / RUNTIME, "w") as archive:
+        for name, source in {"migrate/__init__.py": EXPORTS.encode(), **sources}.items():
+            archive.writestr(
+                zipfile.ZipInfo(name), source, zipfile.ZIP_DEFLATED
+            )  # Without a date, so it is repeatable.
+    target = Target(Target.parse(report.made_for).version)
+    script = (
+        f"#!/bin/sh\n# Build with {target}. Then validate:  python3 {CHECKER} --engine {BOARD_ENGINE}\n"
         'cd "$(dirname "$0")" || exit\nPATH="$PATH:/usr/src/tensorrt/bin"\n'
-        f'exec {shlex.join(trtexec_line(bundle.report, target, libraries))} "$@"\n',
-        encoding="utf-8",
+        f'exec {shlex.join(trtexec_line(report, target, libraries))} "$@"\n'
     )
-    (bundle.path / SCRIPT).chmod(0o755)
+    for name, text in ((CHECKER, LAUNCHER), (SCRIPT, script)):
+        (folder / name).write_text(text, encoding="utf-8")
+        (folder / name).chmod((folder / name).stat().st_mode | 0o100)
 
 
-def trtexec_line(report: Report, target: Target, libraries: tuple[str, ...] = ()) -> list[str]:
-    words = ["trtexec", f"--onnx={ONNX}", f"--saveEngine={ENGINE}"]
+def trtexec_line(report: Report, target: Target, libraries: Sequence[str] = ()) -> list[str]:
+    words = ["trtexec", f"--onnx={ONNX}", f"--saveEngine={BOARD_ENGINE}"]
     ranged = [spec for spec in report.inputs if -1 in spec.shape]
     for end in ("min", "opt", "max") if ranged else ():
         shapes = [

@@ -9,10 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from migrate.bundle.folder import Bundle, Sample
+from migrate.bundle.folder import ONNX
 from migrate.bundle.report import Report, TensorSpec
-from migrate.bundle.staging import write_record
-from migrate.validation.compare import Comparison
+from migrate.bundle.staging import Outcome, write_record
+from migrate.bundle.writing import write_samples
+from migrate.report import html
+from migrate.validation.arrays import Comparison
+from migrate.validation.compare import Sample
 
 if TYPE_CHECKING:
     from migrate.diagnosis.search import Search
@@ -142,8 +145,8 @@ def write_minimal(piece: Piece, found: Diagnosis, parent: Report, folder: Path) 
         inputs=piece.inputs,
         outputs=[TensorSpec(n, a.dtype.name, list(a.shape), source=n) for n, a in sample.outputs.items()],
         criteria=piece.criteria,
+        made_for=parent.made_for,
+        samples=write_samples(folder, [sample]),
     )
-    bundle = Bundle(folder, report)
-    save(piece.model, bundle.onnx_path)
-    bundle.write_samples([sample])
-    write_record(bundle)
+    save(piece.model, folder / ONNX)
+    write_record(folder, Outcome(report, html.render))

@@ -18,16 +18,17 @@ import numpy as np
 import onnx
 
 from migrate.bundle import ownership
-from migrate.bundle.folder import ONNX, Bundle, Sample
+from migrate.bundle.folder import ONNX, Bundle
 from migrate.diagnosis import network, stored
 from migrate.diagnosis.network import Network
 from migrate.diagnosis.original import Original
 from migrate.diagnosis.search import ends_of, is_close
 from migrate.diagnosis.stored import Anchor, Stored
 from migrate.errors import MigrateError
-from migrate.events import Journal
+from migrate.events import Log
 from migrate.options import Options
-from migrate.validation.compare import Tensors, compare_arrays, errors
+from migrate.validation.arrays import Tensors, compare_arrays, errors
+from migrate.validation.compare import Sample
 from migrate.validation.cpu import CpuSession
 
 MOST_BYTES = 1 << 30
@@ -38,14 +39,14 @@ MOST_FOLDED, MOST_COMPARED = 12, 20_000
 MOVES = ("Transpose", "Cast", "Identity")
 
 
-def store_after_mismatch(source: Any, options: Options, bundle: Bundle, journal: Journal) -> None:
+def store_after_mismatch(source: Any, options: Options, bundle: Bundle, log: Log) -> None:
     """Give the record of a failed conversion what `diagnose` needs. The mismatch matters more than a failure here."""
     if bundle.onnx_path.is_file() and bundle.report.samples:
-        with suppress(MigrateError, OSError, MemoryError), journal.stage("store"):
-            store(Original(source, options, bundle.report), bundle, Network.load(bundle.onnx_path), journal)
+        with suppress(MigrateError, OSError, MemoryError), log.stage("store"):
+            store(Original(source, options, bundle.report), bundle, Network.load(bundle.onnx_path), log)
 
 
-def store(original: Original, bundle: Bundle, net: Network, journal: Journal, first: str | None = None) -> Stored:
+def store(original: Original, bundle: Bundle, net: Network, log: Log, first: str | None = None) -> Stored:
     """`first` names a sample that must be among the stored ones."""
     report, result, size = bundle.report, Stored(net.fingerprint(), original.origins), 0
     samples = dict(zip(report.samples, bundle.samples(), strict=True))
@@ -56,10 +57,10 @@ def store(original: Original, bundle: Bundle, net: Network, journal: Journal, fi
             failing, sizes = surveys[name]
             watched = matcher.affordable(sizes)
             if result.anchors and size + 8 * sum(watched.values()) > MOST_BYTES:  # A value has up to 8 bytes.
-                journal.warn(f"Inner values are stored for {len(result.anchors)} of {len(samples)} samples, for size.")
+                log.warn(f"Inner values are stored for {len(result.anchors)} of {len(samples)} samples, for size.")
                 break
             if len(watched) < len(sizes):
-                journal.warn("For size, only some inner tensors are stored, so a diagnosis may name a run of nodes.")
+                log.warn("For size, only some inner tensors are stored, so a diagnosis may name a run of nodes.")
             result.anchors[name], values = matcher.match(samples[name], failing, watched)
             np.savez(folder / Path(name).name, *values.values(), allow_pickle=False)
             size += sum(array.nbytes for array in values.values())

@@ -8,16 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from migrate.bundle.folder import Bundle, Sample
+from migrate.bundle.folder import Bundle
 from migrate.bundle.report import Report, TensorSpec
 from migrate.diagnosis.stored import Origin
 from migrate.errors import InputError
-from migrate.events import Journal
+from migrate.events import Log
 from migrate.frontends.model import Model, RejectedError
 from migrate.frontends.read import read
 from migrate.options import Options, ShapeRange
 from migrate.pipeline.io_layout import moved_shape
-from migrate.validation.compare import Tensors
+from migrate.validation.arrays import Tensors
+from migrate.validation.compare import Sample
 from rewrites.ir.graph import sorted_nodes
 from rewrites.ir.values import Value
 
@@ -59,9 +60,8 @@ def _range(spec: TensorSpec) -> ShapeRange:
 
 class Original:
     def __init__(self, source: Any, options: Options, report: Report) -> None:
-        journal = Journal()
-        self._model = read(source, options, journal)
-        if journal.report.model["sha256"] != report.model.get("sha256") and isinstance(source, str | Path):
+        self._model = read(source, options, Log())
+        if self._model.origin["sha256"] != report.model.get("sha256") and isinstance(source, str | Path):
             raise InputError(
                 f"{source} is not the model that the bundle was converted from: its hash differs.",
                 "Name that model with --model, or convert this one again.",

@@ -14,17 +14,17 @@ from typing import TYPE_CHECKING, Any
 from migrate.bundle import ownership
 from migrate.bundle import replacing as folders
 from migrate.bundle.folder import Bundle
-from migrate.commands.convert import require_converter
 from migrate.diagnosis import finding
 from migrate.diagnosis.finding import Diagnosis
 from migrate.diagnosis.stored import Stored, replacing
 from migrate.errors import ConversionError, InputError
-from migrate.events import Journal, Progress
-from migrate.options import Options, check_numbers
+from migrate.events import Log, Progress
+from migrate.options import Options
 from migrate.report import html
-from migrate.runtime import proof as jobs
-from migrate.system.processes import isolated
-from migrate.validation.compare import Comparison
+from migrate.runtime.backends.installed import machine
+from migrate.validation.arrays import Comparison
+from migrate.validation.limits import check_numbers
+from migrate.versions import require_converter
 
 if TYPE_CHECKING:
     from migrate.diagnosis.trials import Trial
@@ -96,7 +96,7 @@ class _Case:
         self.bundle, self.report, self.folder = bundle, bundle.report, bundle.path / "diagnosis"
         self.model, self.allow_code, self.runs, self.scratch = model, allow_code, runs, scratch
         self.net, self.samples = Network.load(bundle.onnx_path), list(bundle.samples())
-        self.journal = Journal(progress=progress)
+        self.log = Log(progress)
         self.tell: Callable[[str], None] = lambda text: progress("stage", text)
         if missing := [name for name in self.samples[0].outputs if name not in self.net.outputs]:
             raise InputError(f"{bundle.onnx_path} has no output {missing[0]!r}.", "Convert the model again.")
@@ -115,7 +115,7 @@ class _Case:
         self.tell("Computing the model's inner values")
         source = original.recorded_source(self.bundle) if self.model is None else self.model
         opened = original.Original(source, original.recorded_options(self.report, self.allow_code), self.report)
-        return matching.store(opened, self.bundle, self.net, self.journal, first)
+        return matching.store(opened, self.bundle, self.net, self.log, first)
 
     @property
     def _typed(self) -> str:
@@ -127,7 +127,7 @@ class _Case:
         subjects: dict[str, Trial] = {}
         if importlib.util.find_spec("onnxruntime") is not None:
             subjects["ONNX model"] = trials.in_onnx_runtime(self.scratch)
-        if isolated("starting", jobs.machine).gpu is not None:
+        if machine().gpu is not None:
             engine = {"engine": trials.as_engine(self.scratch, self.report, self.runs)}
             # A CPU only imitates float16, so there the engine has the first word.
             subjects = {**engine, **subjects} if self.net.uses_half else {**subjects, **engine}

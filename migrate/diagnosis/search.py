@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from migrate.bundle.folder import Sample
 from migrate.bundle.report import Report, TensorSpec
 from migrate.diagnosis.network import Network
 from migrate.diagnosis.stored import Anchor
 from migrate.diagnosis.trials import Piece, Trial
 from migrate.errors import ConversionError
-from migrate.validation.compare import Comparison, Criteria, Tensors, Tolerance
+from migrate.validation.arrays import Comparison, Tensors, Tolerance
+from migrate.validation.compare import Criteria, Sample
 
 
 def ends_of(sample: Sample) -> Tensors:

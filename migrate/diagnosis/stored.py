@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from migrate.bundle import replacing as folders
 from migrate.bundle.folder import Bundle
 from migrate.bundle.ownership import INDEX
-from migrate.bundle.report import from_plain
 from migrate.errors import InputError, first_line
-from migrate.validation.compare import Tensors
+from migrate.validation.arrays import Tensors
 
 FORMAT_VERSION = 1
 FOLDER = "diagnosis/reference"
@@ -56,7 +56,7 @@ class Stored:
     @classmethod
     def read(cls, bundle: Bundle, graph: str) -> Stored | None:
         with suppress(OSError, ValueError, KeyError, TypeError):
-            stored: Stored = from_plain(cls, json.loads((bundle.path / FOLDER / INDEX).read_bytes()))
+            stored: Stored = TypeAdapter(cls).validate_json((bundle.path / FOLDER / INDEX).read_bytes())
             if (stored.format_version, stored.graph) == (FORMAT_VERSION, graph):
                 return stored
         return None

@@ -3,29 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import onnx
 
-from migrate.bundle.folder import ONNX, Sample
+from migrate.bundle.folder import ONNX
 from migrate.bundle.report import Report, TensorSpec
 from migrate.diagnosis import network
-from migrate.runtime import cuda
-from migrate.runtime.backends.common import build_engine
-from migrate.runtime.proof import DIRT
-from migrate.runtime.runner import Runner
+from migrate.runtime.backends.installed import backend
+from migrate.runtime.backends.interface import BuildRequest
+from migrate.runtime.proof import Settings, compare_runs
+from migrate.runtime.runner import loaded
 from migrate.system.processes import isolated
-from migrate.validation.compare import Comparison, Criteria, worst
+from migrate.validation.arrays import Comparison
+from migrate.validation.compare import Criteria, Sample
 from migrate.validation.cpu import CpuSession
 
 
 @dataclass
 class Piece:
     model: onnx.ModelProto
-    inputs: list[TensorSpec]
+    inputs: Sequence[TensorSpec]
     samples: Sequence[Sample]
     criteria: Criteria
 
@@ -48,33 +47,17 @@ def as_engine(scratch: Path, report: Report, runs: int, plan: Path | None = None
 
     def trial(piece: Piece) -> list[list[Comparison]]:
         network.save(piece.model, scratch / ONNX)
-        arguments = (scratch / ONNX, plan, piece.inputs, piece.samples, piece.criteria, report, runs)
-        return isolated("running a piece of the model", _build_and_run, *arguments)
+        precision = (report.engine or report).precision
+        request = BuildRequest(scratch / ONNX, piece.inputs, precision == "tf32", report.workspace)
+        return isolated(
+            "running a piece of the model", _run, request, plan, piece.samples, Settings(piece.criteria, runs)
+        )
 
     return trial
 
 
-def _build_and_run(
-    model: Path,
-    plan: Path | None,
-    inputs: list[TensorSpec],
-    samples: Sequence[Sample],
-    criteria: Criteria,
-    report: Report,
-    runs: int,
+def _run(
+    request: BuildRequest, plan: Path | None, samples: Sequence[Sample], settings: Settings
 ) -> list[list[Comparison]]:
-    tf32 = report.engine.get("tf32", report.precision == "tf32")
-    built = plan.read_bytes() if plan else build_engine(model, inputs, tf32=tf32, workspace=report.workspace)
-    results = []
-    with cuda.context(), closing(Runner(built)) as runner:
-        for sample in samples:
-            first = runner.run(sample.inputs, DIRT[0])
-            found = criteria.compare("engine", first, sample.outputs)
-            for index in range(1, runs):
-                if not all(comparison.passed for comparison in found):
-                    break
-                got = runner.run(sample.inputs, DIRT[index % len(DIRT)])
-                if not all(np.array_equal(got[name], first[name], equal_nan=True) for name in first):
-                    found += criteria.compare("engine", got, sample.outputs)
-            results.append(worst(found))
-    return results
+    with loaded(backend(), plan.read_bytes() if plan else backend().build(request)) as runner:
+        return [compare_runs(runner, sample.inputs, sample.outputs, settings)[0] for sample in samples]

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from migrate.errors import InputError, suggest
+from migrate.errors import ConversionError, InputError, suggest
 from migrate.options import ShapeRange
-from migrate.validation.compare import Tensors
+from migrate.validation.arrays import Tensors
 
 if TYPE_CHECKING:
     from rewrites.ir.builder import Builder
@@ -75,7 +75,20 @@ class Reference(Protocol):
         """The outputs and the `inner` tensors. With a `jitter` seed, values are first moved by a rounding error."""
 
 
+class UnconvertedError(ConversionError):
+    nodes: Sequence[Mapping[str, str]] = ()
+    """Each node that stopped the export, with its op and the reason."""
+    bad_shapes = False
+    """The cause may be the shapes that the user gave, which the reference can tell."""
+
+    def at(self, nodes: Sequence[Mapping[str, str]]) -> UnconvertedError:
+        self.nodes = nodes
+        return self
+
+
 class Model(Protocol):
+    origin: Mapping[str, str]
+    """The source's name, format and hash, which `read` fills in."""
     inputs: list[Input]
     outputs: dict[str, str]
     """The engine's name for each output, and the model's."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ import onnx_graphsurgeon as gs
 from google.protobuf.message import DecodeError, EncodeError, Message
 
 from migrate.errors import ConversionError, InputError, first_line
-from migrate.events import Journal
+from migrate.events import Log
 from migrate.frontends import earlier, onnx_loops
 from migrate.frontends.detect import SUPPORTED
 from migrate.frontends.model import (
@@ -32,7 +32,7 @@ from migrate.frontends.model import (
 )
 from migrate.frontends.step_limit import OutOfStepsError, StepLimit
 from migrate.options import Options
-from migrate.validation.compare import Tensors
+from migrate.validation.arrays import Tensors
 from migrate.validation.cpu import CpuSession
 from rewrites.ir.errors import UnsupportedError
 from rewrites.ir.retrace import Retracer, import_model
@@ -96,7 +96,9 @@ def _with_weights_in(path: Path, model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 class OnnxModel:
-    def __init__(self, path: Path, options: Options, journal: Journal) -> None:
+    origin: Mapping[str, str]
+
+    def __init__(self, path: Path, options: Options, log: Log) -> None:
         model = _load(path)
         graph = gs.import_onnx(model)
         self._tensors = tensors = graph.tensors()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from migrate.bundle.folder import sha256
 from migrate.errors import InputError
-from migrate.events import Journal
+from migrate.events import Log
 from migrate.frontends.detect import detect
 from migrate.frontends.uff.graph import UffGraph
 from migrate.options import Options
@@ -19,20 +19,39 @@ if TYPE_CHECKING:
     from migrate.frontends.tensorflow.source import Source
 
 
-def read(model: Any, options: Options, journal: Journal) -> Model:
+def identify(model: Any, options: Options) -> dict[str, str]:
+    """Return the name, format and hash of a model's files or bytes. A live model has them once it is read."""
+    if not isinstance(model, str | os.PathLike):
+        return (
+            {"name": "bytes", "format": "uff", "sha256": hashlib.sha256(model).hexdigest()}
+            if isinstance(model, bytes)
+            else {}
+        )
+    kind, path = detect(Path(model))
+    return {
+        "name": Path(model).resolve().name,
+        "format": kind,
+        "sha256": sha256(model_files(kind, path)),
+        "path": os.path.abspath(model),
+        **({"signature": options.signature} if options.signature else {}),
+    }
+
+
+def read(model: Any, options: Options, log: Log) -> Model:
+    origin = identify(model, options)
+    opened, found = _open(model, options, log)
+    opened.origin = {**origin, **found}
+    return opened
+
+
+def _open(model: Any, options: Options, log: Log) -> tuple[Model, dict[str, str]]:
+    """Return the model, and what reading it has added to its origin."""
     kind, path = detect(Path(model)) if isinstance(model, str | os.PathLike) else ("live", None)
-    if path is not None:
-        journal.report.model = {
-            "name": Path(model).resolve().name,
-            "format": kind,
-            "sha256": sha256(model_files(kind, path)),
-            "path": os.path.abspath(model),
-            **({"signature": options.signature} if options.signature else {}),
-        }
     if kind.startswith("uff") or isinstance(model, bytes | UffGraph):
         from migrate.frontends.uff.model import open_uff
 
-        return open_uff(model if path is None else path, kind == "uff_text", options, journal)
+        uff = open_uff(model if path is None else path, kind == "uff_text", options, log)
+        return uff, {f"reference_{key}": value for key, value in (uff.frozen.origin if uff.frozen else {}).items()}
     if options.reference is not None or options.plugins:
         raise InputError(
             "--reference and --plugin are for UFF files only.", "Leave them out: any other model is its own reference."
@@ -41,20 +60,20 @@ def read(model: Any, options: Options, journal: Journal) -> Model:
         from migrate.frontends.onnx_file import OnnxModel
 
         assert path is not None
-        return OnnxModel(path, options, journal)
+        return OnnxModel(path, options, log), {}
 
     from migrate.frontends.tensorflow.prepare import prepare
 
-    source = _read_tensorflow(kind, model if path is None else path, options, journal)
+    source = _read_tensorflow(kind, model if path is None else path, options, log)
+    found = {"format": source.kind}
     if path is None:
         digest = hashlib.sha256()
         for part in (*source.graph.node, source.graph.library):  # The whole may be too large for one message.
             digest.update(part.SerializeToString(deterministic=True))
         for value in source.load(list(source.variable_names)).values() if source.load else ():
             digest.update(value.tobytes())
-        journal.report.model = {"name": type(model).__name__, "format": source.kind, "sha256": digest.hexdigest()}
-    journal.report.model["format"] = source.kind
-    return prepare(source, options, journal)
+        found |= {"name": type(model).__name__, "sha256": digest.hexdigest()}
+    return prepare(source, options, log), found
 
 
 def model_files(kind: str, path: Path) -> list[Path]:
@@ -69,11 +88,11 @@ def model_files(kind: str, path: Path) -> list[Path]:
     ]
 
 
-def _read_tensorflow(kind: str, model: Any, options: Options, journal: Journal) -> Source:
+def _read_tensorflow(kind: str, model: Any, options: Options, log: Log) -> Source:
     from migrate.frontends.tensorflow import checkpoint, graphdef, keras_model, live, saved_model
 
     if kind == "saved_model":
-        return saved_model.read(model, options, journal)
+        return saved_model.read(model, options, log)
     if kind == "checkpoint":
         return checkpoint.read(model)
     if kind == "keras":

@@ -10,9 +10,10 @@ from typing import Any
 from migrate.bundle import ownership
 from migrate.bundle.folder import sha256
 from migrate.bundle.result import Result
-from migrate.commands.convert import convert, require_converter
+from migrate.commands.convert import convert
 from migrate.errors import InputError, MismatchError
 from migrate.frontends.detect import detect
+from migrate.versions import require_converter
 
 
 def bundle_for(path: Path) -> Path:

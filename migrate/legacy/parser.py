@@ -17,6 +17,7 @@ from migrate.errors import ConversionError, InputError, MigrateError
 from migrate.frontends.detect import detect
 from migrate.frontends.model import engine_name
 from migrate.legacy.command import bundle_for
+from migrate.runtime.backends.installed import target_of
 
 _log = logging.getLogger("migrate")
 
@@ -73,8 +74,7 @@ class UffParser:
                 self._fill(trt, network, self._fitting(Bundle.open(source)))
                 return True
             options = {"precision": "fp16"} if getattr(weights_type, "name", "") == "HALF" else {}
-            if not hasattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED"):
-                options["target"] = importlib.import_module(trt.__name__.partition(".")[0]).__version__
+            options["target"] = target_of(trt).name
             with tempfile.TemporaryDirectory() as folder:
                 shapes = {name: shape for name, (shape, _) in self._inputs.items()}
                 settings: dict[str, Any] = {"inputs": shapes, "outputs": self._outputs, **options, **self._options}
@@ -129,5 +129,5 @@ class UffParser:
         if not parser.parse_from_file(str(bundle.onnx_path)):
             complaints = [str(parser.get_error(index)) for index in range(parser.num_errors)]
             raise ConversionError("TensorRT does not accept the model.", *complaints[:3])
-        if "rtx" in trt.__name__ and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0":
+        if target_of(trt).is_rtx and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0":
             _log.warning("UffParser: set NVIDIA_TF32_OVERRIDE=0, or TensorRT-RTX computes in TF32, which is unsteady.")

@@ -17,6 +17,7 @@ from migrate.errors import InputError, first_line, suggest
 from migrate.frontends.tensorflow.library import tf, v1
 from migrate.legacy import graphsurgeon as gs
 from migrate.legacy.originals import node_of
+from migrate.runtime.backends.installed import backend
 
 
 class UffException(InputError):
@@ -57,9 +58,16 @@ def _run_config(path: Path, graph: gs.DynamicGraph) -> None:
 
 def _old_import(name: str, *rest: Any, **named: Any) -> Any:
     """To a config.py, `tensorflow` is version 1, and `tensorrt` is whichever one is installed."""
-    from migrate.runtime.backends.installed import trt
+    if name == "tensorrt":
+        return _InstalledTensorRT()
+    return v1 if name == "tensorflow" else builtins.__import__(name, *rest, **named)
 
-    return {"tensorflow": v1, "tensorrt": trt}.get(name) or builtins.__import__(name, *rest, **named)
+
+class _InstalledTensorRT:
+    """Most configs import TensorRT and never use it, so it is loaded on first use."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(getattr(backend(), "trt", None), name)
 
 
 @contextmanager

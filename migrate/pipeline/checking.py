@@ -1,21 +1,25 @@
-"""Hold a graph against the stored samples, in ONNX Runtime."""
+"""Hold a graph against the evidence, in ONNX Runtime."""
 
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from migrate.bundle.folder import Sample
+import numpy as np
+
 from migrate.errors import ConversionError
-from migrate.validation.compare import Comparison, Criteria, fault, worst
+from migrate.pipeline.values import Check, Evidence
+from migrate.validation.compare import Criteria, mismatch, worst
 from migrate.validation.cpu import CpuSession
 from rewrites.ir.graph import Graph
 from rewrites.ir.serialise import ScratchWeightFile, save, to_model, weight_bytes
 
 MOST_IN_MEMORY = 1 << 25
 """Larger weights are mapped from a file, which spares three copies."""
+LOWERED = "Rounding errors add up in the state. Use --precision fp32."
+UNORDERED = "If a variable is read and assigned in no set order, give them one with tf.control_dependencies."
 
 
 @contextmanager
@@ -28,25 +32,24 @@ def session_for(graph: Graph, scratch: Path) -> Iterator[CpuSession]:
         yield CpuSession(Path(folder, "model.onnx"))
 
 
-class Checker:
-    """A `rewrites.driver.Check` that keeps its last comparisons."""
-
-    def __init__(self, samples: Sequence[Sample], criteria: Criteria, scratch: Path) -> None:
-        self.samples, self.criteria, self.scratch = samples, criteria, scratch
-        self.comparisons: list[Comparison] = []
-        self.graph: Graph | None = None
-        self.cannot_run: str | None = None
-
-    def __call__(self, graph: Graph) -> str | None:
-        self.graph, self.comparisons, self.cannot_run = graph, [], None
-        try:
-            with session_for(graph, self.scratch) as session:
-                results = [
-                    self.criteria.compare("onnx", session.run(s.inputs), {**s.outputs, **s.probes})
-                    for s in self.samples
-                ]
-        except ConversionError as error:
-            self.cannot_run = str(error)
-            return self.cannot_run
-        self.comparisons = worst(comparison for result in results for comparison in result)
-        return fault(self.comparisons)
+def check(
+    graph: Graph, evidence: Evidence, criteria: Criteria, scratch: Path, which: str = "", advice: str = ""
+) -> Check:
+    """Compare every sample, and then the sequence of calls. `which` starts the error, as "in fp16, " does."""
+    differs, calls = f"values differ from {evidence.reference}'s.", evidence.calls
+    try:
+        with session_for(graph, scratch) as session:
+            first = session.run(evidence.samples[0].inputs)
+            results = (session.run(s.inputs) if s is not evidence.samples[0] else first for s in evidence.samples)
+            pairs = zip(results, evidence.samples, strict=True)
+            found = worst(c for got, sample in pairs for c in criteria.compare("onnx", got, sample.expected))
+            if error := mismatch(found, f"{which}the converted model's {differs}", advice or "No engine was built."):
+                return Check(found, first, error)
+            in_a_row = session.run_in_a_row(evidence.first_state, (call.inputs for call in calls))
+            found += criteria.compare_calls("onnx", zip(in_a_row, (call.outputs for call in calls), strict=True))
+    except ConversionError as error:
+        advice = advice or "Without that check nothing is proven. Cut before that node with --output."
+        return Check(error=ConversionError(f"{which}{error}", advice))
+    is_lowered = calls and any(value.dtype in (np.float16, np.int8) for node in graph.walk() for value in node.inputs)
+    problem = f"{which}over a sequence of calls, the {differs}"
+    return Check(worst(found), first, mismatch(found, problem, LOWERED if is_lowered else UNORDERED))

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import onnx
 import onnx_graphsurgeon as gs
 
-from migrate.bundle.folder import Sample
-from migrate.bundle.report import Report
 from migrate.errors import ConversionError, InputError, first_line
 from migrate.frontends.model import NEXT
+from migrate.pipeline.values import Evidence
+from migrate.validation.compare import Sample
 from migrate.validation.cpu import CpuSession
 from migrate.validation.strength import MILD, weakness
 from rewrites.edit import EditError, to_editable
@@ -20,10 +21,9 @@ from rewrites.ir.graph import Graph
 from rewrites.ir.retrace import load
 
 
-def apply_edit(
-    edit: Callable[[Any], Any], graph: Graph, samples: list[Sample], report: Report, state: Collection[str] = ()
-) -> tuple[Graph, list[Sample]]:
-    model, probes = _edited(edit, graph, report.probes)
+def apply_edit(edit: Callable[[Any], Any], graph: Graph, evidence: Evidence) -> tuple[Graph, Evidence]:
+    samples, state = evidence.samples, evidence.first_state
+    model, probes = _edited(edit, graph, evidence.probes)
     try:
         edited, session = load(model), CpuSession(model.SerializeToString())
         results = [session.run(sample.inputs) for sample in samples]
@@ -47,12 +47,16 @@ def apply_edit(
             *(f"Output {name!r} {why} in every sample." for name, why in flaws.items()),
             "Check the edit, or give other inputs with data=.",
         )
-    report.probes = probes
-    report.reference = f"ONNX Runtime on the edited graph, which matched {report.reference} before the edit"
-    return edited, samples
+    results = list(session.run_in_a_row(state, (call.inputs for call in evidence.calls)))
+    calls = [
+        Sample(call.inputs, {name: value for name, value in result.items() if name not in probes})
+        for call, result in zip(evidence.calls, results, strict=True)
+    ]
+    reference = f"ONNX Runtime on the edited graph, which matched {evidence.reference} before the edit"
+    return edited, replace(evidence, reference=reference, samples=samples, probes=probes, calls=calls)
 
 
-def _edited(edit: Callable[[Any], Any], graph: Graph, probes: list[str]) -> tuple[onnx.ModelProto, list[str]]:
+def _edited(edit: Callable[[Any], Any], graph: Graph, probes: Sequence[str]) -> tuple[onnx.ModelProto, list[str]]:
     """The model after the edit, and those inner tensors that it still has. They become outputs again."""
     editable = to_editable(graph, probes)
     try:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from migrate.bundle.folder import Sample
-from migrate.events import Journal
+from migrate.events import Log
 from migrate.frontends.model import NEXT
-from migrate.validation.compare import Tensors
+from migrate.pipeline.values import Evidence
+from migrate.validation.arrays import Tensors
+from migrate.validation.compare import Sample
 from rewrites.ir.graph import Graph
 from rewrites.ir.retrace import Retracer
 from rewrites.ir.values import Value
@@ -27,18 +29,11 @@ def _order(rank: int) -> list[int]:
     return [2, 0, 1] if rank == 3 else [0, rank - 1, *range(1, rank - 1)]
 
 
-def apply(
-    layout: str,
-    graph: Graph,
-    samples: list[Sample],
-    probes: Sequence[str],
-    detections: Sequence[str],
-    journal: Journal,
-    state: Collection[str] = (),
-) -> tuple[Graph, list[Sample], frozenset[str]]:
-    """The graph and the samples in the engine's layout, and the names of the tensors that were transposed."""
+def apply(layout: str, graph: Graph, evidence: Evidence, log: Log) -> tuple[Graph, Evidence, frozenset[str]]:
+    """Return the graph and the evidence in the engine's layout, and the names of the tensors that were transposed."""
+    probes, detections, state = evidence.probes, evidence.criteria.detections, evidence.first_state
     if layout == "keep":
-        return graph, samples, frozenset()
+        return graph, evidence, frozenset()
     channels = channel_axes(graph)
     outputs = [value for value in graph.outputs if value.name not in (*probes, *detections)] if layout == "nchw" else []
 
@@ -52,10 +47,10 @@ def apply(
     moved = frozenset(value.name for value in (*graph.inputs, *outputs) if is_channels_last(value))
     moved = moved - paired | {name + end for name in paired & moved & inputs for end in ("", NEXT)}
     if moved:
-        journal.note(f"Channels-first in the engine: {', '.join(sorted(moved))}.")
+        log.note(f"Channels-first in the engine: {', '.join(sorted(moved))}.")
     else:
         sides = "input or output" if layout == "nchw" else "input"
-        journal.note(f"--io-layout {layout} changes nothing here: no {sides} is channels-last.")
+        log.note(f"--io-layout {layout} changes nothing here: no {sides} is channels-last.")
 
     class Mover(Retracer):
         def input(self, tensor: Value) -> Value:
@@ -69,7 +64,9 @@ def apply(
             value = self.get(tensor)
             return {tensor.name: value.transpose(_order(value.rank)) if tensor.name in moved else value}
 
-    return Mover(graph).run(), [moved_sample(sample, moved) for sample in samples], moved
+    samples, calls = ([moved_sample(sample, moved) for sample in side] for side in (evidence.samples, evidence.calls))
+    first = moved_sample(Sample(state, {}), moved).inputs
+    return Mover(graph).run(), replace(evidence, samples=samples, calls=calls, first_state=first), moved
 
 
 def moved_sample(sample: Sample, moved: Collection[str]) -> Sample:

@@ -6,39 +6,32 @@ is proven, and the plugins are then put into the finished model.
 
 from __future__ import annotations
 
-import dataclasses
-import os
 import shlex
-import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from migrate.bundle.folder import Bundle, Sample
 from migrate.bundle.report import TensorSpec
-from migrate.commands import finish
-from migrate.deployment.board import CHECKER, SCRIPT, write_board_files
+from migrate.deployment.board import SCRIPT
 from migrate.errors import InputError
-from migrate.events import Journal
+from migrate.events import Log
 from migrate.frontends.model import RejectedError
 from migrate.frontends.read import read
 from migrate.frontends.uff import layouts
 from migrate.frontends.uff.graph import ORIGINAL, Edge, UffGraph, UffNode
 from migrate.frontends.uff.model import UffModel
 from migrate.options import Options, ShapeRange
-from migrate.pipeline import io_layout
-from migrate.pipeline import stages as pipeline
-from migrate.runtime import proof as jobs
+from migrate.pipeline import io_layout, stages
+from migrate.pipeline.values import Conversion, Job
 from migrate.samples.data import read_data
 from migrate.samples.shapes import settle_shapes
-from migrate.system.processes import isolated
-from migrate.targets import Target
-from migrate.validation.compare import Tensors
+from migrate.validation.arrays import Tensors
+from migrate.validation.compare import Sample
+from rewrites.ir.serialise import to_model
 
 DOMAIN = "trt.plugins"
 
@@ -52,54 +45,49 @@ class Opening:
     result: str
 
 
-def run(source: Any, bundle: Bundle, destination: Path, options: Options, journal: Journal) -> None:
-    """As `pipeline.run`."""
-    libraries = _libraries(options)
-    with journal.stage("read"):
-        model, sizes = _whole_model(source, options, journal)
-        data = read_data(options, model.inputs, list(model.pins), journal)
-        settle_shapes(model.inputs, data, journal)
+def run(source: Any, job: Job, on_read: stages.OnRead) -> Conversion:
+    """As `stages.run`."""
+    options, log = job.options, job.log
+    with log.stage("read"):
+        model, sizes = _whole_model(source, options, log)
+        on_read(model.origin)
+        data = read_data(options, model.inputs, list(model.pins), log)
+        settle_shapes(model.inputs, data, log)
     if not model.unknown:
-        journal.warn("--plugin is not needed: every node converts to standard ops.")
-        pipeline.run(source, bundle, destination, dataclasses.replace(options, plugins=()), journal)
-        return
+        log.warn("--plugin is not needed: every node converts to standard ops.")
+        return stages.run(source, replace(job, options=replace(options, plugins=())), on_read)
     if options.precision not in ("fp32", "tf32") or options.edit or any(-1 in s.range.open_shape for s in model.inputs):
         raise InputError(
             "a plugin can be kept only with fixed shapes, in fp32 or tf32, and without an edit.",
             "Give each input one size with --input, and leave out --precision.",
         )
-    graph, shapes, openings = _cut_open(model, sizes, journal)
+    graph, shapes, openings = _cut_open(model, sizes, log)
     outputs = [*model.outputs, *(name for opening in openings for name in opening.operands)]
-    around = dataclasses.replace(
-        options, inputs=shapes, outputs=outputs, plugins=(), reference=None, data=None, build=False, require_gpu=False
-    )
-    pipeline.run(graph, bundle, destination, around, journal, one_form=True)
-    _put_back(bundle, openings)
-    has_reference = _store_true_samples(bundle, model, [feed for _, feed in data])
-    write_board_files(bundle, Target.parse(options.target or "10"), libraries)
-    _finish(bundle, destination, options, journal, libraries, has_reference)
+    around = replace(options, inputs=shapes, outputs=outputs, plugins=(), reference=None, data=None)
+    done = replace(stages.run(graph, replace(job, options=around), lambda _: None), origin=model.origin, others=())
+    if done.error is not None:
+        return done
+    done = _with_true_samples(_put_back(done, openings), model, [feed for _, feed in data])
+    if done.evidence is not None and not done.evidence.samples:
+        if options.require_gpu:
+            raise InputError("--require-gpu needs --reference here.")
+        log.warn(f"Nothing says what the plugins compute. {SCRIPT} builds the engine; only --reference can prove it.")
+    return done
 
 
-def _libraries(options: Options) -> tuple[str, ...]:
-    given = [options.plugins] if isinstance(options.plugins, str | os.PathLike) else options.plugins
-    for path in (path for path in given if not Path(path).is_file()):
-        raise InputError(f"the plugin library {path} does not exist.", "Check the path.")
-    return tuple(str(Path(path).resolve()) for path in given)
-
-
-def _whole_model(source: Any, options: Options, journal: Journal) -> tuple[UffModel, dict[str, tuple[int, ...]]]:
+def _whole_model(source: Any, options: Options, log: Log) -> tuple[UffModel, dict[str, tuple[int, ...]]]:
     """And the shapes that --input gives to plugins: there it states the result's shape, and does not cut."""
-    ranges, first = options.input_ranges(), dataclasses.replace(options, inputs=None, reference=None)
-    uncut = read(source, first, journal)
+    ranges, first = options.input_ranges(), replace(options, inputs=None, reference=None)
+    uncut = read(source, first, log)
     assert isinstance(uncut, UffModel), "`read` refuses --plugin for anything else"
     plugins = {node.name for node in uncut.unknown}
     sizes = {name: given.opt for name, given in ranges.items() if name in plugins and given is not None}
     inputs = {name: None if given is None else str(given) for name, given in ranges.items() if name not in sizes}
-    return UffModel(uncut.graph, dataclasses.replace(options, inputs=inputs), journal), sizes
+    return cast(UffModel, read(source, replace(options, inputs=inputs), log)), sizes
 
 
 def _cut_open(
-    model: UffModel, sizes: dict[str, tuple[int, ...]], journal: Journal
+    model: UffModel, sizes: dict[str, tuple[int, ...]], log: Log
 ) -> tuple[UffGraph, dict[str, tuple[int, ...]], list[Opening]]:
     nodes, openings = dict(model.graph.nodes), []
     shapes = {spec.name: spec.range.opt for spec in model.inputs}
@@ -107,7 +95,7 @@ def _cut_open(
     def shape_of(edge: Edge) -> tuple[int, ...]:
         options = Options(inputs=shapes, outputs=["shape#"], pins=model.options.pins, lowerings=model.options.lowerings)
         graph = UffGraph({**nodes, "shape#": UffNode("shape#", "Identity", [edge])})
-        value = UffModel(graph, options, Journal()).export().outputs["shape#"]
+        value = UffModel(graph, options, Log()).export().outputs["shape#"]
         return tuple(value.fixed(axis) for axis in range(value.rank))
 
     def add(name: str, edge: Edge, permutation: list[int] | None) -> str:
@@ -122,9 +110,7 @@ def _cut_open(
         else:
             shape = shape_of(plugin.inputs[0])
             flag = shlex.quote(f"{plugin.name}={ShapeRange(shape, shape, shape)}")
-            journal.warn(
-                f"The plugin {plugin.name!r} is taken to keep its input's shape. If not, change:  --input {flag}"
-            )
+            log.warn(f"The plugin {plugin.name!r} is taken to keep its input's shape. If not, change:  --input {flag}")
         is_last = bool(layouts.channels_last(model.graph, plugin))  # Plugins took and gave planar images.
         operands = [
             add(f"{plugin.name}/input{index}", edge, [0, 3, 1, 2] if is_last and len(shape_of(edge)) == 4 else None)
@@ -138,9 +124,11 @@ def _cut_open(
     return UffGraph(nodes), shapes, openings
 
 
-def _put_back(bundle: Bundle, openings: Sequence[Opening]) -> None:
-    report, model = bundle.report, onnx.load(bundle.onnx_path)
-    graph, specs = gs.import_onnx(model), {spec.name: spec for spec in (*report.inputs, *report.outputs)}
+def _put_back(done: Conversion, openings: Sequence[Opening]) -> Conversion:
+    assert done.default is not None
+    specs = {spec.name: spec for spec in (*done.inputs, *done.outputs)}
+    model = to_model(done.default.graph, hidden={y.name for y in done.default.graph.outputs} - specs.keys())
+    graph = gs.import_onnx(model)
     tensors = graph.tensors()
 
     def as_the_plugin_has_it(name: str, is_operand: bool) -> gs.Variable:
@@ -161,67 +149,38 @@ def _put_back(bundle: Bundle, openings: Sequence[Opening]) -> None:
         graph.nodes.append(gs.Node(plugin.op[1:], plugin.name, fields, operands, [result], DOMAIN))
     closed = {name for opening in openings for name in (*opening.operands, opening.result)}
     graph.inputs, graph.outputs = ([t for t in side if t.name not in closed] for side in (graph.inputs, graph.outputs))
-    report.inputs, report.outputs = (
-        [s for s in side if s.name not in closed] for side in (report.inputs, report.outputs)
-    )
+    inputs, outputs = ([spec for spec in side if spec.name not in closed] for side in (done.inputs, done.outputs))
     graph.import_domains = [*model.opset_import, onnx.helper.make_opsetid(DOMAIN, 1)]
-    onnx.save(gs.export_onnx(graph.toposort(), ir_version=model.ir_version), bundle.onnx_path)
-    report.onnx_sha256 = bundle.model_hash()
+    default = replace(done.default, with_plugins=gs.export_onnx(graph.toposort(), ir_version=model.ir_version))
+    plugins = sorted({opening.plugin.op[1:] for opening in openings})
+    return replace(done, inputs=inputs, outputs=outputs, default=default, plugins=plugins)
 
 
-def _store_true_samples(bundle: Bundle, model: UffModel, data: list[Tensors]) -> bool:
-    """So far the plugins' results were random numbers. False if nothing says what they should be."""
-    report = bundle.report
+def _with_true_samples(done: Conversion, model: UffModel, data: list[Tensors]) -> Conversion:
+    """So far the plugins' results were random numbers. There are no samples if nothing says what they should be."""
+    assert done.evidence is not None
 
-    def moved(arrays: Tensors, specs: list[TensorSpec], back: bool) -> Tensors:
+    def moved(arrays: Tensors, specs: Sequence[TensorSpec], back: bool) -> Tensors:
         orders = {
             s.name: io_layout.moved_shape(range(len(s.shape))) if s.channels_first else range(len(s.shape))
             for s in specs
         }
         return {n: arrays[n].transpose(np.argsort(order) if back else order).copy() for n, order in orders.items()}
 
-    feeds = [*data, *(moved(sample.inputs, report.inputs, True) for sample in bundle.samples())]
-    shutil.rmtree(bundle.path / "samples")
-    report.samples, report.probes = [], []
     if model.frozen is None and not all(ORIGINAL in plugin.fields for plugin in model.unknown):
-        return False
+        return replace(done, evidence=replace(done.evidence, samples=(), probes=()))
+    feeds = [*data, *(moved(sample.inputs, done.inputs, True) for sample in done.evidence.samples)]
     reference = model.reference()
     try:
         results = [reference.run(feed) for feed in feeds]
     except RejectedError as error:
         raise InputError(f"{reference.name} cannot run the model: {error}", "Check the shapes.") from error
-    for spec in report.outputs:
+    for spec in done.outputs:
         if list(shape := moved(results[0], [spec], False)[spec.name].shape) != spec.shape:
             raise InputError(
                 f"{spec.name!r} has shape {list(shape)} in {reference.name}, and {spec.shape} after the plugins.",
                 "Give the shape of each plugin's result:  --input PLUGIN_NODE=SHAPE",
             )
     pairs = zip(feeds, results, strict=True)
-    bundle.write_samples([Sample(moved(x, report.inputs, False), moved(y, report.outputs, False)) for x, y in pairs])
-    report.reference = reference.name
-    return True
-
-
-def _finish(
-    bundle: Bundle, destination: Path, options: Options, journal: Journal, libraries: Sequence[str], has_reference: bool
-) -> None:
-    report = bundle.report
-    unproven = "ONNX matches the UFF graph around the plugins; the plugins are not proven; engine not built"
-    flags = shlex.join(word for path in libraries for word in ("--plugin", path))
-    if not has_reference:
-        journal.warn(
-            f"Nothing says what the plugins compute. {SCRIPT} builds the engine; only --reference can prove it."
-        )
-    elif options.build and (machine := isolated("starting", jobs.machine)).gpu and "rtx" not in machine.library:
-        before = os.environ.get("LD_PRELOAD", "")
-        os.environ["LD_PRELOAD"] = ":".join([*libraries, before])  # A library registers its plugins as it loads.
-        try:
-            finish.build_and_prove(bundle, journal, destination, runs=options.runs, require_gpu=True)
-        finally:
-            os.environ["LD_PRELOAD"] = before
-        return
-    else:
-        journal.warn(f"Plugins need a GPU and `tensorrt`, not TensorRT-RTX. There, run:  python3 {CHECKER} {flags}")
-    if options.require_gpu:
-        raise finish.no_gpu(destination) if has_reference else InputError("--require-gpu needs --reference here.")
-    report.status, report.verdict = "checked", unproven
+    samples = [Sample(moved(x, done.inputs, False), moved(y, done.outputs, False)) for x, y in pairs]
+    return replace(done, evidence=replace(done.evidence, reference=reference.name, samples=samples, probes=()))

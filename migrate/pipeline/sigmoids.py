@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from migrate.bundle.folder import Sample
-from migrate.validation.strength import stored
+from migrate.validation.compare import Sample
 from rewrites.fuse.matching import is_magnified
 from rewrites.ir import kinds
 from rewrites.ir.graph import Graph, replace
@@ -22,8 +21,8 @@ def spell_out_small_sigmoids(graph: Graph, samples: Sequence[Sample]) -> None:
     It is used before a logarithm or a division, and for the outputs that hold only small scores in some sample.
     """
     chosen = [node.y for node in graph.walk() if node.op == "Sigmoid" and is_magnified(node.y)]
-    for name in stored(samples[0]):
-        if any(np.abs(stored(s)[name]).max(initial=0) < SMALL for s in samples):
+    for name in samples[0].expected:
+        if any(np.abs(s.expected[name]).max(initial=0) < SMALL for s in samples):
             chosen += _sigmoids_in(graph.results[name])
     for value in dict.fromkeys(chosen):
         replace(value, (value.inputs[0].x.apply("Neg").apply("Exp") + 1).apply("Reciprocal"))

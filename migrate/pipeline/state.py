@@ -1,47 +1,21 @@
-"""Prove a model that keeps state over a sequence of calls, against the model with its real variables."""
+"""Record a sequence of calls of a model that keeps state, with its real variables."""
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 import numpy as np
 
-from migrate.bundle.folder import Bundle, Sample
-from migrate.commands.finish import require_match
 from migrate.errors import ConversionError, InputError
 from migrate.frontends.model import NEXT, Input, Model, Reference, RejectedError, State, jittered
-from migrate.pipeline.checking import session_for
-from migrate.pipeline.io_layout import moved_sample
-from migrate.validation.compare import TOLERANCES, Comparison, Criteria, Tensors, compare_arrays, trimmed, worst
-from rewrites.ir.graph import Graph
+from migrate.validation.arrays import TOLERANCES, Tensors, compare_arrays
+from migrate.validation.compare import Sample
 
 FEWEST_CALLS, USUAL_CALLS, MOST_CALLS = 3, 8, 100
 MOST_BYTES = 1 << 23
 """A sequence is longer than USUAL_CALLS only while it stays below this size."""
-LOWERED = "Rounding errors add up in the state. Use --precision fp32."
-UNORDERED = "If a variable is read and assigned in no set order, give them one with tf.control_dependencies."
-
-
-@dataclass(frozen=True)
-class Stream:
-    first: Tensors = field(default_factory=dict)
-    calls: Sequence[Sample] = ()
-    """Consecutive calls from the first state, each with the state that it takes and gives."""
-
-    def in_layout(self, moved: Collection[str]) -> Stream:
-        first = moved_sample(Sample(self.first, {}), moved).inputs
-        return Stream(first, [moved_sample(call, moved) for call in self.calls])
-
-    def without_state(self) -> list[Sample]:
-        hidden = {*self.first, *(name + NEXT for name in self.first)}
-        return [
-            Sample(*({k: v for k, v in side.items() if k not in hidden} for side in (call.inputs, call.outputs)))
-            for call in self.calls
-        ]
 
 
 def _state(model: Model) -> State | None:
@@ -67,10 +41,10 @@ def with_state(model: Model, data: Sequence[tuple[str, Tensors]], run: bool = Fa
     return [(where, fed[index] if index < len(fed) else feed | first) for index, (where, feed) in enumerate(data)]
 
 
-def record(model: Model, samples: Sequence[Sample]) -> Stream:
-    """Calls the real model with the samples' inputs: first in their order, then in a random one."""
+def record(model: Model, samples: Sequence[Sample]) -> list[Sample]:
+    """Call the real model with the samples' inputs: first in their order, then in a random one."""
     if (state := _state(model)) is None:
-        return Stream()
+        return []
     rng = np.random.default_rng(0)
     size = max(sum(array.nbytes for array in (*s.inputs.values(), *s.outputs.values())) for s in samples)
     count = max(len(samples), int(np.clip(MOST_BYTES // max(size, 1), USUAL_CALLS, MOST_CALLS)) if state.first else 0)
@@ -85,7 +59,7 @@ def record(model: Model, samples: Sequence[Sample]) -> Stream:
         ) from error
     # A recurrence may amplify rounding errors without bound. Past that point TensorFlow does not repeat itself either.
     steady = sum(1 for _ in itertools.takewhile(bool, map(_agree, moved, calls)))
-    return Stream(dict(state.first), calls[: max(steady, FEWEST_CALLS)])
+    return calls[: max(steady, FEWEST_CALLS)]
 
 
 def _calls(state: State, feeds: Sequence[Tensors], fewest: int) -> list[Sample]:
@@ -113,42 +87,16 @@ def _agree(a: Sample, b: Sample) -> bool:
     return all(compare_arrays("", name, a.outputs[name], want, tight).passed for name, want in b.outputs.items())
 
 
-def reached_samples(stream: Stream, reference: Reference, probes: Sequence[str]) -> list[Sample]:
+def reached_samples(calls: Sequence[Sample], reference: Reference, probes: Sequence[str]) -> list[Sample]:
     """The first and the last call as ordinary samples, so that precisions are fitted to state that really occurs."""
     found = []
-    for call in (stream.calls[0], stream.calls[-1]) if stream.first else ():
+    for call in (calls[0], calls[-1]) if calls else ():
         with suppress(RejectedError):
             inner = reference.run(call.inputs, probes) if probes else {}
             found.append(Sample(call.inputs, call.outputs, {name: inner[name] for name in probes}))
     return found
 
 
-def replayed(graph: Graph, stream: Stream, bundle: Bundle) -> Stream:
-    """The same calls with the outputs that the graph gives when it carries its own state."""
-    calls, held = [], stream.first
-    if not stream.calls:
-        return stream
-    with session_for(graph, bundle.path) as session:
-        for call in stream.calls:
-            results = session.run(call.inputs | held)
-            calls.append(
-                Sample(call.inputs | held, {k: v for k, v in results.items() if k not in bundle.report.probes})
-            )
-            held = {name: trimmed(results, name + NEXT) for name in held}
-    return Stream(stream.first, calls)
-
-
-def prove(graph: Graph, stream: Stream, criteria: Criteria, bundle: Bundle) -> list[Comparison]:
-    """Holds the graph's outputs and state against each call's, or raises. Gives the worst comparison of each output."""
-    found: list[Comparison] = []
-    for number, (got, want) in enumerate(zip(replayed(graph, stream, bundle).calls, stream.calls, strict=True), 1):
-        where = f"in call {number} of {len(stream.calls)}"
-        for comparison in criteria.compare("onnx", got.outputs, want.outputs):
-            note = f"{where}, {comparison.describe().removeprefix(f'{comparison.output}: ')}"
-            found.append(comparison if comparison.passed else dataclasses.replace(comparison, note=note))
-        if not all(comparison.passed for comparison in found):
-            bundle.report.comparisons = worst(found)
-            problem = f"over a sequence of calls, the values differ from {bundle.report.reference}'s."
-            is_lowered = any(value.dtype in (np.float16, np.int8) for node in graph.walk() for value in node.inputs)
-            require_match(worst(found), problem, LOWERED if is_lowered else UNORDERED)
-    return worst([*bundle.report.comparisons, *found])
+def without_state(calls: Sequence[Sample], state: Collection[str]) -> list[Sample]:
+    hidden = {*state, *(name + NEXT for name in state)}
+    return [Sample(*({k: v for k, v in side.items() if k not in hidden} for side in call[:2])) for call in calls]

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 import jinja2
 
+from migrate.bundle.folder import Bundle
+from migrate.bundle.report import Report, TensorSpec
+from migrate.bundle.verdict import next_steps
 from migrate.options import ShapeRange
 from migrate.report import pictures
-
-if TYPE_CHECKING:
-    from migrate.bundle.folder import Bundle
-    from migrate.bundle.report import Report, TensorSpec
+from migrate.validation.arrays import Tensors
 
 LOWEST, HIGHEST = -9, 1
 """The powers of ten at the ends of a plot's scale of errors."""
@@ -44,11 +45,12 @@ def page(template: str, **values: Any) -> str:
     return _pages().get_template(template).render(**values)
 
 
-def render(bundle: Bundle) -> str:
+def render(bundle: Bundle, shown: tuple[str, Tensors] | None = None) -> str:
     report = bundle.report
     counts = [report.ops.get(stage, {}) for stage in ("exported", "final")]
     ops = sorted({**counts[0], **counts[1]}, key=lambda op: (-max(side.get(op, 0) for side in counts), op))
-    return page("report.html", report=report, views=pictures.views(bundle), onnx_ops=ops, snippet=snippet(report))
+    views, steps = pictures.views(bundle, shown), next_steps(report, Path())
+    return page("report.html", report=report, views=views, onnx_ops=ops, snippet=snippet(report), steps=steps)
 
 
 def on_scale(error: float) -> float:
@@ -68,6 +70,8 @@ def snippet(report: Report) -> str:
     sample = report.samples[0] if report.samples else "samples/000.npz"
     lines = ["import numpy as np", "import migrate", "", f"sample = np.load({sample!r})  # Put in your own inputs."]
     lines += ["inputs = {"]
-    lines += [f"    {s.name!r}: sample[{'in:' + s.name!r}],  # {s.dtype}, {shape_text(s)}" for s in report.inputs]
+    inputs = [spec for spec in report.inputs if spec.name not in report.state]
+    outputs = [spec for spec in report.outputs if spec.name not in {f"{name}_next" for name in report.state}]
+    lines += [f"    {s.name!r}: sample[{'in:' + s.name!r}],  # {s.dtype}, {shape_text(s)}" for s in inputs]
     lines += ["}", "with migrate.Engine('.') as engine:", "    outputs = engine(inputs)"]
-    return "\n".join([*lines, *(f"print(outputs[{s.name!r}])  # {s.dtype}, {shape_text(s)}" for s in report.outputs)])
+    return "\n".join([*lines, *(f"print(outputs[{s.name!r}])  # {s.dtype}, {shape_text(s)}" for s in outputs)])

@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 import base64
-import importlib.util
-import itertools
-import struct
-import zlib
+import io
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from migrate.bundle.folder import Bundle
+from migrate.bundle.report import Report, TensorSpec
 from migrate.errors import MigrateError
-from migrate.validation.compare import Tensors, errors, trimmed
-from migrate.validation.cpu import CpuSession
-
-if TYPE_CHECKING:
-    from migrate.bundle.folder import Bundle
-    from migrate.bundle.report import Report
+from migrate.validation.arrays import Tensors, errors
+from migrate.validation.compare import trimmed
 
 SMALLEST, LARGEST = 8, 320
 """The least side that counts as an image, and the most that is drawn."""
@@ -44,42 +38,42 @@ class View:
     panels: list[Panel]
 
 
-def views(bundle: Bundle) -> list[View]:
-    report = bundle.report
+def _scene(report: Report) -> tuple[TensorSpec | None, bool]:
+    """Return the input that is an image, and whether it is channels-first."""
     scene = next((spec for spec in report.inputs if _is_scene(spec.opt_shape or spec.shape)), None)
-    if not report.samples or not report.comparisons:
-        return []
-    first = _channels_first(scene.opt_shape or scene.shape) if scene else False
+    return scene, scene is not None and _channels_first(scene.opt_shape or scene.shape)
+
+
+def drawable(report: Report) -> tuple[list[str], dict[str, bool]]:
+    """Return the outputs that hold boxes, and those that are images, each with whether it is channels-first."""
+    scene, first = _scene(report)
     boxes = [s.name for s in report.outputs if scene and _holds_boxes(s.name, s.shape, report)]
     maps = [s for s in report.outputs if s.name not in (*boxes, *report.criteria.detections)]
     layouts = {s.name: s.channels_first or (first and report.io_layout == "keep") for s in maps}
-    images = [s.name for s in maps if _is_map(s.shape, layouts[s.name], has_scene=scene is not None)]
-    if not boxes and not images:
+    return boxes, {s.name: layouts[s.name] for s in maps if _is_map(s.shape, layouts[s.name], scene is not None)}
+
+
+def views(bundle: Bundle, shown: tuple[str, Tensors] | None) -> list[View]:
+    """`shown` names what gave these outputs for the first sample."""
+    report = bundle.report
+    (scene, first), (boxes, layouts) = _scene(report), drawable(report)
+    if not (report.samples and report.comparisons and (boxes or layouts)):
         return []
     try:
-        index, subject, got = _results(bundle)
-        sample = next(itertools.islice(bundle.samples(), index, None))
+        sample = next(bundle.samples())
     except MigrateError:  # The verdict has the cause.
         return []
     sides = {"TensorFlow" if report.reference == "TensorFlow" else "Reference": sample.outputs}
-    if got is not None:
+    if shown is not None:
+        subject, got = shown
         sides[subject] = {name: trimmed(got, name, sample.outputs) for name in sample.outputs if name in got}
     backdrop = _plane(sample.inputs[scene.name], first) if scene else None
     found = [_box_view(name, sides, backdrop) for name in boxes if name in sample.outputs and backdrop is not None]
-    shown = [name for name in images if name in sample.outputs and sample.outputs[name].size]
-    found += [_image_view(name, sides, layouts[name], backdrop) for name in shown[:MOST_VIEWS]]
+    images = [name for name in layouts if name in sample.outputs and sample.outputs[name].size]
+    found += [_image_view(name, sides, layouts[name], backdrop) for name in images[:MOST_VIEWS]]
     for view in found:
-        view.remark = f"From {report.samples[index]}. {view.remark}"
+        view.remark = f"From {report.samples[0]}. {view.remark}"
     return found[:MOST_VIEWS]
-
-
-def _results(bundle: Bundle) -> tuple[int, str, Tensors | None]:
-    """A sample's number, and what the engine gave for it or, if no engine has run, the ONNX model."""
-    if bundle.engine_results is not None:
-        return bundle.engine_results[0], "Engine", bundle.engine_results[1]
-    if importlib.util.find_spec("onnxruntime") is None or not bundle.onnx_path.is_file():
-        return 0, "", None
-    return 0, "ONNX model", CpuSession(bundle.onnx_path).run(next(bundle.samples()).inputs)
 
 
 def _channels_first(shape: list[int]) -> bool:
@@ -193,10 +187,7 @@ def _step(plane: np.ndarray) -> int:
 
 
 def _png(pixels: np.ndarray) -> str:
-    """Written here because a target machine has no imaging library."""
-    small = pixels[:: _step(pixels), :: _step(pixels)]
-    height, width = small.shape[:2]
-    rows = np.pad(small.reshape(height, -1), ((0, 0), (1, 0)))
-    chunks = (b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0), b"IDAT" + zlib.compress(rows.tobytes()))
-    body = b"".join(struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in (*chunks, b"IEND"))
-    return "data:image/png;base64," + base64.b64encode(b"\x89PNG\r\n\x1a\n" + body).decode()
+    from PIL import Image
+
+    Image.fromarray(pixels[:: _step(pixels), :: _step(pixels)]).save(file := io.BytesIO(), "PNG")
+    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()

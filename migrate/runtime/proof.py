@@ -1,96 +1,110 @@
-"""The work that touches TensorRT. Each function here is called through `child.isolated`."""
+"""Run an engine on a bundle's samples and compare it with the reference. Call these functions through `isolated`."""
 
-from __future__ import annotations
-
-from contextlib import closing
-from dataclasses import dataclass, field
 from pathlib import Path
-
-import numpy as np
+from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 from migrate.bundle.folder import Bundle
-from migrate.bundle.report import TensorSpec
 from migrate.errors import InputError
-from migrate.runtime import cuda, timing
-from migrate.runtime import gpu_lock as turns
-from migrate.runtime.backends import installed as library
-from migrate.runtime.backends.common import build_engine
-from migrate.runtime.runner import Runner
-from migrate.validation.compare import Comparison, Criteria, Tensors, worst
+from migrate.runtime import timing
+from migrate.runtime.backends.installed import backend, plugin_libraries
+from migrate.runtime.backends.interface import BuildRequest
+from migrate.runtime.gpu_lock import gpu_lock
+from migrate.runtime.runner import Runner, loaded
+from migrate.validation.arrays import Comparison, Tensors
+from migrate.validation.compare import Criteria, worst
+from migrate.validation.limits import check_numbers
 
-DIRT = (0xFF, 0x00, 0x7B, 0xC3)
+POISON = (0xFF, 0x00, 0x7B, 0xC3)
 """Bytes that read as NaN, zero, a huge number and a negative one."""
 TIMED_SECONDS = 0.2
 
 
-@dataclass(frozen=True)
-class Machine:
-    library: str
-    gpu: str | None
+class Settings(NamedTuple):
+    """How engines are built and judged in one run."""
+
+    criteria: Criteria
+    runs: int
+    workspace: Optional[int] = None
+    plugins: Sequence[str] = ()
+
+    @staticmethod
+    def checked(
+        criteria: Criteria,
+        runs: int,
+        rtol: Optional[float],
+        atol: Optional[float],
+        workspace: Optional[int],
+        plugins: Any,
+    ) -> "Settings":
+        """Apply the user's options to the stored criteria, for this run only."""
+        check_numbers(runs, rtol, atol)
+        return Settings(criteria.overridden(rtol, atol), runs, workspace, plugin_libraries(plugins))
 
 
-@dataclass
-class Proof:
-    comparisons: list[Comparison] = field(default_factory=list)
-    odd_runs: int = 0
+class Proof(NamedTuple):
+    comparisons: List[Comparison]
+    odd_runs: int
     """Runs whose outputs were not, bit for bit, those of the sample's first run."""
-    latency_ms: dict[str, float] = field(default_factory=dict)
+    latency_ms: Dict[str, float]
     """At the usual shapes."""
-    results: tuple[int, Tensors] | None = None
-    """A sample's number, and the engine's outputs for it."""
+    outputs: Tensors
+    """For the first sample."""
 
 
-def machine() -> Machine:
-    return Machine(library.describe(), cuda.gpu_name())
+def build(request: BuildRequest, path: Optional[Path], plugins: Sequence[str] = ()) -> None:
+    plan = backend(plugins).build(request)
+    if path is not None:
+        path.write_bytes(plan)
 
 
-def build(bundle: Bundle, model: Path, engine: Path, tf32: bool) -> Machine:
-    report = bundle.report
-    plan = build_engine(model, report.inputs, tf32=tf32, workspace=report.workspace)
-    engine.unlink(missing_ok=True)
-    engine.write_bytes(plan)
-    return machine()
+def distinct_results(runner: Runner, feed: Tensors, runs: int) -> Iterator[Tensors]:
+    """Run on poisoned buffers, and yield the first result and each one that differs from it."""
+    if set(runner.inputs) - set(feed):
+        raise InputError(
+            f"the engine takes {runner.inputs}, and the bundle has {list(feed)}.", "Build the engine from model.onnx."
+        )
+    first, uuid = None, runner.gpu.uuids()[0]
+    for index in range(runs):
+        with gpu_lock(uuid):
+            got = runner.run(feed, POISON[index % len(POISON)])
+        bits = [array.tobytes() for array in got.values()]
+        if bits != first:
+            first = first or bits
+            yield got
 
 
-def try_building(model: Path, inputs: list[TensorSpec]) -> None:
-    build_engine(model, inputs)
+def compare_runs(runner: Runner, feed: Tensors, want: Tensors, settings: Settings) -> Tuple[List[Comparison], int]:
+    """Return the worst comparison of each tensor, and the number of runs that differed from the first."""
+    results = [settings.criteria.compare("engine", got, want) for got in distinct_results(runner, feed, settings.runs)]
+    return worst(comparison for result in results for comparison in result), len(results) - 1
 
 
-def prove(bundle: Bundle, engine: Path, criteria: Criteria, runs: int) -> Proof:
-    """Run every sample `runs` times on dirty buffers, and compare each distinct result."""
-    proof = Proof()
-
-    def run(feed: Tensors, index: int) -> Tensors:
-        with turns.running():
-            return runner.run(feed, DIRT[index % len(DIRT)])
-
-    with cuda.context(), closing(Runner(engine.read_bytes())) as runner:
-        usual = {spec.name: spec.opt_shape for spec in bundle.report.inputs}
-        for number, sample in enumerate(bundle.samples()):
-            if set(runner.inputs) - set(sample.inputs):
-                raise InputError(
-                    f"{engine} takes {runner.inputs}, and the bundle has {list(sample.inputs)}.",
-                    f"Build the engine from {bundle.onnx_path}.",
-                )
-            first = run(sample.inputs, 0)
-            proof.comparisons += criteria.compare("engine", first, sample.outputs)
-            for index in range(1, runs):
-                got = run(sample.inputs, index)
-                if not all(np.array_equal(got[name], first[name], equal_nan=True) for name in first):
-                    proof.odd_runs += 1
-                    proof.comparisons += criteria.compare("engine", got, sample.outputs)
-            proof.results = proof.results or (number, first)
-            if not proof.latency_ms and all(list(sample.inputs[name].shape) == usual[name] for name in runner.inputs):
-                with turns.alone():
-                    proof.latency_ms = timing.percentiles(timing.gpu_times(runner, TIMED_SECONDS))
-    proof.comparisons = worst(proof.comparisons)
-    return proof
+def prove(bundle: Bundle, engine: Path, settings: Settings) -> Proof:
+    comparisons: List[Comparison] = []
+    latency: Dict[str, float] = {}
+    usual, odd_runs = {spec.name: spec.opt_shape for spec in bundle.report.inputs}, 0
+    with loaded(backend(settings.plugins), engine.read_bytes()) as runner:
+        for sample in bundle.samples():
+            found, odd = compare_runs(runner, sample.inputs, sample.outputs, settings)
+            comparisons, odd_runs = comparisons + found, odd_runs + odd
+            if not latency and all(list(sample.inputs[name].shape) == usual[name] for name in runner.inputs):
+                with gpu_lock(runner.gpu.uuids()[0], exclusive=True):
+                    latency = timing.percentiles(timing.gpu_times(runner, TIMED_SECONDS))
+        if all(comparison.passed for comparison in comparisons):
+            comparisons += settings.criteria.compare_calls("engine", _calls(runner, bundle))
+        return Proof(worst(comparisons), odd_runs, latency, runner.run(next(bundle.samples()).inputs))
 
 
-def prove_probes(bundle: Bundle, model: Path, criteria: Criteria, tf32: bool) -> list[Comparison]:
+def _calls(runner: Runner, bundle: Bundle) -> Iterator[Tuple[Tensors, Tensors]]:
+    """Yield the outputs and the reference's for consecutive calls, in which the engine carries its own state."""
+    first = bundle.first_state()
+    for number, call in enumerate(bundle.sequence()):
+        yield runner.run(call.inputs if number else {**first, **call.inputs}, POISON[0]), call.outputs
+        runner.carry(list(first))
+
+
+def prove_probes(bundle: Bundle, request: BuildRequest, settings: Settings) -> List[Comparison]:
     """Compare the inner tensors, on a second engine that has them as outputs."""
-    report = bundle.report
-    plan = build_engine(model, report.inputs, tf32=tf32, workspace=report.workspace, marked=report.probes)
-    with cuda.context(), closing(Runner(plan)) as runner, turns.running():
-        results = [criteria.compare("engine", runner.run(s.inputs, DIRT[0]), s.probes) for s in bundle.samples()]
-    return worst(comparison for result in results for comparison in result)
+    found, once = backend(settings.plugins), settings._replace(runs=1)
+    with loaded(found, found.build(request._replace(marked=bundle.report.probes))) as runner:
+        return worst(c for s in bundle.samples() for c in compare_runs(runner, s.inputs, s.probes, once)[0])

@@ -1,74 +1,183 @@
-"""On the target: build, prove and time each form of the model, and keep the fastest that passes."""
-
-from __future__ import annotations
+"""Build, validate and time a bundle's variants, and keep the fastest engine that passes. The bundle is unchanged."""
 
 from pathlib import Path
-from typing import Any
+from typing import Dict, List, NamedTuple, Optional, Sequence
 
-from migrate.bundle.folder import ONNX, Bundle
-from migrate.errors import ConversionError
-from migrate.events import Journal
-from migrate.runtime import proof as jobs
+from migrate.bundle.folder import ONNX, Bundle, sha256
+from migrate.bundle.report import EngineRecord, Report, VariantRecord
+from migrate.errors import ConversionError, MigrateError
+from migrate.events import Log
+from migrate.runtime import proof
+from migrate.runtime.backends.installed import Machine
+from migrate.runtime.backends.interface import BuildRequest
+from migrate.runtime.proof import Proof, Settings
 from migrate.system.processes import isolated
-from migrate.validation.compare import fault
+from migrate.validation.compare import fault, mismatch
 
-CHOSEN = "The engine is built from the form"
 MARGIN = 1.02
-"""A later candidate must be this much faster, so that the noise of a timing does not decide."""
+"""A later variant must be this much faster, so that the noise of a timing does not decide."""
 
 
-def choose(bundle: Bundle, journal: Journal, runs: int) -> bool:
-    """Make the best candidate model.onnx and model.engine. False if none passes, and the first is model.onnx then."""
-    report, trial = bundle.report, bundle.path / "trial.engine"
-    best: dict[str, Any] | None = None
-    with journal.stage("choose"):
-        for candidate in report.candidates:
-            candidate.update(latency_ms=None, passed=None, problem=None, steady=None)
-        for candidate in report.candidates:
-            peers = (other for other in report.candidates if other["precision"] == candidate["precision"])
-            if candidate.get("reserve") and any(other["passed"] for other in peers):
+class EngineResult(NamedTuple):
+    record: EngineRecord
+    variant: VariantRecord
+    proof: Optional[Proof] = None
+    """None if the engine has not run."""
+    error: Optional[MigrateError] = None
+    variants: Sequence[VariantRecord] = ()
+    """All of the bundle's, with what was found for each."""
+
+    @property
+    def median(self) -> float:
+        return self.proof.latency_ms.get("median", 0.0) if self.proof else 0.0
+
+
+def default_variant(report: Report) -> VariantRecord:
+    return report.chosen or VariantRecord(report.precision, ONNX, report.precision, chosen=True)
+
+
+def select(bundle: Bundle, machine: Machine, settings: Settings, engine: Path, log: Log) -> EngineResult:
+    """Write the best variant's engine to `engine`. If none passes, the result is that of the first."""
+    default, trial = default_variant(bundle.report), engine.with_name("trial.engine")
+    order = list(bundle.report.candidates) or [default]
+    if machine.gpu is None:  # A variant that only serves speed is never used unproven.
+        order = [default, *(v for v in order if v.reserve and not v.rewrites and v.precision == default.precision)]
+    results: Dict[str, EngineResult] = {}
+    best = None
+    with log.stage("choose" if machine.gpu and len(order) > 1 else "build"):
+        for variant in order:
+            peers = (result for result in results.values() if result.variant.precision == variant.precision)
+            if variant.name in results or (variant.reserve and any(result.error is None for result in peers)):
                 continue
-            try:
-                _try(bundle, candidate, trial, runs)
-            except ConversionError as error:
-                candidate.update(passed=False, problem=str(error).splitlines()[0])
-            if candidate["passed"] and (best is None or _beats(candidate, best)):
-                best = candidate
-                trial.replace(bundle.engine_path)
-            trial.unlink(missing_ok=True)
-    _promote(bundle, best or report.candidates[0])
-    if best is not None:
-        figures = [
-            f"{c['name']} {c['latency_ms']['median']:.3g} ms" if c["passed"] else f"{c['name']} failed"
-            for c in report.candidates
-            if c["passed"] is not None
-        ]
-        journal.note(f"{CHOSEN} {best['name']}. Measured: {', '.join(figures)}.")
-    return best is not None
+            result = results[variant.name] = _try(bundle, variant, machine, settings, trial, is_first=best is None)
+            if best is None or _beats(result, best):
+                best = result
+                if trial.exists():
+                    trial.replace(engine)
+            elif trial.exists():
+                trial.unlink()
+    assert best is not None
+    variants = [
+        results[v.name].variant if v.name in results else _untried(v, machine) for v in bundle.report.candidates
+    ]
+    notes = [*best.record.notes, *_explain_choice(best, list(results.values()), bundle.report, machine)]
+    return best._replace(variants=variants, record=best.record._replace(notes=notes))
 
 
-def _promote(bundle: Bundle, chosen: dict[str, Any]) -> None:
-    """The chosen form's file is model.onnx."""
-    report = bundle.report
-    if (old := report.chosen) is not None and old is not chosen:
-        old.update(chosen=False, file=f"candidate-{old['name']}.onnx")
-        bundle.onnx_path.replace(bundle.file(old["file"]))
-    bundle.file(chosen["file"]).replace(bundle.onnx_path)
-    chosen.update(chosen=True, file=ONNX)
-    report.ops["final"], report.onnx_sha256 = chosen.get("ops", {}), bundle.model_hash()
+def _untried(variant: VariantRecord, machine: Machine) -> VariantRecord:
+    return variant._replace(passed=None, problem=None, latency_ms=None) if machine.gpu else variant
 
 
-def _try(bundle: Bundle, candidate: dict[str, Any], engine: Path, runs: int) -> None:
-    model, criteria, tf32 = bundle.file(candidate["file"]), bundle.report.criteria, candidate["precision"] == "tf32"
-    isolated("building the engine", jobs.build, bundle, model, engine, tf32)
-    proof = isolated("running the engine", jobs.prove, bundle, engine, criteria, runs)
-    if bundle.report.probes:
-        proof.comparisons += isolated("checking inner tensors", jobs.prove_probes, bundle, model, criteria, tf32)
-    problem = fault(proof.comparisons)
-    if problem is None and proof.odd_runs and candidate is not bundle.report.candidates[0]:
-        problem = f"{proof.odd_runs} runs differed from the first run on the same input"
-    candidate.update(latency_ms=proof.latency_ms, passed=problem is None, problem=problem, steady=not proof.odd_runs)
+def _beats(result: EngineResult, best: EngineResult) -> bool:
+    is_beatable = best.error is not None or bool(best.record.odd_runs) or result.median * MARGIN < best.median
+    return result.error is None and is_beatable
 
 
-def _beats(candidate: dict[str, Any], best: dict[str, Any]) -> bool:
-    return not best["steady"] or bool(candidate["latency_ms"]["median"] * MARGIN < best["latency_ms"]["median"])
+def _try(
+    bundle: Bundle, variant: VariantRecord, machine: Machine, settings: Settings, engine: Path, is_first: bool
+) -> EngineResult:
+    tf32 = variant.precision == "tf32"
+    unsteady = "TF32 engines have given different results for the same input. fp16 is usually faster, and steady."
+    record = EngineRecord(machine.library, variant.precision, tf32, tolerance=settings.criteria.tolerance)
+    record = record._replace(warnings=[unsteady]) if tf32 else record._replace(notes=machine.remarks)
+    try:
+        isolated("building the engine", proof.build, _request(bundle, variant, settings), engine, settings.plugins)
+        result = EngineResult(record._replace(sha256=sha256([engine])), variant)
+        result = examine(bundle, result, engine, machine, settings) if machine.gpu else result
+    except ConversionError as error:
+        problem = " ".join(str(error).split("\n ")[:2])
+        return EngineResult(record, variant._replace(passed=False, problem=problem, latency_ms=None), error=error)
+    if result.record.odd_runs and not is_first and result.error is None:  # Only the plain variant may be unsteady.
+        problem = f"{result.record.odd_runs} runs differed from the first run on the same input"
+        variant = result.variant._replace(passed=False, problem=problem)
+        return result._replace(variant=variant, error=ConversionError(problem))
+    return result
+
+
+def _request(bundle: Bundle, variant: VariantRecord, settings: Settings) -> BuildRequest:
+    return BuildRequest(
+        bundle.file(variant.file), bundle.report.inputs, variant.precision == "tf32", settings.workspace
+    )
+
+
+def examine(
+    bundle: Bundle, built: EngineResult, engine: Path, machine: Machine, settings: Settings, *, with_probes: bool = True
+) -> EngineResult:
+    """Run an engine against the bundle's samples, and add what was found to `built`."""
+    report, warnings = bundle.report, list(built.record.warnings)
+    found = isolated("running the engine", proof.prove, bundle, engine, settings)
+    if report.probes and with_probes:
+        request = _request(bundle, built.variant, settings)
+        probed = isolated("checking inner tensors", proof.prove_probes, bundle, request, settings)
+        found = found._replace(comparisons=found.comparisons + probed)
+    elif report.probes:
+        warnings.append(f"This engine does not expose {', '.join(report.probes)}, so only its outputs were compared.")
+    unsteady = (
+        f"{found.odd_runs} of {settings.runs * len(report.samples)} runs differed from the first on the same input."
+    )
+    error = mismatch(
+        found.comparisons,
+        f"the engine's values differ from {report.reference}'s on the {machine.gpu}.",
+        unsteady if found.odd_runs else "",
+        "Do not use this engine. `trt-migrate diagnose` finds the node.",
+        "Convert with --precision fp32."
+        if built.variant.precision != "fp32"
+        else "If model.onnx matches, the fault is TensorRT's: try another version of it, or another input size.",
+    )
+    if found.odd_runs and error is None:
+        warnings.append(f"{unsteady} All of them were within the tolerance.")
+    record = built.record._replace(
+        gpu=machine.gpu,
+        runs=settings.runs,
+        odd_runs=found.odd_runs,
+        latency_ms=found.latency_ms,
+        tolerance=settings.criteria.tolerance,
+        warnings=warnings,
+    )
+    variant = built.variant._replace(
+        passed=error is None, problem=fault(found.comparisons), latency_ms=found.latency_ms
+    )
+    return EngineResult(record, variant, found, error, built.variants)
+
+
+def _explain_choice(best: EngineResult, results: List[EngineResult], report: Report, machine: Machine) -> List[str]:
+    start, others = (
+        f"The engine is built from the variant {best.variant.name}",
+        sum(not v.reserve for v in report.candidates),
+    )
+    if best.error is None and machine.gpu and len(results) > 1:
+        figures = (f"{r.variant.name} " + ("failed" if r.error else f"{r.median:.3g} ms") for r in results)
+        return [f"{start}. Measured: {', '.join(figures)}."]
+    if best.error is None and len(results) > 1:
+        return [f"{start}, since with {results[0].variant.name} {results[0].variant.problem}"]
+    if best.error is None and others > 1:
+        later = f"On the target, `trt-migrate build` measures the {others} variants, and keeps the fastest that passes."
+        return [f"{start}, since nothing can be timed without a GPU. {later}"]
+    return []
+
+
+def with_engine(report: Report, result: EngineResult) -> Report:
+    """Return the report with this engine in the place of the one before it."""
+    old, new = report.engine or EngineRecord(), result.record
+    comparisons = [c for c in report.comparisons if c.subject != "engine"]
+    return report._replace(
+        engine=new,
+        candidates=[variant._replace(chosen=variant.name == result.variant.name) for variant in result.variants],
+        comparisons=comparisons + (result.proof.comparisons if result.proof else []),
+        notes=[*(note for note in report.notes if note not in old.notes), *new.notes],
+        warnings=[*(warning for warning in report.warnings if warning not in old.warnings), *new.warnings],
+    )
+
+
+def announce(result: EngineResult, log: Log) -> None:
+    for note in result.record.notes:
+        log.progress("note", note)
+    for warning in result.record.warnings:
+        log.progress("warning", warning)
+
+
+def unsafe(machine: Machine) -> str:
+    return (
+        f"{machine.target} is known to compute a part of this model wrongly, and the bundle lacks its workarounds. "
+        f"For an engine from it, convert again with  --target {machine.target.name}"
+    )

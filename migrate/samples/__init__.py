@@ -1,0 +1,1 @@
+"""The inputs that a proof rests on: the user's data, and drawn ones."""

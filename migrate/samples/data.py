@@ -13,10 +13,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from migrate.errors import InputError, first_line, suggest
-from migrate.events import Journal
+from migrate.events import Log
 from migrate.frontends.model import Input, engine_name
 from migrate.options import Options
-from migrate.validation.compare import Tensors
+from migrate.validation.arrays import Tensors
 
 ARRAYS = (".npz", ".npy")
 IMAGES = tuple(".jpg .jpeg .jfif .png .bmp .webp .tif .tiff .ppm .pgm .pbm .pnm .pfm .gif .jp2 .avif .tga".split())
@@ -26,24 +26,22 @@ Unread: TypeAlias = tuple[str, Callable[[], Any]]
 """The words that name a sample in a message, and a function that reads it."""
 
 
-def read_data(
-    options: Options, inputs: Sequence[Input], pinned: Sequence[str], journal: Journal
-) -> list[tuple[str, Tensors]]:
+def read_data(options: Options, inputs: Sequence[Input], pinned: Sequence[str], log: Log) -> list[tuple[str, Tensors]]:
     """The samples that the proof rests on, each with the words that name it in a message."""
-    found = _listed(options, inputs, journal)
+    found = _listed(options, inputs, log)
     if len(found) > MOST_SAMPLES:
-        journal.note(f"The proof uses {MOST_SAMPLES} of the {len(found)} samples, evenly spread.")
+        log.note(f"The proof uses {MOST_SAMPLES} of the {len(found)} samples, evenly spread.")
     items = [(found[index][0], found[index][1]()) for index in _spread(len(found))]
     samples = [(where, _named(where, item, inputs, pinned)) for where, item in items]
     for name in sorted({engine_name(key) for _, item in items if isinstance(item, Mapping) for key in item}):
         if name in pinned:
-            journal.note(f"{name!r} is pinned, so its values in --data are not used.")
+            log.note(f"{name!r} is pinned, so its values in --data are not used.")
     return samples
 
 
 def unused_data(options: Options, inputs: Sequence[Input], pinned: Sequence[str]) -> Iterator[tuple[str, Tensors]]:
     """The samples that `read_data` leaves out, read one at a time."""
-    found = _listed(options, inputs, Journal())
+    found = _listed(options, inputs, Log())
     used = set(_spread(len(found)))
     for index, (where, read) in enumerate(found):
         if index not in used:
@@ -55,15 +53,15 @@ def _spread(count: int) -> list[int]:
     return [index * count // taken for index in range(taken)]
 
 
-def _listed(options: Options, inputs: Sequence[Input], journal: Journal) -> list[Unread]:
+def _listed(options: Options, inputs: Sequence[Input], log: Log) -> list[Unread]:
     data = options.data
-    files = _files(Path(data), journal) if isinstance(data, str | os.PathLike) else []
+    files = _files(Path(data), log) if isinstance(data, str | os.PathLike) else []
     pictures = [file for file in files if not _is_array(file)]
     if options.pixel_range is not None and not pictures:
         raise InputError("--pixel-range applies to images, and --data names none.", "Name images, or leave it out.")
     if files or data is None:
         arrays: list[Unread] = [(str(file), partial(_load, file)) for file in files if _is_array(file)]
-        return arrays + (_image_samples(pictures, inputs, options, journal) if pictures else [])
+        return arrays + (_image_samples(pictures, inputs, options, log) if pictures else [])
     if not isinstance(data, list | tuple):
         return [("data", lambda: data)]
     if not data:
@@ -71,7 +69,7 @@ def _listed(options: Options, inputs: Sequence[Input], journal: Journal) -> list
     return [(f"data[{index}]", partial(data.__getitem__, index)) for index in range(len(data))]
 
 
-def _files(path: Path, journal: Journal) -> list[Path]:
+def _files(path: Path, log: Log) -> list[Path]:
     if not path.exists():
         raise InputError(f"--data {path} does not exist.", "Check the path.")
     if not path.is_dir():
@@ -84,7 +82,7 @@ def _files(path: Path, journal: Journal) -> list[Path]:
             f"the folder {path} holds no .npz, .npy or image files.", "Put sample inputs there, or leave out --data."
         )
     if others := sorted(set(present) - set(files)):
-        journal.note(f"{len(others)} file(s) of --data are no arrays or images and are not used, such as {others[0]}.")
+        log.note(f"{len(others)} file(s) of --data are no arrays or images and are not used, such as {others[0]}.")
     return files
 
 
@@ -165,7 +163,7 @@ def _typed(where: str, spec: Input, array: np.ndarray) -> np.ndarray:
     return typed
 
 
-def _image_samples(files: list[Path], inputs: Sequence[Input], options: Options, journal: Journal) -> list[Unread]:
+def _image_samples(files: list[Path], inputs: Sequence[Input], options: Options, log: Log) -> list[Unread]:
     from migrate.samples import images
 
     spec = inputs[0]
@@ -194,7 +192,7 @@ def _image_samples(files: list[Path], inputs: Sequence[Input], options: Options,
     found, colours = images.survey(files, channels), {1: "grey", 3: "RGB", 4: "RGBA"}[channels]
     scaled = f"Images are scaled to {width}x{height}, as {colours} from {low:g} to {high:g}."
     for note in (f"{scaled} --pixel-range changes that.", *found.notes):
-        journal.note(note)
+        log.note(note)
     batch = shape[0] if len(shape) == 4 else 1
 
     def read(start: int) -> np.ndarray:

@@ -3,29 +3,26 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from migrate.bundle.folder import Sample
 from migrate.errors import InputError
-from migrate.events import Journal
+from migrate.events import Log
 from migrate.frontends.model import Exported, Model, Reference, RejectedError
-from migrate.pipeline.legalising import cut_advice
 from migrate.samples.sampler import Sampler
 from migrate.validation import strength
-from migrate.validation.compare import TOLERANCES, Criteria, Noise, Tensors, Tolerance, measure_noise
+from migrate.validation.arrays import TOLERANCES, Noise, Tensors, Tolerance, measure_noise
+from migrate.validation.compare import Criteria, Sample
 from migrate.validation.detections import count_detections, in_order_of
-from migrate.validation.strength import stored, weakness
-
-__all__ = ["Evidence", "Sampler", "gather_evidence"]
+from migrate.validation.strength import weakness
 
 MOST_PROBES = 16
 
 
-@dataclass
-class Evidence:
+@dataclass(frozen=True)
+class Gathered:
     samples: list[Sample]
     probes: list[str] = field(default_factory=list)
     noise: dict[str, Noise] = field(default_factory=dict)
@@ -43,14 +40,16 @@ class _Review:
         return {name: why for name, why in self.weak.items() if why not in strength.MILD}
 
 
-def gather_evidence(
+def gather_samples(
     model: Model,
     exported: Exported,
     reference: Reference,
     data: Sequence[tuple[str, Tensors]],
     tolerance: Tolerance,
-    journal: Journal,
-) -> Evidence:
+    precision: str,
+    cut_advice: Callable[[], str],
+    log: Log,
+) -> Gathered:
     earlier = {name: _earlier(model, exported, name) for name, value in exported.outputs.items() if value.from_data}
     inner = {tensor for tensors in earlier.values() for tensor in tensors} - set(model.outputs)
     sampler = Sampler(model.inputs, reference, sorted(inner), data)
@@ -67,30 +66,29 @@ def gather_evidence(
             "no check could fail on these inputs, so nothing can be proven.",
             *(f"Output {name!r} {why} in every sample." for name, why in review.unproven.items()),
             "Give inputs that the model responds to with --data, or name an earlier tensor with --output.",
-            cut_advice(exported),
+            cut_advice(),
             "A smaller --rtol or --atol may be enough." if _is_looser(tolerance) else "",
         )
-    if journal.report.precision != "fp32":  # The engine is held to a wider tolerance than the ONNX model is.
-        wide = TOLERANCES.get(journal.report.precision, TOLERANCES["fp16"])
+    if precision != "fp32":  # The engine is held to a wider tolerance than the ONNX model is.
+        wide = TOLERANCES[precision]
         coarse = _review(samples, earlier, exported.detections, wide)
         review.probes = {**coarse.probes, **review.probes}
         review.weak = {**dict.fromkeys(coarse.unproven, "changes less than the engine's tolerance"), **review.weak}
     probes = list(review.probes)[:MOST_PROBES]
-    for sample in samples:
-        sample.probes = {name: sample.probes[name] for name in probes}
+    samples = [sample._replace(probes={name: sample.probes[name] for name in probes}) for sample in samples]
     for name in probes:
-        journal.note(f"{review.probes[name]}, so {name!r} is compared too.")
+        log.note(f"{review.probes[name]}, so {name!r} is compared too.")
     for name, why in review.weak.items():
         if why != strength.SATURATED:  # Sparse outputs look the same, and hide nothing.
-            journal.warn(f"Output {name!r} {why} on these samples, so its check says little. Give others with --data.")
+            log.warn(f"Output {name!r} {why} on these samples, so its check says little. Give others with --data.")
     for (where, _), sample in zip(data, samples, strict=False):
         if spoilt := [
             name for name, value in sample.outputs.items() if value.dtype.kind == "f" and np.isnan(value).any()
         ]:
-            journal.warn(f"{reference.name} gives NaN in {spoilt[0]!r} for {where}, and those values prove little.")
+            log.warn(f"{reference.name} gives NaN in {spoilt[0]!r} for {where}, and those values prove little.")
     if not data:
-        journal.note("The samples are random. Real inputs, given with --data, make a stronger proof.")
-    return Evidence(samples, probes, _noise(reference, samples, probes, exported.detections, tolerance, journal))
+        log.note("The samples are random. Real inputs, given with --data, make a stronger proof.")
+    return Gathered(samples, probes, _noise(reference, samples, probes, exported.detections, tolerance, log))
 
 
 def _is_looser(tolerance: Tolerance) -> bool:
@@ -147,7 +145,7 @@ def _noise(
     probes: list[str],
     detections: list[str],
     tolerance: Tolerance,
-    journal: Journal,
+    log: Log,
 ) -> dict[str, Noise]:
     def moved(count: int, first_seed: int) -> Iterator[tuple[Tensors, Tensors]]:
         for seed, sample in enumerate(itertools.islice(itertools.cycle(samples), count), first_seed):
@@ -155,10 +153,10 @@ def _noise(
                 again = reference.run(sample.inputs, probes, seed)
             except RejectedError:
                 continue
-            yield in_order_of(again, {name: sample.outputs[name] for name in detections}), stored(sample)
+            yield in_order_of(again, {name: sample.outputs[name] for name in detections}), sample.expected
 
     def measured(runs: list[tuple[Tensors, Tensors]], against: Tolerance) -> dict[str, Noise]:
-        found = {name: measure_noise(((a[name], b[name]) for a, b in runs), against) for name in stored(samples[0])}
+        found = {name: measure_noise(((a[name], b[name]) for a, b in runs), against) for name in samples[0].expected}
         return {name: noise for name, noise in found.items() if noise is not None}
 
     runs = list(moved(min(len(samples), 4), 0))
@@ -168,9 +166,9 @@ def _noise(
     for name, noise in list(noises.items()):
         if _excuses_too_much(samples, name, noise, tolerance):
             del noises[name]
-            journal.warn(f"{reference.name} does not repeat itself on {name!r}: rounding errors change it altogether.")
+            log.warn(f"{reference.name} does not repeat itself on {name!r}: rounding errors change it altogether.")
         else:
-            journal.warn(
+            log.warn(
                 f"A rounding error in the inputs moves {name!r} in {reference.name} itself: "
                 f"{noise.share:.2%} of its values, by up to {noise.largest:.1e} of the largest. "
                 "Its tolerance is widened to four times that noise."
@@ -179,7 +177,7 @@ def _noise(
 
 
 def _excuses_too_much(samples: Sequence[Sample], name: str, noise: Noise, tolerance: Tolerance) -> bool:
-    values = np.concatenate([stored(sample)[name].ravel() for sample in samples]).astype(np.float64)
+    values = np.concatenate([sample.expected[name].ravel() for sample in samples]).astype(np.float64)
     values = values[np.isfinite(values)]
     if noise.share > 0.2 and values.size and noise.rms * np.abs(values).max() > 0.25 * values.std():
         return True

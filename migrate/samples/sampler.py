@@ -7,10 +7,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from migrate.bundle.folder import Sample
 from migrate.errors import InputError
 from migrate.frontends.model import Input, Reference, RejectedError
-from migrate.validation.compare import Tensors
+from migrate.validation.arrays import Tensors
+from migrate.validation.compare import Sample
 from migrate.validation.strength import like_pairs
 
 Span: TypeAlias = tuple[float, float]

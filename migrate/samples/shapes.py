@@ -6,24 +6,24 @@ import shlex
 from collections.abc import Sequence
 
 from migrate.errors import InputError
-from migrate.events import Journal
+from migrate.events import Log
 from migrate.frontends.model import Input
 from migrate.options import ShapeRange
-from migrate.validation.compare import Tensors
+from migrate.validation.arrays import Tensors
 
 
-def settle_shapes(inputs: Sequence[Input], data: Sequence[tuple[str, Tensors]], journal: Journal) -> None:
+def settle_shapes(inputs: Sequence[Input], data: Sequence[tuple[str, Tensors]], log: Log) -> None:
     for spec in inputs:
         if spec.given is not None:
             _check_declared(spec, spec.given)
         elif data and (spec.declared is None or -1 in spec.declared):
             spec.given = _from_data(spec, data)
-            journal.note(
+            log.note(
                 f"Input {spec.name!r} takes its shape from the data: {spec.given}. "
                 "--input gives another size or a range."
             )
         else:
-            spec.given = _from_declaration(spec, journal)
+            spec.given = _from_declaration(spec, log)
         for where, sample in data:
             if not spec.range.holds(sample[spec.name].shape):
                 raise _misfit(where, spec, sample, spec.range.open_shape, f"the engine is to take {spec.range}")
@@ -91,7 +91,7 @@ def _from_data(spec: Input, data: Sequence[tuple[str, Tensors]]) -> ShapeRange:
     return ShapeRange.parse(spec.name, ends)
 
 
-def _from_declaration(spec: Input, journal: Journal) -> ShapeRange:
+def _from_declaration(spec: Input, log: Log) -> ShapeRange:
     declared = spec.declared
     if spec.dtype.kind == "O":  # The export refuses it, and says where to cut.
         return ShapeRange.parse(spec.name, [1] * len(declared or ()))
@@ -107,5 +107,5 @@ def _from_declaration(spec: Input, journal: Journal) -> ShapeRange:
         )
     if -1 in declared:
         wider = shlex.quote(f"{spec.name}={example(spec)}..{example(spec, 8)}")
-        journal.note(f"Input {spec.name!r} has an open batch dimension: using 1. For more:  --input {wider}")
+        log.note(f"Input {spec.name!r} has an open batch dimension: using 1. For more:  --input {wider}")
     return ShapeRange.parse(spec.name, [max(size, 1) for size in declared])

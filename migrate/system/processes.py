@@ -1,7 +1,6 @@
 """Call a function in a fresh process, so that a crash in native code becomes a message."""
 
-from __future__ import annotations
-
+import ctypes
 import os
 import pickle
 import signal
@@ -9,29 +8,32 @@ import subprocess
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn, ParamSpec, TypeVar
+from typing import Any, Callable, List, TypeVar
 
 from migrate.errors import ConversionError, MigrateError
-from migrate.system.supervisor import die_with_parent
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 FORK = False
 """A process that knows itself to have one thread may set this, and so save each child the start of Python."""
 
 
-def isolated(doing: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+def die_with_parent() -> None:
+    if sys.platform == "linux":
+        parent_death_signal = 1
+        ctypes.CDLL(None).prctl(parent_death_signal, int(signal.SIGKILL))
+
+
+def isolated(doing: str, function: Callable[..., T], *args: Any) -> T:
     """`doing` completes the sentence "TensorRT crashed while ..."."""
-    request = pickle.dumps((function, args, kwargs))
+    request = pickle.dumps((function, args))
     # CUDA does not work in a process that was forked after the driver had started.
     if FORK and "libcuda.so" not in Path("/proc/self/maps").read_text(errors="replace"):
         done = _forked(request)
     else:
         command = python_command(f"from {__name__} import serve; serve(sys.stdin.buffer.read())")
-        done = subprocess.run(command, input=request, capture_output=True, check=False)
+        done = subprocess.run(command, input=request, stdout=subprocess.PIPE, stderr=subprocess.PIPE, check=False)  # noqa: UP022
     if done.stdout:  # The answer counts even if the libraries crash while they unload.
         succeeded, result = pickle.loads(done.stdout)
         if not succeeded:
@@ -40,7 +42,7 @@ def isolated(doing: str, function: Callable[P, T], /, *args: P.args, **kwargs: P
         return value
     if done.returncode == -signal.SIGINT:
         raise KeyboardInterrupt
-    cause = signal.strsignal(-done.returncode) if done.returncode < 0 else f"exit status {done.returncode}"
+    cause = signal.Signals(-done.returncode).name if done.returncode < 0 else f"exit status {done.returncode}"
     raise ConversionError(
         f"TensorRT crashed while {doing} ({cause}).",
         *done.stderr.decode(errors="replace").strip().splitlines()[-3:],
@@ -50,15 +52,16 @@ def isolated(doing: str, function: Callable[P, T], /, *args: P.args, **kwargs: P
     )
 
 
-def python_command(code: str) -> list[str]:
+def python_command(code: str) -> List[str]:
     """Runs the code in a Python that finds the same modules as this one."""
     search_path = [str(Path(__file__).resolve().parents[2]), *filter(None, sys.path)]
     return [sys.executable, "-c", f"import sys; sys.path[:] = {search_path!r}; {code}"]
 
 
-def _forked(request: bytes) -> subprocess.CompletedProcess[bytes]:
+def _forked(request: bytes) -> "subprocess.CompletedProcess[bytes]":
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
-        if (pid := os.fork()) == 0:
+        pid = os.fork()
+        if pid == 0:
             try:
                 os.dup2(out.fileno(), 1)
                 os.dup2(err.fileno(), 2)
@@ -71,14 +74,14 @@ def _forked(request: bytes) -> subprocess.CompletedProcess[bytes]:
         return subprocess.CompletedProcess([], status, out.read(), err.read())
 
 
-def serve(request: bytes) -> NoReturn:
+def serve(request: bytes) -> None:
     die_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     answer = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     try:
-        function, args, kwargs = pickle.loads(request)
-        outcome = (True, function(*args, **kwargs))
+        function, args = pickle.loads(request)
+        outcome = (True, function(*args))
     except (MigrateError, OSError) as error:
         outcome = (False, error)
     except Exception:

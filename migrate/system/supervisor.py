@@ -5,7 +5,6 @@ TensorFlow aborts the process on some shapes that it does not expect, and the sy
 
 from __future__ import annotations
 
-import ctypes
 import json
 import os
 import shutil
@@ -16,6 +15,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, NoReturn
+
+from migrate.system.processes import die_with_parent
 
 STOPS = (signal.SIGINT, signal.SIGTERM)
 PING = signal.SIGURG
@@ -33,12 +34,6 @@ def remove_after_crash(folder: Path) -> None:
     if "folders" in _files:
         with suppress(OSError):
             os.write(_files["folders"].fileno(), bytes(folder) + b"\0")
-
-
-def die_with_parent() -> None:
-    if sys.platform == "linux":
-        parent_death_signal = 1
-        ctypes.CDLL(None).prctl(parent_death_signal, int(signal.SIGKILL))
 
 
 def split() -> None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from migrate.errors import ConversionError, first_line
-from migrate.validation.compare import Tensors
+from migrate.validation.arrays import Tensors
+from migrate.validation.compare import trimmed
 
 TYPES = {"float": "float32", "double": "float64"}
 
@@ -40,3 +41,10 @@ class CpuSession:
             declared.name: np.asarray(value)
             for declared, value in zip(self._session.get_outputs(), values, strict=True)
         }
+
+    def run_in_a_row(self, first: Tensors, feeds: Iterable[Tensors]) -> Iterator[Tensors]:
+        """Yield the outputs of consecutive calls, each of which takes the state that the one before it gave."""
+        state = first
+        for feed in feeds:
+            yield (results := self.run({**feed, **state}))
+            state = {name: trimmed(results, f"{name}_next") for name in first}

@@ -1,14 +1,10 @@
 """Compare detections as sets of rows: near-equal scores may change places, and one at a threshold may come or go."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Dict, Iterator, List, Mapping, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
-from migrate.validation.compare import (
+from migrate.validation.arrays import (
     NOISE_FACTOR,
     TOLERANCES,
     Comparison,
@@ -16,10 +12,12 @@ from migrate.validation.compare import (
     Tolerance,
     allowance,
     errors,
+    finite,
+    largest,
     scale_of,
 )
 
-Arrays: TypeAlias = Mapping[str, np.ndarray]
+Arrays = Mapping[str, np.ndarray]
 BOX, MASK, OTHER = range(3)
 FEWEST_SORTED = 7
 """So many steps down in a row show that a column holds the scores."""
@@ -31,21 +29,20 @@ STAND_IN = 0.1
 """How far, as a share of a column's largest value, a box may lie from the one that it has replaced."""
 
 
-@dataclass(frozen=True)
-class _List:
+class _List(NamedTuple):
     """Outputs that have one row per detection. Their first `depth` axes number the images and then the rows."""
 
-    names: tuple[str, ...]
+    names: Tuple[str, ...]
     depth: int
 
     def table(self, arrays: Arrays) -> np.ndarray:
-        """[images, rows, columns]"""
+        """Join the outputs as [images, rows, columns]"""
         *images, rows = arrays[self.names[0]].shape[: self.depth]
         parts = (arrays[name].reshape(int(np.prod(images)), rows, self.width(arrays[name])) for name in self.names)
         return np.concatenate([part.astype(np.float64) for part in parts], 2)
 
     def kinds(self, want: Arrays) -> np.ndarray:
-        """For each column: BOX, MASK, or OTHER, as a score or a class is."""
+        """Return for each column BOX, MASK, or OTHER, as a score or a class is."""
         arrays = [want[name] for name in self.names]
         kinds = [BOX if _is_boxes(array) else MASK if self.width(array) > 8 else OTHER for array in arrays]
         return np.repeat(kinds, list(map(self.width, arrays)))
@@ -53,12 +50,12 @@ class _List:
     def width(self, array: np.ndarray) -> int:
         return int(np.prod(array.shape[self.depth :]))
 
-    def columns(self, want: Arrays) -> Iterator[tuple[str, slice]]:
+    def columns(self, want: Arrays) -> Iterator[Tuple[str, slice]]:
         ends = np.cumsum([0, *(self.width(want[name]) for name in self.names)])
-        return zip(self.names, map(slice, ends, ends[1:]), strict=False)
+        return zip(self.names, map(slice, ends, ends[1:]))
 
     def fits(self, got: Arrays, want: Arrays) -> bool:
-        """Only the number of rows may differ."""
+        """Tell whether both sides have the same shapes, but for the number of rows."""
 
         def frame(array: np.ndarray) -> object:
             return array.ndim, array.dtype.kind == "f", array.shape[: self.depth - 1], array.shape[self.depth :]
@@ -70,7 +67,7 @@ class _List:
         def limit(values: np.ndarray, moves: float) -> np.ndarray:
             if values.ndim == self.depth + 1 and 4 < values.shape[-1] <= 8:  # Classes, scores and boxes in one tensor.
                 return np.stack([limit(column, moves) for column in np.moveaxis(values, -1, 0)], -1)
-            allowed = allowance(values, tolerance) + NOISE_FACTOR * moves * scale_of(values.astype(np.float64))
+            allowed = allowance(values, tolerance) + NOISE_FACTOR * moves * scale_of(values)
             return allowed.clip(max=0.49) if (values == np.round(values)).all() else allowed  # Classes come as floats.
 
         moves = {name: found.largest for name, found in noise.items() if found.largest <= MOST_NOISE}
@@ -81,35 +78,36 @@ def _is_boxes(array: np.ndarray) -> bool:
     return array.ndim > 1 and array.shape[-1] == 4
 
 
-def _lists(want: Arrays) -> list[_List]:
-    """Each list is led by its boxes. Without any boxes there is one, led by the output of the highest rank."""
+def _lists(want: Arrays) -> List[_List]:
+    """Group the outputs by the boxes that they follow or, without boxes, by the output of the highest rank."""
     boxes = sorted(filter(_is_boxes, want.values()), key=np.ndim)
     lists, left = [], {name: value for name, value in want.items() if value.ndim}
     for lead in boxes or sorted(left.values(), key=lambda array: (array.ndim, array.size))[-1:]:
         depth = max(lead.ndim - 1, 1)
-        if names := tuple(name for name, value in left.items() if value.shape[:depth] == lead.shape[:depth]):
+        names = tuple(name for name, value in left.items() if value.shape[:depth] == lead.shape[:depth])
+        if names:
             lists.append(_List(names, depth))
             left = {name: value for name, value in left.items() if name not in names}
     return lists
 
 
 def _filled(rows: np.ndarray) -> int:
-    """How many rows come before the padding: a closing run of equal rows, or one row that is mostly 0 or -1."""
+    """Count the rows before the padding: a closing run of equal rows, or one row that is mostly 0 or -1."""
     if not len(rows):
         return 0
-    rounding = PADDING_NOISE * np.maximum(np.abs(np.where(np.isfinite(rows[-1]), rows[-1], 0)), 1e-3)
+    rounding = PADDING_NOISE * np.maximum(np.abs(finite(rows[-1])), 1e-3)
     differing = np.flatnonzero([(errors(row, rows[-1]) > rounding).any() for row in rows])
     start = int(differing[-1]) + 1 if len(differing) else 0
     return start if len(rows) - start > 1 or np.isin(rows[-1], (0, -1)).mean() > 0.6 else len(rows)
 
 
 def count_detections(want: Arrays) -> int:
-    """In the emptiest list: the proposals of a first stage are no proof of the second."""
+    """Count the rows of the emptiest list: the proposals of a first stage are no proof of the second."""
     return min((sum(map(_filled, found.table(want))) for found in _lists(want)), default=0)
 
 
 def _match(got: np.ndarray, want: np.ndarray, allowed: np.ndarray) -> np.ndarray:
-    """For each row of `want`, the row of `got` that agrees with it, or -1. Each row is used once."""
+    """Return for each row of `want` the row of `got` that agrees with it, or -1. Each row is used once."""
     partners, free = np.full(len(want), -1), np.ones(len(got), bool)
     for index, row in enumerate(want):
         fits = np.flatnonzero(free)
@@ -124,22 +122,20 @@ def _match(got: np.ndarray, want: np.ndarray, allowed: np.ndarray) -> np.ndarray
 
 
 def _sorted_columns(images: Sequence[np.ndarray], possible: np.ndarray, fewest_steps: int) -> np.ndarray:
-    """The columns by which the reference may be sorted, best first."""
+    """Return the columns by which the reference may be sorted, best first."""
     rows = np.concatenate([rows[:, possible] for rows in images])
     steps = np.concatenate([np.diff(rows[:, possible], axis=0) for rows in images])
     falls = (steps <= 0).all(axis=0) & ((steps < 0).sum(axis=0) >= fewest_steps)
     return possible[falls & (rows != np.round(rows)).any(axis=0)]
 
 
-@dataclass
 class _Outcome:
-    gaps: np.ndarray
-    """The largest error of each column, among matched rows."""
-    matched: int = 0
-    total: int = 0
-    drift: int = 0
-    """The largest difference between the two sides' numbers of detections in one image."""
-    flaw: str = ""
+    def __init__(self, columns: int) -> None:
+        self.gaps = np.zeros(columns)
+        """The largest error of each column, among matched rows."""
+        self.drift = 0
+        """The largest difference between the two sides' numbers of detections in one image."""
+        self.matched, self.total, self.flaw = 0, 0, ""
 
     def passes(self, tolerance: Tolerance) -> bool:
         return not self.flaw and self.total - self.matched <= int(tolerance.detections * self.total)
@@ -148,16 +144,16 @@ class _Outcome:
 def _judge(
     ours: np.ndarray, theirs: np.ndarray, limits: np.ndarray, kinds: np.ndarray, tolerance: Tolerance
 ) -> _Outcome:
-    outcome, lost, weight = _Outcome(np.zeros(theirs.shape[2])), 0.0, 0.0
+    outcome, lost, weight = _Outcome(theirs.shape[2]), 0.0, 0.0
     images = [rows[: _filled(rows)] for rows in theirs] or [np.zeros((0, theirs.shape[2]))]
     keys = _sorted_columns(images, np.flatnonzero(kinds == OTHER), 1)
     scores = _sorted_columns(images, keys, FEWEST_SORTED)[:1]
-    for a, b, kept, allowed in zip(ours, theirs, images, limits, strict=False):
+    for a, b, kept, allowed in zip(ours, theirs, images, limits):
         m, n = _filled(a), len(kept)
         partners = _match(a[:m], kept, allowed)
         (found,) = np.nonzero(partners >= 0)
         extra = np.delete(a[:m], partners[found], 0)
-        outcome.gaps = np.maximum(outcome.gaps, errors(a[partners[found]], b[found]).max(axis=0, initial=0))
+        outcome.gaps = np.maximum(outcome.gaps, largest(errors(a[partners[found]], b[found]), 0))
         outcome.matched += len(found)
         outcome.total += max(m, n)
         outcome.drift = max(outcome.drift, abs(m - n))
@@ -191,7 +187,7 @@ def _judge(
 
 
 def _is_in_order(rows: np.ndarray, places: np.ndarray, keys: np.ndarray, allowed: np.ndarray) -> bool:
-    """Whether the rows are sorted by a column that the reference is sorted by. Without one, they must not run back."""
+    """Tell whether the rows are sorted by a column that the reference is sorted by, or else roughly follow it."""
     if len(keys):
         rises = rows[:, keys] - np.minimum.accumulate(rows[:, keys], axis=0)
         return not (rises > 2 * allowed[:, keys].max(axis=0)).any(axis=0).all()
@@ -201,7 +197,7 @@ def _is_in_order(rows: np.ndarray, places: np.ndarray, keys: np.ndarray, allowed
 def _share_the_best(
     got: np.ndarray, want: np.ndarray, allowed: np.ndarray, keys: np.ndarray, kinds: np.ndarray
 ) -> bool:
-    """Whether each side has a row near the other's first. Nothing suppresses that one, unless all scores tie."""
+    """Tell whether each side has a row near the other's first. Nothing suppresses that one, unless all scores tie."""
     if len(keys) and (want[0, keys] - want[-1, keys] <= 2 * allowed[keys]).all():
         return True
     near = _nearby(want, allowed)
@@ -210,12 +206,12 @@ def _share_the_best(
 
 
 def _nearby(want: np.ndarray, allowed: np.ndarray) -> np.ndarray:
-    """How far a row may lie from one that it stands in for."""
-    return allowed + STAND_IN * np.abs(want).max(axis=0, initial=0) * (want != np.round(want)).any(axis=0)
+    """Return how far a row may lie from one that it stands in for."""
+    return allowed + STAND_IN * largest(np.abs(want), 0) * (want != np.round(want)).any(axis=0)
 
 
 def _lost_score(extra: np.ndarray, want: np.ndarray, partners: np.ndarray, allowed: np.ndarray, score: int) -> float:
-    """The scores of the unmatched rows, but for those that a near twin has replaced: either may suppress the other."""
+    """Add up the scores of unmatched rows, but for those that a near twin replaces: either may suppress the other."""
     (missing,) = np.nonzero(partners < 0)
     near = _nearby(want, allowed[missing])
     near[:, score] = 2 * allowed[missing, score]
@@ -226,14 +222,14 @@ def _lost_score(extra: np.ndarray, want: np.ndarray, partners: np.ndarray, allow
 
 def compare_detections(
     subject: str, got: Arrays, want: Arrays, tolerance: Tolerance, noise: Mapping[str, Noise]
-) -> dict[str, Comparison]:
-    """Comparisons for the outputs that hold rows or their count. The others are left to the usual rules."""
+) -> Dict[str, Comparison]:
+    """Compare the outputs that hold rows or their count. The others are left to the usual rules."""
 
     def judged(found: _List) -> _Outcome:
         limits = found.limits(want, tolerance, noise)
         return _judge(found.table(got), found.table(want), limits, found.kinds(want), tolerance)
 
-    def parted(found: _List) -> list[_List]:
+    def parted(found: _List) -> List[_List]:
         """Proposals and detections may be equally many. Each other output then goes with the boxes that it follows."""
         parts = {name: [name] for name in found.names if _is_boxes(want[name])}
         if len(parts) < 2 or judged(found).passes(tolerance):
@@ -249,12 +245,12 @@ def compare_detections(
         passed, unmatched = outcome.passes(tolerance), outcome.total - outcome.matched
         note = f"{outcome.matched} of {outcome.total} detections matched" + (outcome.flaw and f"; {outcome.flaw}")
         for name, columns in found.columns(want):
-            error, scale = float(outcome.gaps[columns].max(initial=0)), scale_of(want[name].astype(np.float64)) or 1.0
+            error, scale = float(largest(outcome.gaps[columns])), scale_of(want[name]) or 1.0
             results[name] = Comparison(subject, name, passed, error, error / scale, 1.0, unmatched, outcome.total, note)
         for name in others:
             is_count = want[name].shape == got[name].shape and want[name].size == len(found.table(want))
             if is_count and (want[name] == np.round(want[name])).all():
-                error = float(errors(got[name], want[name]).max(initial=0))
+                error = float(largest(errors(got[name], want[name])))
                 if error > 0.49 and not (name in results and results[name].passed):
                     fits = round(min(error, 1e9)) <= outcome.drift
                     note = "differs by the unmatched detections" if fits else f"the count is off by {error:g}"
@@ -262,14 +258,12 @@ def compare_detections(
     return results
 
 
-def in_order_of(moved: Arrays, want: Arrays) -> dict[str, np.ndarray]:
-    """A second run's detections in the first's order, to measure noise by. A row without a partner shows none."""
+def in_order_of(moved: Arrays, want: Arrays) -> Dict[str, np.ndarray]:
+    """Sort a second run's detections as the first's, to measure noise by. A row without a partner shows none."""
     results = dict(moved)
     for found in (found for found in _lists(want) if found.fits(moved, want)):
         rows = found.table(want)
-        for ours, own, allowed in zip(
-            found.table(moved), rows, found.limits(want, TOLERANCES["tf32"], {}), strict=True
-        ):
+        for ours, own, allowed in zip(found.table(moved), rows, found.limits(want, TOLERANCES["tf32"], {})):
             partners = _match(ours, own, allowed)
             own[partners >= 0] = ours[partners[partners >= 0]]
         for name, columns in found.columns(want):

@@ -1,14 +1,12 @@
-"""Whether a comparison with the stored samples could fail. It needs only NumPy, so the target can ask too."""
-
-from __future__ import annotations
+"""Tell whether a comparison with the stored samples could fail."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from typing import Iterator, Optional, Sequence, Tuple
 
 import numpy as np
 
-from migrate.bundle.folder import Sample
-from migrate.validation.compare import TOLERANCES, Criteria, Tensors, Tolerance, allowance, errors, scale_of
+from migrate.validation.arrays import TOLERANCES, Tolerance, allowance, errors, scale_of
+from migrate.validation.compare import Criteria, Sample
 
 SATURATED, FEW, FAINT, GAPS = "is saturated", "is only a few integers", "barely changes", "is mostly NaN or infinite"
 MILD = (SATURATED, FEW, FAINT, GAPS)
@@ -17,27 +15,23 @@ FAINT_FACTOR = 10
 SMALL_PART = 1 / 30
 
 
-def stored(sample: Sample) -> Tensors:
-    return {**sample.outputs, **sample.probes}
-
-
-def like_pairs(samples: Sequence[Sample]) -> Iterator[tuple[Sample, Sample]]:
-    """Samples whose inputs differ in their values only."""
+def like_pairs(samples: Sequence[Sample]) -> Iterator[Tuple[Sample, Sample]]:
+    """Yield the pairs of samples whose inputs differ in their values only."""
     for a, b in itertools.combinations(samples, 2):
         if all(a.inputs[name].shape == b.inputs[name].shape for name in a.inputs):
             yield a, b
 
 
-def weakness(samples: Sequence[Sample], name: str, tolerance: Tolerance = TOLERANCES["fp32"]) -> str | None:
-    """Why one tensor's values, over all samples, would let a wrong model pass."""
-    values = [stored(sample)[name] for sample in samples]
+def weakness(samples: Sequence[Sample], name: str, tolerance: Tolerance = TOLERANCES["fp32"]) -> Optional[str]:
+    """Return why one tensor's values, over all samples, would let a wrong model pass."""
+    values = [sample.expected[name] for sample in samples]
     if not any(value.size for value in values):
         return "is empty"
     everything = np.concatenate([value.ravel() for value in values])
     finite = everything[np.isfinite(everything)]
     if not finite.size:
         return "is NaN or infinite"
-    pairs = [(stored(a)[name], stored(b)[name]) for a, b in like_pairs(samples)]
+    pairs = [(a.expected[name], b.expected[name]) for a, b in like_pairs(samples)]
     if not any(_moves(a, b, tolerance) for a, b in pairs):
         return "is the same"
     if everything.dtype.kind != "f":
@@ -60,22 +54,22 @@ def _moves_plainly(a: np.ndarray, b: np.ndarray) -> bool:
 
 
 def is_part(samples: Sequence[Sample], name: str, of: str) -> bool:
-    """Whether a tensor's values stand unchanged in another, as those of a concatenation's operand do."""
-    part, whole = stored(samples[0])[name], stored(samples[0])[of]
+    """Tell whether a tensor's values stand unchanged in another, as those of a concatenation's operand do."""
+    part, whole = samples[0].expected[name], samples[0].expected[of]
     return part.size < whole.size and bool(np.isin(part.ravel()[:: max(part.size // 64, 1)], whole).all())
 
 
 def is_dwarfed(samples: Sequence[Sample], name: str, by: str) -> bool:
-    """Whether a part is so much smaller than the rest of its output that `atol` would excuse a large error in it."""
-    small, large = (max(scale_of(stored(s)[key].astype(np.float64)) for s in samples) for key in (name, by))
+    """Tell whether a part is so small beside the rest of its output that `atol` would excuse a large error in it."""
+    small, large = (max(scale_of(s.expected[key]) for s in samples) for key in (name, by))
     return small < SMALL_PART * large
 
 
 def can_fail(samples: Sequence[Sample], criteria: Criteria, names: Sequence[str]) -> bool:
-    """The control: a model that answers with another sample's values for these tensors must be rejected."""
+    """Tell whether a model that answers with another sample's values for these tensors would be rejected."""
     return any(
         not comparison.passed
         for pair in like_pairs(samples)
         for a, b in (pair, pair[::-1])
-        for comparison in criteria.compare("control", *({name: stored(s)[name] for name in names} for s in (a, b)))
+        for comparison in criteria.compare("control", *({name: s.expected[name] for name in names} for s in (a, b)))
     )

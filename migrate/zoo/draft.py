@@ -14,9 +14,9 @@ from typing import Any
 
 import yaml
 
-from migrate.commands.convert import require_converter
 from migrate.errors import InputError
 from migrate.events import Progress
+from migrate.versions import require_converter
 from migrate.zoo import discover, ledger, machine, manifest, plan, settings
 from migrate.zoo.jobs import Job, assign_folders
 from migrate.zoo.run import MAX_UNPACKED, read_defaults

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
-from migrate.commands.convert import require_converter
+from migrate.versions import require_converter
 from migrate.zoo import machine
 from migrate.zoo.jobs import ModelResult
 from migrate.zoo.machine import Machine

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from migrate.runtime import cuda
-from migrate.runtime import gpu_lock as turns
+from migrate.runtime.cuda import find_gpu
+from migrate.runtime.gpu_lock import open_lock
 from migrate.versions import installed_versions
 
 USUAL_MEMORY = 2 << 30
@@ -33,7 +33,7 @@ class Machine:
 
 def describe() -> Machine:
     converts = importlib.util.find_spec("tensorflow") is not None
-    return Machine(installed_versions(), converts, cuda.gpu_name(), len(gpu_ids()))
+    return Machine(installed_versions(), converts, gpu.name if (gpu := find_gpu()) else None, len(gpu_ids()))
 
 
 def _container(*names: str) -> list[int]:
@@ -64,9 +64,7 @@ def default_jobs(memory_each: int | None) -> int:
 
 
 def gpu_ids() -> list[str]:
-    if cuda.gpu_name() is None:
-        return []
-    return list(map(turns.gpu_id, range(cuda.call("cuDeviceGetCount"))))
+    return gpu.uuids() if (gpu := find_gpu()) else []
 
 
 @contextmanager
@@ -77,7 +75,7 @@ def one_gpu(ids: list[str], check: Callable[[], None]) -> Iterator[str | None]:
     """
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(ids))))).split(",")
     with ExitStack() as stack:
-        locks = list(map(turns.open_lock, ids))
+        locks = list(map(open_lock, ids))
         for lock in locks:
             stack.callback(os.close, lock)
         while (free := next((i for i, lock in enumerate(locks) if _take(lock)), None)) is None and ids:

@@ -6,13 +6,13 @@ import codecs
 import csv
 import io
 import re
-import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import tomllib
 import yaml
 
 from migrate.errors import InputError, first_line, suggest

@@ -29,8 +29,7 @@ from typing import IO, Any, NoReturn
 
 import psutil
 
-from migrate.system.processes import python_command
-from migrate.system.supervisor import die_with_parent
+from migrate.system.processes import die_with_parent, python_command
 
 TICK = 0.1
 Tell = Callable[[str], None]

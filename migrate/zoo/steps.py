@@ -13,9 +13,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 import migrate
 from migrate.bundle.folder import ENGINE, ONNX, REPORT
-from migrate.bundle.report import from_plain
 from migrate.zoo import ledger, machine, worker
 from migrate.zoo.jobs import Job, ModelResult
 from migrate.zoo.pool import ClosedError, Ending, Nursery, Tell
@@ -68,7 +69,7 @@ class Step:
         if record.get("key") != self.key:
             return None
         try:
-            result: ModelResult = from_plain(ModelResult, record["result"])
+            result: ModelResult = TypeAdapter(ModelResult).validate_python(record["result"])
             if result.ok:
                 stands = record["bundle"] == _bundle_state(self)
             else:

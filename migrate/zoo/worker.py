@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import os
 import shutil
 import tempfile
@@ -15,8 +16,9 @@ import migrate
 from migrate.bundle import ownership
 from migrate.bundle.folder import Bundle
 from migrate.bundle.report import Report
-from migrate.bundle.staging import staged
+from migrate.bundle.staging import Outcome, publish
 from migrate.errors import InputError, MigrateError, MismatchError, suggest
+from migrate.report import html
 from migrate.system import processes as child
 from migrate.versions import installed_versions
 from migrate.zoo import archives, discover
@@ -69,13 +71,17 @@ def build(step: Step, tell: Tell) -> ModelResult:
 
 def _copy(source: Bundle, destination: Path) -> None:
     """Copy a bundle's own files. A new folder shows no more than the source does."""
-    with staged(destination, source.report, inputs=[source.path]) as copy:
+
+    def fill(folder: Path) -> Outcome:
         if not destination.exists():
-            copy.path.chmod(copy.path.stat().st_mode & (source.path.stat().st_mode | 0o7700))
+            folder.chmod(folder.stat().st_mode & (source.path.stat().st_mode | 0o7700))
         for name in ownership.of_bundle(source.path):
             if ".." not in Path(name).parts and not Path(name).is_absolute() and (source.path / name).is_file():
-                (copy.path / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(source.path / name, copy.path / name)
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(source.path / name, folder / name)
+        return Outcome(source.report, html.render)
+
+    publish(destination, fill, inputs=[source.path])
 
 
 def inspect(step: Step, tell: Tell) -> dict[str, Any] | str:
@@ -83,7 +89,7 @@ def inspect(step: Step, tell: Tell) -> dict[str, Any] | str:
     try:
         with _model(step) as model:
             options = {key: value for key, value in step.job.options.items() if key in INSPECT_OPTIONS}
-            return dataclasses.asdict(migrate.inspect(model, progress=_stages(tell), **options))
+            return dict(json.loads(migrate.inspect(model, progress=_stages(tell), **options).to_json()))
     except MigrateError as error:
         return _as_the_user_knows_it(str(error), step)
 
@@ -142,6 +148,6 @@ def _described(step: Step, report: Report, folder: Path | None) -> ModelResult:
         unconverted_ops=sorted({node["op"] for node in report.unconverted}),
         bundle=None if folder is None else os.path.relpath(folder, step.output),
         relative_error=max((c.relative_error for c in last), default=None),
-        latency_ms=report.engine.get("latency_ms", {}).get("median"),
-        warnings=report.warnings,
+        latency_ms=report.engine.latency_ms.get("median") if report.engine and report.engine.latency_ms else None,
+        warnings=list(report.warnings),
     )

@@ -1,0 +1,1 @@
+"""What TensorRT cannot do without. `steps` runs it in order."""

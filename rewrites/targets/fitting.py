@@ -8,21 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from migrate.errors import ConversionError
-from migrate.targets import Target
 from rewrites.driver import Outcome, Record, rewrite
 from rewrites.ir.graph import Graph
 from rewrites.ir.retrace import Retracer
 from rewrites.ir.values import Node, Value
 from rewrites.simplify.shapes import flatten_shape_tensors, shape_tensors
 from rewrites.targets import lowerings, rules
+from rewrites.targets.rules import Target
 
 MOST_ROUNDS = 6
 FIRST_BINDINGS = {"int64": (10, 0), "int8": (10, 0), "uint8": (8, 5)}
 
 
-def fit(source: Graph, target: Target) -> tuple[Graph, dict[str, int]]:
-    """A new graph, and how many nodes of each op were spelled anew."""
+class UnfitError(Exception):
+    """The target cannot take the graph. The arguments are the lines of the message."""
+
+
+def fit(source: Graph, target: Target) -> tuple[Graph, list[Record]]:
+    """Return a new graph, and how many nodes of each op were rewritten."""
     graph, changed = _Boundaries(source, target).run(), defaultdict[str, int](int)
     graph.opset = graph.builder.opset = min(graph.opset, target.opset)
     if found := rules.overflows(graph, target):
@@ -38,11 +41,11 @@ def fit(source: Graph, target: Target) -> tuple[Graph, dict[str, int]]:
     for _ in range(MOST_ROUNDS):
         shapes = shape_tensors(graph)
         if not (ops := {node.op for node, _ in objections(graph, target)}):
-            return graph, dict(changed)
+            break
         graph = rewrite(*ops)(lower_for_target).run(graph, Record(""))
     if found := objections(graph, target):
         raise _refusal(found, target)
-    return graph, dict(changed)
+    return graph, [Record(f"lower_{op}", number) for op, number in sorted(changed.items())]
 
 
 def objections(graph: Graph, target: Target) -> list[tuple[Node, str]]:
@@ -53,12 +56,12 @@ def objections(graph: Graph, target: Target) -> list[tuple[Node, str]]:
     return found
 
 
-def _refusal(found: list[tuple[Node, str]], target: Target) -> ConversionError:
+def _refusal(found: list[tuple[Node, str]], target: Target) -> UnfitError:
     places = defaultdict(list)
     for node, reason in found:
         places[node.op, reason].append(node.y.name.partition("#")[0])
     about_shapes = any("shape" in reason or "run time" in reason for _, reason in places)
-    return ConversionError(
+    return UnfitError(
         f"{target} cannot take the model.",
         *(f"{op} at {', '.join(map(repr, sorted(set(names))[:3]))}: {why}." for (op, why), names in places.items()),
         "Give each input one fixed size with --input, so that shapes become constants." if about_shapes else "",

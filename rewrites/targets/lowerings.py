@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 import onnx
 
-from migrate.targets import Target
 from rewrites.driver import Outcome
 from rewrites.ir import kinds
 from rewrites.ir.errors import UnsupportedError
 from rewrites.ir.values import END, Node, Value, count
 from rewrites.targets import rules
+from rewrites.targets.rules import Target
 
 RESIZE_OPSET = 19
 """This opset has every mode of Resize. ONNX Runtime may not run the newest one that onnx knows."""

@@ -8,14 +8,23 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from typing import Protocol
 
 import numpy as np
 import onnx
 
-from migrate.targets import Target
 from rewrites.ir.graph import Graph
 from rewrites.ir.sweep import NotSweptError, Sweep
 from rewrites.ir.values import Node, Value
+
+
+class Target(Protocol):
+    @property
+    def version(self) -> tuple[int, int]: ...
+
+    @property
+    def opset(self) -> int: ...
+
 
 OPS = {
     (8, 2): "Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization Cast Ceil Celu "

@@ -107,7 +107,7 @@ def test_the_candidates_of_auto_share_their_weights(tmp_path):
 
 
 def test_large_weights_go_into_a_file_of_their_own(tmp_path, monkeypatch):
-    monkeypatch.setattr("migrate.pipeline.variants.LARGEST_INLINE", 1000)
+    monkeypatch.setattr("migrate.pipeline.writing.LARGEST_INLINE", 1000)
     monkeypatch.setattr("migrate.pipeline.checking.MOST_IN_MEMORY", 1000)
     result = migrate.convert(graph_def(lambda tf: perceptron(tf, 256)), tmp_path / "out")
     assert result.onnx_path.stat().st_size < (result.path / "model.weights").stat().st_size / 10

@@ -1,6 +1,5 @@
 """Try to get a wrong model past the check: by weak samples, by outputs that hide faults, or by changing a bundle."""
 
-import dataclasses
 import json
 
 import numpy as np
@@ -8,11 +7,12 @@ import onnx
 import pytest
 
 import migrate
-from migrate.bundle.folder import Bundle, Sample
+from migrate.bundle.folder import Bundle
 from migrate.frontends.tensorflow.tf_model import TfModel
 from migrate.pipeline import stages as pipeline
 from migrate.samples.evidence import _excuses_too_much
-from migrate.validation.compare import TOLERANCES, Criteria, Noise
+from migrate.validation.arrays import TOLERANCES, Noise
+from migrate.validation.compare import Criteria, Sample
 from migrate.validation.strength import can_fail
 from tests.helpers import cli, graph_def, save, weights
 
@@ -25,8 +25,8 @@ def convert_wrongly(tmp_path, monkeypatch):
         right = migrate.convert(graph_def(lambda tf: model(tf, False)), tmp_path / "right", build=False, **options)
         read = pipeline.read
 
-        def read_both(source, given, journal):
-            opened, other = read(source, given, journal), read(graph_def(lambda tf: model(tf, True)), given, journal)
+        def read_both(source, given, log):
+            opened, other = read(source, given, log), read(graph_def(lambda tf: model(tf, True)), given, log)
             other.inputs = opened.inputs
             opened.export = lambda *args, **kwargs: TfModel.export(other, *args, **kwargs)
             return opened
@@ -206,7 +206,7 @@ def test_noise_may_not_excuse_another_samples_answer():
     assert _excuses_too_much(samples, "y", Noise(largest=1, rms=0.1, share=0.1), tolerance)
     assert not _excuses_too_much(samples, "y", Noise(largest=1, rms=0.01, share=0.001), tolerance)
     assert can_fail(samples, Criteria(tolerance), ["y"])
-    assert not can_fail(samples, Criteria(dataclasses.replace(tolerance, ties=0.5)), ["y"])
+    assert not can_fail(samples, Criteria(tolerance._replace(ties=0.5)), ["y"])
 
 
 def test_nan_in_the_users_data_is_pointed_out(tmp_path):

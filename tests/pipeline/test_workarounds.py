@@ -8,7 +8,7 @@ import pytest
 
 import migrate
 from migrate.errors import ConversionError
-from migrate.runtime import cuda
+from migrate.runtime.cuda import find_gpu
 from rewrites.driver import rewrite
 from rewrites.ir.serialise import save
 from rewrites.targets import rtx
@@ -50,7 +50,7 @@ def test_a_workaround_that_changes_the_values_is_caught(tmp_path, monkeypatch):
 
 
 def test_auto_builds_no_tf32_engine_without_a_gpu(tmp_path):
-    if cuda.gpu_name():
+    if find_gpu():
         pytest.skip("a GPU chooses among the candidates")
     report = converted(tmp_path, graph_of(lambda x: x.apply("Tanh"), (4, 8)), precision="auto", build=True)
     assert "tf32" in [candidate["precision"] for candidate in report["candidates"]]

@@ -8,8 +8,8 @@ import functools
 import numpy as np
 import pytest
 
-from migrate.bundle.folder import Sample
 from migrate.pipeline.sigmoids import spell_out_small_sigmoids
+from migrate.validation.compare import Sample
 from rewrites import driver, order, tuning
 from rewrites.fuse.matching import Window
 from rewrites.ir.serialise import to_model

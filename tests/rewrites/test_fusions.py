@@ -152,7 +152,7 @@ def test_a_convolution_is_respelled(tmp_path, build, shape, rewrite):
 
 
 def test_the_graph_before_the_rewrites_is_built_if_the_one_after_is_not(tmp_path, monkeypatch):
-    def write_badly(proven, default, bundle, journal):
+    def write_badly(proven, default, bundle, log):
         bundle.onnx_path.write_bytes(b"what TensorRT cannot parse")
 
     monkeypatch.setattr("migrate.pipeline.stages.write_forms", write_badly)

@@ -1,7 +1,5 @@
 """What the tuned and the fp16 graphs take for granted about TensorRT, with engines that really run."""
 
-from contextlib import closing
-
 import numpy as np
 import pytest
 
@@ -9,10 +7,9 @@ pytest.importorskip("onnx_graphsurgeon")
 pytest.importorskip("onnxruntime")
 
 from migrate.bundle.report import TensorSpec
-from migrate.runtime import cuda
-from migrate.runtime.backends import installed as library
-from migrate.runtime.backends.common import build_engine
-from migrate.runtime.runner import Runner
+from migrate.runtime.backends.installed import backend
+from migrate.runtime.backends.interface import BuildRequest
+from migrate.runtime.runner import loaded
 from rewrites.ir.serialise import to_model
 from rewrites.precision.half import half_nodes, simulate_half, to_half
 from rewrites.targets.rtx import workarounds
@@ -25,8 +22,8 @@ pytestmark = pytest.mark.gpu
 
 def on_gpu(graph, x, folder):
     (path := folder / "model.onnx").write_bytes(to_model(workarounds(graph)[0]).SerializeToString())
-    plan = build_engine(path, [TensorSpec("x", "float32", list(x.shape))])
-    with cuda.context(), closing(Runner(plan)) as runner:
+    plan = backend().build(BuildRequest(path, [TensorSpec("x", "float32", list(x.shape))]))
+    with loaded(backend(), plan) as runner:
         return runner.run({"x": x})["y"]
 
 
@@ -40,7 +37,7 @@ def test_a_tuned_engine_keeps_its_values(tmp_path, name):
 
 @pytest.mark.parametrize("is_precise", [False, True])
 def test_the_simulated_error_of_a_long_sum_is_the_gpus(tmp_path, is_precise):
-    if not library.is_rtx():
+    if not backend().target.is_rtx:
         pytest.skip("tensorrt chooses the type of its sums by timing")
     graph, x = graph_of(lambda x: conv(x, 128), (1, 128, 64, 64)), drawn(1, 128, 64, 64)
     precise, want = [node.y.name for node in half_nodes(graph)] * is_precise, run(graph, x)
@@ -80,5 +77,5 @@ def test_a_dense_layer_keeps_its_bias(tmp_path, name, is_half):
 def test_a_guarded_graph_is_right(name):
     fault = FAULTS[name]
     model = to_model(workarounds(fault.graph())[0]).SerializeToString()
-    with cuda.context(), closing(Runner(Trial(model, fault.samples(), [], 0, name).engine())) as runner:
+    with loaded(backend(), Trial(model, fault.samples(), [], 0, name).engine()) as runner:
         fault.assert_right([runner.run(sample, 0xFF)["y"] for sample in fault.samples()])

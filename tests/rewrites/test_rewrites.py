@@ -1,5 +1,6 @@
 """The default rewrites never change a graph's values, and the driver catches one that does."""
 
+import json
 import os
 
 import numpy as np
@@ -65,7 +66,7 @@ def with_wrong_rewrites():
 @pytest.mark.usefixtures("with_wrong_rewrites")
 def test_a_wrong_rewrite_is_caught_named_and_rolled_back(tmp_path):
     result = migrate.convert(graph_def(small_cnn), tmp_path / "out", build=False)
-    records = {record["name"]: record for record in migrate.bundle.folder.Bundle.open(result.path).report.rewrites}
+    records = {record["name"]: record for record in json.loads(result.to_json())["rewrites"]}
     assert "it changed the values: scores" in records["forget_relu"]["rolled_back"]
     assert "a slip" in records["trip_over_products"]["rolled_back"]
     assert sum(bool(record["rolled_back"]) for record in records.values()) == 2

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from migrate.bundle.folder import Sample
 from migrate.pipeline.precision import fp16
 from migrate.pipeline.precision.trials import BUDGET, Trials
-from migrate.validation.compare import Criteria, Tolerance
+from migrate.validation.arrays import Tolerance
+from migrate.validation.compare import Criteria, Sample
 from rewrites.fuse import as_products as products
 from rewrites.fuse.matching import Window
 from rewrites.ir.serialise import to_model

@@ -1,18 +1,34 @@
 """Bundles made from ONNX text and a NumPy function, since a machine with a GPU may have no TensorFlow."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
-import pytest
+import onnx
 
-from migrate.bundle.folder import Bundle, Sample
-from migrate.bundle.report import Report, TensorSpec
+from migrate.bundle.folder import STATE, Bundle, model_hash
+from migrate.bundle.ownership import entries
+from migrate.bundle.report import Report, TensorSpec, VariantRecord
+from migrate.bundle.writing import write_arrays, write_report, write_samples
+from migrate.deployment.board import write_board_files
+from migrate.validation.compare import Sample
 
 
-def write_bundle(folder, text, reference, feeds, constants=None, probes=()):
-    """The feeds run from the smallest shapes to the largest. `reference` gives the outputs and the probes."""
-    onnx = pytest.importorskip("onnx")
-    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {text}')
+def onnx_model(text, constants=None, **faults):
+    """`faults` are those of `cpu_backend`."""
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 13]> {text}')
     model.graph.initializer.extend(onnx.numpy_helper.from_array(a, name) for name, a in (constants or {}).items())
-    samples = []
+    for node in model.graph.node:
+        node.name = node.output[0]
+    onnx.helper.set_model_props(model, {key: str(value) for key, value in faults.items()})
+    return model
+
+
+def write_bundle(folder, model, reference, feeds, probes=(), **fields):
+    """The feeds run from the smallest shapes to the largest. `reference` gives the outputs and the probes."""
+    samples, inputs, outputs = [], [], []
     for feed in feeds:
         results = reference(**feed)
         inner = {name: results.pop(name) for name in probes}
@@ -21,20 +37,26 @@ def write_bundle(folder, text, reference, feeds, constants=None, probes=()):
     def shape(small, large):
         return [a if a == b else -1 for a, b in zip(small.shape, large.shape, strict=True)]
 
-    report = Report(status="checked", reference="NumPy", probes=list(probes))
     for name, small in samples[0].inputs.items():
         large = samples[-1].inputs[name]
         ends = list(small.shape), list(large.shape), list(large.shape)
-        report.inputs.append(TensorSpec(name, small.dtype.name, shape(small, large), *ends, source=name))
+        inputs.append(TensorSpec(name, small.dtype.name, shape(small, large), *ends, source=name))
     for name, small in samples[0].outputs.items():
-        report.outputs.append(TensorSpec(name, small.dtype.name, shape(small, samples[-1].outputs[name]), source=name))
-    folder.mkdir()
-    bundle = Bundle(folder, report)
-    bundle.onnx_path.write_bytes(model.SerializeToString())
-    report.onnx_sha256 = bundle.model_hash()
-    bundle.write_samples(samples)
-    bundle.write_report()
+        outputs.append(TensorSpec(name, small.dtype.name, shape(small, samples[-1].outputs[name]), source=name))
+    folder.mkdir(exist_ok=True)
+    (folder / "model.onnx").write_bytes(model.SerializeToString())
+    report = Report(status="checked", reference="NumPy", inputs=inputs, outputs=outputs, probes=probes, **fields)
+    report = report._replace(onnx_sha256=model_hash(folder), samples=write_samples(folder, samples))
+    write_board_files(folder, report)
+    write_report(Bundle(folder, report._replace(files=[*entries(folder), "report.json", "report.html"])), "")
     return folder
+
+
+def check_py(bundle, *arguments):
+    """Run the bundle's own checker. It finds its own copy of the runtime first, and the tests' backend after it."""
+    paths = os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
+    command = [sys.executable, bundle / "check.py", "--runs", "4", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, env={**os.environ, "PYTHONPATH": paths})
 
 
 def noise(*shape, seed=0):
@@ -44,40 +66,68 @@ def noise(*shape, seed=0):
 MATRIX = noise(8, 40)
 
 
-def classifier(folder, *, bias=0.0, fault=0.0):
-    """With a large `bias` the first class always wins. `fault` is added to one weight, in the model only."""
-    offset, matrix = np.eye(40, dtype=np.float32)[0] * bias, MATRIX.copy()
+def classifier_model(bias=0.0, fault=0.0, **faults):
+    matrix = MATRIX.copy()
     matrix[2, 5] += fault
-
-    def reference(x):
-        logits = x @ MATRIX + offset
-        powers = np.exp(logits - logits.max(1, keepdims=True))
-        return {"scores": powers / powers.sum(1, keepdims=True), **({"logits": logits} if bias else {})}
-
     text = """g (float[N, 8] x) => (float[N, 40] scores) {
         product = MatMul(x, matrix)
         logits = Add(product, offset)
         scores = Softmax(logits)
     }"""
+    return onnx_model(text, {"matrix": matrix, "offset": np.eye(40, dtype=np.float32)[0] * np.float32(bias)}, **faults)
+
+
+def classifier(folder, *, bias=0.0, fault=0.0, model=None, **fields):
+    """With a large `bias` the first class always wins. `fault` is added to one weight, in the model only."""
+
+    def reference(x):
+        logits = x @ MATRIX + np.eye(40, dtype=np.float32)[0] * np.float32(bias)
+        powers = np.exp(logits - logits.max(1, keepdims=True))
+        return {"scores": powers / powers.sum(1, keepdims=True), **({"logits": logits} if bias else {})}
+
     feeds = [{"x": noise(batch, 8, seed=seed)} for seed, batch in enumerate([1, 4, 4])]
-    return write_bundle(folder, text, reference, feeds, {"matrix": matrix, "offset": offset}, ["logits"] * bool(bias))
+    model = model or classifier_model(bias, fault)
+    return write_bundle(folder, model, reference, feeds, ["logits"] * bool(bias), **fields)
 
 
-def with_candidates(folder, *faults):
-    """An `auto` bundle. The first candidate is right and slow, and each further one has its fault in one weight."""
-    onnx = pytest.importorskip("onnx")
-    bundle = Bundle.open(classifier(folder))
-    slow = onnx.load(bundle.onnx_path)
-    slow.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(40, dtype=np.float32), "same"))
-    for step in range(60):
-        source = f"detour{step - 1}" if step else "logits"
-        slow.graph.node.insert(2 + step, onnx.helper.make_node("MatMul", [source, "same"], [f"detour{step}"]))
-    slow.graph.node[-1].input[0] = "detour59"
-    models = [slow, *(onnx.load(classifier(folder.with_name(f"f{f}"), fault=f) / "model.onnx") for f in faults)]
-    for name, model in zip(["slow", *map(str, faults)], models, strict=True):
-        onnx.save(model, folder / (file := "model.onnx" if model is slow else f"candidate-{name}.onnx"))
-        entry = {"name": name, "file": file, "precision": "fp32", "chosen": model is slow}
-        bundle.report.candidates.append({**entry, "latency_ms": None, "passed": None})
-    bundle.report.precision, bundle.report.onnx_sha256 = "auto", bundle.model_hash()
-    bundle.write_report()
-    return folder
+def with_variants(folder, **models):
+    """A classifier with these variants. One whose name starts with "reserve" is kept in reserve."""
+    folder.mkdir()
+    variants = []
+    for name, model in models.items():
+        file = f"candidate-{name}.onnx" if variants else "model.onnx"
+        onnx.save(model, folder / file)
+        variants.append(VariantRecord(name, file, "fp32", name.startswith("reserve"), chosen=not variants))
+    return classifier(folder, model=next(iter(models.values())), candidates=variants)
+
+
+FIRST_STATE = noise(1, 8, seed=9)
+
+
+def following(x, memory, keep=0.9):
+    return (np.float32(keep) * memory + np.float32(0.1) * x).astype(np.float32)
+
+
+def smoother(folder, keep=0.9):
+    """A running mean with the state `memory`. `keep` is the model's own factor."""
+    text = """g (float[1, 8] x, float[1, 8] memory) => (float[1, 8] y, float[1, 8] memory_next) {
+        kept = Mul(memory, keep)
+        new = Mul(x, share)
+        memory_next = Add(kept, new)
+        y = Neg(memory_next)
+    }"""
+
+    def reference(x, memory):
+        return {"y": -following(x, memory), "memory_next": following(x, memory)}
+
+    folder.mkdir()
+    write_arrays(folder / STATE, {"memory": FIRST_STATE})
+    calls, memory = [], FIRST_STATE
+    for x in (1 + noise(1, 8, seed=seed) for seed in range(30)):
+        memory = following(x, memory)
+        calls.append(Sample({"x": x}, {"y": -memory}))
+    model = onnx_model(text, {"keep": np.array(keep, np.float32), "share": np.array(0.1, np.float32)})
+    feeds = [{"x": 2 + noise(1, 8, seed=seed), "memory": 2 + noise(1, 8, seed=seed + 3)} for seed in range(3)]
+    return write_bundle(
+        folder, model, reference, feeds, state=["memory"], sequence=write_samples(folder, calls, "sequence")
+    )

@@ -1,59 +1,74 @@
-"""`bench`, the choice among candidates, device arrays and the board's checker, with engines that really run."""
+"""The choice among a bundle's variants."""
 
 import json
-import subprocess
-import sys
 
-import numpy as np
 import pytest
 
 import migrate
-from migrate.runtime import checker as check
-from tests.helpers import cli
-from tests.runtime.handmade import classifier, noise, with_candidates
-
-pytestmark = pytest.mark.gpu
+from migrate.runtime import selection
+from tests.runtime.handmade import check_py, classifier, with_variants
+from tests.runtime.handmade import classifier_model as model
 
 
-@pytest.fixture(scope="module")
-def bundle(tmp_path_factory):
-    return migrate.build(classifier(tmp_path_factory.mktemp("speed") / "bundle"), runs=1).path
-
-
-def test_bench(bundle):
-    found = migrate.bench(bundle, inputs={"x": (2, 8)}, seconds=0.05)
-    assert found.shapes == {"x": [2, 8]}
-    assert 0 < found.latency_ms["median"] <= found.latency_ms["p99"]
-    assert found.cuda_graph
-    assert found.layers_ms
-    assert "inferences a second" in cli("bench", bundle, "--seconds", 0.05).output
-
-
-def test_a_wrong_candidate_is_never_chosen(tmp_path):
-    result = migrate.build(with_candidates(tmp_path / "bundle", 1.0, 0.0), runs=3)
-    candidates = {entry["name"]: entry for entry in json.loads(result.to_json())["candidates"]}
-    assert {name: entry["passed"] for name, entry in candidates.items()} == {"slow": True, "1.0": False, "0.0": True}
-    (chosen,) = (entry for entry in candidates.values() if entry["chosen"])
-    assert chosen["latency_ms"]["median"] <= 1.02 * min(candidates[n]["latency_ms"]["median"] for n in ("slow", "0.0"))
+def outcome(result):
+    variants = json.loads(result.to_json())["candidates"]
+    assert sorted(path.name for path in result.path.glob("*.onnx")) == sorted(v["file"] for v in variants)
+    (chosen,) = (variant for variant in variants if variant["chosen"])
     assert chosen["file"] == "model.onnx"
-    assert sorted(path.name for path in result.path.glob("*.onnx")) == sorted(c["file"] for c in candidates.values())
-    assert result.status == "validated"
+    return chosen["name"], {variant["name"]: variant["passed"] for variant in variants}
 
 
-def test_device_arrays_go_in_and_out_without_a_copy(bundle):
-    torch = pytest.importorskip("torch")
-    x = noise(3, 8)
-    with migrate.Engine(bundle) as engine:
-        want = engine(x=x)["scores"]
-        scores = engine.on_device(x=torch.from_numpy(x).cuda())["scores"]
-        tensor = torch.as_tensor(scores, device="cuda")
-        assert tensor.data_ptr() == scores.__cuda_array_interface__["data"][0]
-        np.testing.assert_array_equal(tensor.cpu().numpy(), want)
+def test_the_fastest_variant_that_is_right_and_steady_wins(on_cpu, tmp_path):
+    bundle = with_variants(
+        tmp_path / "bundle",
+        plain=model(milliseconds=4),
+        wrong=model(fault=1, milliseconds=1),
+        broken=model(build=1),
+        unsteady=model(unsteady=1e-7, milliseconds=1),
+        fast=model(milliseconds=2),
+        alike=model(milliseconds=1.99),
+        reserve=model(milliseconds=1),
+    )
+    assert "the variant fast. Measured: plain 4 ms, wrong failed" in check_py(bundle).stderr
+    passed = {"plain": True, "wrong": False, "broken": False, "unsteady": False, "fast": True, "alike": True}
+    for _ in range(2):
+        result = migrate.build(bundle, runs=4)
+        assert outcome(result) == ("fast", {**passed, "reserve": None})
+        assert len([note for note in result.notes if "Measured" in note]) == 1
+    assert (bundle / "model.onnx").read_bytes() == model(milliseconds=2).SerializeToString()
+    assert migrate.bench(bundle, seconds=0.01).latency_ms["median"] == 2
 
 
-@pytest.mark.parametrize(("fault", "status"), [(0.0, 0), (0.1, 1)])
-def test_the_boards_checker(tmp_path, fault, status):
-    folder = classifier(tmp_path / "bundle", fault=fault)
-    done = subprocess.run([sys.executable, check.__file__, folder], capture_output=True, text=True, check=False)
-    assert done.returncode == status, done.stderr
-    assert (folder / "target.engine").exists() == (status == 0)
+def test_a_wrong_variant_is_never_chosen(runtime, tmp_path):
+    result = migrate.build(with_variants(tmp_path / "bundle", plain=model(fault=1), reserve=model()), runs=2)
+    assert (result.status, outcome(result)) == ("validated", ("reserve", {"plain": False, "reserve": True}))
+
+
+def test_if_none_passes_the_first_one_is_reported(on_cpu, tmp_path):
+    with pytest.raises(migrate.MismatchError) as caught:
+        migrate.build(with_variants(tmp_path / "bundle", plain=model(fault=1), reserve=model(build=1)), runs=1)
+    assert (caught.value.failed_dir / "model.onnx").read_bytes() == model(fault=1).SerializeToString()
+
+
+def test_each_engine_is_validated_once(on_cpu, tmp_path, monkeypatch):
+    steps, isolated = [], selection.isolated
+    monkeypatch.setattr(selection, "isolated", lambda doing, *rest: steps.append(doing) or isolated(doing, *rest))
+    migrate.build(with_variants(tmp_path / "bundle", plain=model(), reserve=model()), runs=1)
+    assert steps == ["building the engine", "running the engine"]
+
+
+def test_without_a_gpu_only_a_reserve_replaces_the_plain_variant(without_gpu, tmp_path):
+    result = migrate.build(with_variants(tmp_path / "a", plain=model(), fast=model(milliseconds=0.1), reserve=model()))
+    assert (result.status, outcome(result)[0]) == ("built", "plain")
+    result = migrate.build(with_variants(tmp_path / "b", plain=model(build=1), fast=model(), reserve=model()))
+    assert (result.status, outcome(result)[0]) == ("built", "reserve")
+    with pytest.raises(migrate.MismatchError):
+        migrate.build(with_variants(tmp_path / "c", plain=model(build=1), reserve=model(fault=1)))
+
+
+def test_a_model_without_the_workarounds_gets_no_engine_from_that_library(on_cpu, tmp_path):
+    bundle = classifier(tmp_path / "bundle", target="8.5", made_for="8.5", unsafe_on=["10"])
+    assert check_py(bundle).returncode == 3
+    result = migrate.build(bundle, runs=1)
+    assert (result.status, result.engine_path, list(bundle.glob("*.engine"))) == ("checked", None, [])
+    assert "lacks its workarounds" in result.warnings[0]

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 import migrate
-from migrate.events import Journal
+from migrate.events import Log
 from migrate.frontends.model import Input
 from migrate.options import Options
 from migrate.samples.data import read_data, unused_data
@@ -14,9 +14,9 @@ RAMP = np.linspace(0, 1, 48).reshape(6, 8)
 GREY = Image.fromarray((RAMP * 255).round().astype("u1"))
 
 
-def read(data, shape=(1, 6, 8, 3), dtype="f4", pinned=(), journal=None):
+def read(data, shape=(1, 6, 8, 3), dtype="f4", pinned=(), log=None):
     inputs = [Input("x", "x:0", np.dtype(dtype), list(shape))]
-    return [feed["x"] for _, feed in read_data(Options(data=data), inputs, pinned, journal or Journal())]
+    return [feed["x"] for _, feed in read_data(Options(data=data), inputs, pinned, log or Log())]
 
 
 def deep(low, high, dtype):
@@ -79,9 +79,9 @@ def test_what_is_not_used_is_named(tmp_path):
     GREY.save(tmp_path / "a.tif", save_all=True, append_images=[GREY])
     (tmp_path / "b.heic").write_bytes(b"?")
     np.savez(tmp_path / "c.npz", x=np.ones((1, 6, 8, 3)), switch=True)
-    read(tmp_path, pinned=["switch"], journal=(journal := Journal()))
+    read(tmp_path, pinned=["switch"], log=(log := Log()))
     for words in ("b.heic", "several frames", "'switch' is pinned"):
-        assert words in " ".join(journal.report.notes)
+        assert words in " ".join(log.notes)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from migrate.validation.compare import TOLERANCES, Criteria, fault
+from migrate.validation.arrays import TOLERANCES
+from migrate.validation.compare import Criteria, fault
 from migrate.validation.detections import count_detections
 from tests.validation import answers
 

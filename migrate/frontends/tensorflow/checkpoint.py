@@ -16,7 +16,7 @@ from migrate.frontends.tensorflow.library import session, tf, v1
 from migrate.frontends.tensorflow.safe_loading import check_restore
 from migrate.frontends.tensorflow.source import Source
 from migrate.frontends.tensorflow.variables import VARIABLES, Access
-from migrate.validation.compare import Tensors
+from migrate.validation.arrays import Tensors
 
 READER = "/Read/ReadVariableOp"
 

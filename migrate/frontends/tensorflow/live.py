@@ -18,7 +18,7 @@ from migrate.frontends.tensorflow.source import Source
 from migrate.frontends.tensorflow.tf_loops import with_step_counter
 from migrate.frontends.tensorflow.variables import UPDATE, assigning_nodes, make_constant, make_variable
 from migrate.options import Options
-from migrate.validation.compare import Tensors
+from migrate.validation.arrays import Tensors
 from rewrites.ir.serialise import LARGEST_INLINE
 
 

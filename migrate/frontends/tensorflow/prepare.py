@@ -8,7 +8,7 @@ import json
 import numpy as np
 
 from migrate.errors import InputError
-from migrate.events import Journal
+from migrate.events import Log
 from migrate.frontends.model import NEXT, Input, State, check_distinct, engine_name, no_such_tensor, pinned_value
 from migrate.frontends.tensorflow import endpoints, stateful, training
 from migrate.frontends.tensorflow.cut import cut, stand_in
@@ -23,7 +23,7 @@ from migrate.options import Options, ShapeRange
 MOST_DEDUCED_OUTPUTS = 32
 
 
-def prepare(source: Source, options: Options, journal: Journal) -> TfModel:
+def prepare(source: Source, options: Options, log: Log) -> TfModel:
     whole, graph = source.graph, TfGraph.of(source.graph)
     _check_edges(graph, whole)
     variables = stateful.state_names(source, graph)
@@ -32,9 +32,9 @@ def prepare(source: Source, options: Options, journal: Journal) -> TfModel:
     given = {name: _resolve(name, source, graph) for name in ranges}
     pinned = {name: _resolve(name, source, graph) for name in options.pins or {}}
     cuts = [ref for ref in given.values() if ref.node not in variables]
-    outputs = _outputs(source, graph, options, cuts, variables, journal)
+    outputs = _outputs(source, graph, options, cuts, variables, log)
     ends = list(outputs.values())
-    effects = _effects(source, graph, options, ends, [*cuts, *pinned.values()], variables, journal)
+    effects = _effects(source, graph, options, ends, [*cuts, *pinned.values()], variables, log)
     assigns = stateful.is_assigning(graph, [*ends, *effects], [*cuts, *pinned.values()])
 
     def declared(ref: Ref) -> list[int] | None:
@@ -56,9 +56,9 @@ def prepare(source: Source, options: Options, journal: Journal) -> TfModel:
         pins[Ref(node.name)] = pinned_value(
             node.name, value, _numpy_type(graph, Ref(node.name)), node.attrs.get("shape")
         )
-        journal.note(f"{node.name!r} is {what}: pinned to {json.dumps(value)}. Override it with --set or --input.")
+        log.note(f"{node.name!r} is {what}: pinned to {json.dumps(value)}. Override it with --set or --input.")
     as_given = whole
-    whole, graph = _without_dropout(whole, graph, ends, [*given.values(), *pins], journal)
+    whole, graph = _without_dropout(whole, graph, ends, [*given.values(), *pins], log)
     if assigns and whole is not as_given:  # The user's own function would draw its masks.
         source = dataclasses.replace(source, calls=None)
 
@@ -84,7 +84,7 @@ def prepare(source: Source, options: Options, journal: Journal) -> TfModel:
     if not given and not found:
         found, defaults = defaults, []
     for ref in defaults:
-        journal.note(f"{ref.short!r} keeps its default value. Override it with --set or --input.")
+        log.note(f"{ref.short!r} keeps its default value. Override it with --set or --input.")
     _refuse_variables([node.name for node in needed.values() if node.op in VARIABLES])
 
     keys = {Ref.parse(tensor): key for key, tensor in source.inputs.items()}
@@ -92,9 +92,9 @@ def prepare(source: Source, options: Options, journal: Journal) -> TfModel:
     inputs = []
     for name, ref in (*given.items(), *((keys.get(ref, ref.short), ref) for ref in found)):
         if ref not in used:
-            journal.warn(f"No output depends on input {engine_name(name)!r}; the engine takes it and ignores it.")
+            log.warn(f"No output depends on input {engine_name(name)!r}; the engine takes it and ignores it.")
         if ref in found and not graph.nodes[ref.node].op.startswith("Placeholder"):
-            journal.note(
+            log.note(
                 f"{ref.short!r} came from a training queue or iterator, and is now an input. --input cuts elsewhere."
             )
         shape = declared(ref)
@@ -115,7 +115,7 @@ def prepare(source: Source, options: Options, journal: Journal) -> TfModel:
                 raise InputError(f"{name!r} is state, and has the shape {shape}.", "Leave it out of --input.")
             inputs.append(Input(name, str(Ref(state[name])), value.dtype, shape, size))
     if state:
-        journal.note(
+        log.note(
             f"The model keeps state: {', '.join(state)}. Each is an input NAME and an output NAME{NEXT}, "
             "which the next call takes. state.npz holds the first values."
         )
@@ -130,7 +130,7 @@ def prepare(source: Source, options: Options, journal: Journal) -> TfModel:
         {ref.short: value for ref, value in pins.items()},
         source,
         options,
-        journal,
+        log,
         carried,
     )
 
@@ -142,7 +142,7 @@ def _effects(
     ends: list[Ref],
     cuts: list[Ref],
     variables: dict[str, str],
-    journal: Journal,
+    log: Log,
 ) -> list[Ref]:
     """The nodes that run in each call beside the outputs."""
     effects, wanted = list(map(Ref, source.effects)), set(map(engine_name, options.output_names()))
@@ -150,7 +150,7 @@ def _effects(
         if root in variables and variables[root] + NEXT in wanted:
             effects += [Ref(node.name) for node in updates]
         elif root in variables and not all(node.op.startswith("AssignSub") for node in updates):  # A moving average.
-            journal.note(
+            log.note(
                 f"No output waits for {updates[0].name!r}, so {variables[root]!r} keeps its value. "
                 f"If your program runs that node in each call, add --output {variables[root]}{NEXT}."
             )
@@ -212,7 +212,7 @@ def _resolve(name: str, source: Source, graph: TfGraph) -> Ref:
 
 
 def _outputs(
-    source: Source, graph: TfGraph, options: Options, cuts: list[Ref], variables: dict[str, str], journal: Journal
+    source: Source, graph: TfGraph, options: Options, cuts: list[Ref], variables: dict[str, str], log: Log
 ) -> dict[str, Ref]:
     following = {name + NEXT for name in variables.values()}
     if names := [name for name in options.output_names() if engine_name(name) not in following] or list(source.outputs):
@@ -223,18 +223,18 @@ def _outputs(
         raise InputError(
             f"cannot tell the outputs: {len(found)} tensors look like one.", examples, "Name them with --output."
         )
-    journal.note(f"Outputs deduced: {', '.join(ref.short for ref in found)}. Choose others with --output.")
+    log.note(f"Outputs deduced: {', '.join(ref.short for ref in found)}. Choose others with --output.")
     return {ref.short: ref for ref in found}
 
 
 def _without_dropout(
-    whole: v1.GraphDef, graph: TfGraph, ends: list[Ref], cuts: list[Ref], journal: Journal
+    whole: v1.GraphDef, graph: TfGraph, ends: list[Ref], cuts: list[Ref], log: Log
 ) -> tuple[v1.GraphDef, TfGraph]:
     replacements = training.live_dropout(graph, graph.upstream(ends, cuts))
     replacements = {name: nodes for name, nodes in replacements.items() if Ref(name) not in cuts}
     if not replacements:
         return whole, graph
-    journal.note(
+    log.note(
         f"Dropout is switched off at {len(replacements)} place(s), in the reference too "
         f"(first: {next(iter(replacements))!r}). "
         "To keep it, feed the mask with --input."

@@ -13,7 +13,7 @@ from migrate.frontends.step_limit import OutOfStepsError, StepLimit
 from migrate.frontends.tensorflow import runnable, safety, tf_loops
 from migrate.frontends.tensorflow.cut import TABLE_FILLERS
 from migrate.frontends.tensorflow.library import float_content, session, tf, v1
-from migrate.validation.compare import TOLERANCES, Tensors, compare_arrays
+from migrate.validation.arrays import TOLERANCES, Tensors, compare_arrays
 
 if TYPE_CHECKING:
     from migrate.frontends.tensorflow.tf_model import TfModel
@@ -71,7 +71,7 @@ class TfReference:
         except (tf.errors.OpError, ValueError) as error:
             raise RejectedError(_complaint(error)) from error
         for change in self._changes:
-            self.model.journal.warn(f"TensorFlow cannot run the graph as it is on a CPU. In the reference, {change}.")
+            self.model.log.warn(f"TensorFlow cannot run the graph as it is on a CPU. In the reference, {change}.")
         if self._unfrozen is not None and jitter is None:
             self._check_freezing(feed, results)
         return results
@@ -119,12 +119,12 @@ class TfReference:
         try:
             original, again = (run({names[name]: value for name, value in feed.items()}) for _ in range(2))
         except tf.errors.OpError as error:
-            self.model.journal.warn(f"Only the frozen graph serves as the reference: {_complaint(error)}")
+            self.model.log.warn(f"Only the frozen graph serves as the reference: {_complaint(error)}")
             return
         for name in self.model.outputs.keys() & names.keys():
             want, tolerance = _plain(original[names[name]]), TOLERANCES["tf32"]
             if not compare_arrays("", name, _plain(again[names[name]]), want, tolerance).passed:
-                self.model.journal.warn(
+                self.model.log.warn(
                     f"{name!r} changes from call to call. The engine gives its first value, without dropout."
                 )
             elif not (found := compare_arrays("", name, frozen[name], want, tolerance)).passed:

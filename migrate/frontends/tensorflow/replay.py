@@ -17,7 +17,7 @@ from migrate.frontends.tensorflow.library import session, tf, v1
 from migrate.frontends.tensorflow.source import Calls
 from migrate.frontends.tensorflow.stateful import Lifted
 from migrate.frontends.tensorflow.variables import Access, make_node
-from migrate.validation.compare import Tensors
+from migrate.validation.arrays import Tensors
 
 CALL = "trt_migrate/call"
 

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from migrate.errors import InputError, first_line, suggest
-from migrate.events import Journal
+from migrate.events import Log
 from migrate.frontends.detect import decode
 from migrate.frontends.tensorflow import checkpoint, live, safe_loading, safety
 from migrate.frontends.tensorflow.graph import Ref, TfGraph
@@ -20,9 +20,9 @@ from migrate.frontends.tensorflow.variables import UPDATE
 from migrate.options import Options
 
 
-def read(folder: Path, options: Options, journal: Journal) -> Source:
-    meta = _inference_graph(folder, options.signature, journal)
-    key = _choose_signature(meta, options.signature, journal)
+def read(folder: Path, options: Options, log: Log) -> Source:
+    meta = _inference_graph(folder, options.signature, log)
+    key = _choose_signature(meta, options.signature, log)
     if key is None or not meta.HasField("object_graph_def"):
         source = checkpoint.with_variables("saved_model", meta, str(folder / "variables" / "variables"))
         if key is not None:
@@ -51,7 +51,7 @@ def read(folder: Path, options: Options, journal: Journal) -> Source:
     return source
 
 
-def _inference_graph(folder: Path, signature: str | None, journal: Journal) -> v1.MetaGraphDef:
+def _inference_graph(folder: Path, signature: str | None, log: Log) -> v1.MetaGraphDef:
     binary = folder / "saved_model.pb"
     try:
         if binary.exists():
@@ -64,7 +64,7 @@ def _inference_graph(folder: Path, signature: str | None, journal: Journal) -> v
         raise InputError(f"the graph in {folder} is cut short or damaged.", "Copy the folder again.") from error
     if len(graphs) > 1:
         tags = ", ".join(sorted(chosen.meta_info_def.tags))
-        journal.note(f"Of the {len(graphs)} graphs, using the one {f'tagged {tags}' if tags else 'without tags'}.")
+        log.note(f"Of the {len(graphs)} graphs, using the one {f'tagged {tags}' if tags else 'without tags'}.")
     return chosen
 
 
@@ -94,7 +94,7 @@ def _is_training_op(node: v1.NodeDef) -> bool:
     return "Random" in node.op or bool(UPDATE.fullmatch(node.op))
 
 
-def _choose_signature(meta: v1.MetaGraphDef, wanted: str | None, journal: Journal) -> str | None:
+def _choose_signature(meta: v1.MetaGraphDef, wanted: str | None, log: Log) -> str | None:
     keys = sorted(key for key in meta.signature_def if not key.startswith("__"))
     listed = f"It has: {', '.join(keys) or 'none'}."
     if wanted is not None and wanted not in keys:
@@ -109,5 +109,5 @@ def _choose_signature(meta: v1.MetaGraphDef, wanted: str | None, journal: Journa
         )
     key = wanted or ("serving_default" if "serving_default" in keys else next(iter(keys), None))
     if wanted is None and len(keys) > 1:
-        journal.note(f"Using signature {key!r}; --signature chooses another. {listed}")
+        log.note(f"Using signature {key!r}; --signature chooses another. {listed}")
     return key

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from migrate.frontends.tensorflow.library import v1
-from migrate.validation.compare import Tensors
+from migrate.validation.arrays import Tensors
 
 Calls: TypeAlias = Callable[[Sequence[Tensors]], Iterator[tuple[Tensors, Tensors]]]
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 
 import numpy as np
 
-from migrate.events import Journal
+from migrate.events import Log
 from migrate.frontends import earlier
 from migrate.frontends.model import Exported, Input, Reference, State
 from migrate.frontends.tensorflow.graph import Ref, TfGraph
@@ -17,6 +18,8 @@ from migrate.options import Options
 
 
 class TfModel:
+    origin: Mapping[str, str]
+
     def __init__(
         self,
         graph_def: v1.GraphDef,
@@ -26,14 +29,14 @@ class TfModel:
         pins: dict[str, np.ndarray],
         source: Source,
         options: Options,
-        journal: Journal,
+        log: Log,
         state: State | None = None,
     ) -> None:
         """`results` and `placeholders` say where in `graph_def` the engine's outputs and inputs are."""
         self.graph_def, self.graph = graph_def, TfGraph.of(graph_def)
         self.inputs, self.results, self.placeholders, self.pins = inputs, results, placeholders, pins
         self.outputs = {name: str(ref) for name, ref in results.items()}
-        self.options, self.journal, self.state = options, journal, state
+        self.options, self.log, self.state = options, log, state
         by_tensor = {str(Ref.parse(tensor)): key for key, tensor in (*source.inputs.items(), *source.outputs.items())}
         tensors = {**{spec.name: spec.tensor for spec in inputs}, **self.outputs}
         self.signature_names = {name: by_tensor[tensor] for name, tensor in tensors.items() if tensor in by_tensor}

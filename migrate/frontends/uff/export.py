@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from migrate.errors import ConversionError, InputError, first_line
-from migrate.frontends.model import Exported, Input
+from migrate.frontends.model import Exported, Input, UnconvertedError
 from migrate.frontends.registry import Lowering, Op
 from migrate.frontends.tensorflow.export.squeezes import Squeezes
 from migrate.frontends.uff import feeds
@@ -59,7 +59,7 @@ def _export(model: UffModel, inputs: Sequence[Input], squeeze: Lowering, keep_na
         b.label = node.name
         try:
             with np.errstate(all="ignore"):
-                values = lower(node, b, operands(graph, node, results), lowerings, model.journal.warn)
+                values = lower(node, b, operands(graph, node, results), lowerings, model.log.warn)
         except MISFITS as error:
             shapes = " ".join(f"--input {shlex.quote(f'{spec.name}={spec.range}')}" for spec in model.inputs)
             raise InputError(
@@ -68,10 +68,9 @@ def _export(model: UffModel, inputs: Sequence[Input], squeeze: Lowering, keep_na
                 "If they are right, the file is damaged.",
             ) from error
         except UnsupportedError as error:
-            model.journal.report.unconverted = [{"node": node.name, "op": node.op, "reason": str(error)}]
-            raise ConversionError(
+            raise UnconvertedError(
                 f"cannot convert node {node.name!r} ({node.op}): {error}.", "Cut around it with --input or --output."
-            ) from error
+            ).at([{"node": node.name, "op": node.op, "reason": str(error)}]) from error
         for value in values:
             if value.rank > 8 or math.prod(size for size in value.shape if isinstance(size, int)) >= 2**31:
                 raise damaged(f"node {node.name!r} ({node.op}) gives the absurd shape {list(value.shape)}")
@@ -112,20 +111,18 @@ def lower(
 def _refuse_unknown(model: UffModel) -> None:
     if not (nodes := model.unknown):
         return
-    report = model.journal.report
-    report.unconverted = [{"node": node.name, "op": node.op, "reason": "an unknown plugin"} for node in nodes]
     lines = []
     for node in nodes[:MOST_LISTED]:
         fields = ", ".join(f"{key}={repr(value)[:80]}" for key, value in list(node.fields.items())[:40])
         sources = ", ".join(repr(edge.node) for edge in node.inputs[:MOST_LISTED])
         lines.append(f"{node.op.removeprefix('_')} at {node.name!r}, on {sources}, with {fields or 'no fields'}")
-    raise ConversionError(
+    raise UnconvertedError(
         f"{len(nodes)} node(s) are plugins or operations that trt-migrate does not know.",
         *lines,
         f"State its arithmetic:  migrate.convert(..., lowerings={{{nodes[0].op.removeprefix('_')!r}: function}})",
         "or keep the plugin:  --plugin LIBRARY.so",
         "or convert the frozen graph, whose own ops need no plugin.",
-    )
+    ).at([{"node": node.name, "op": node.op, "reason": "an unknown plugin"} for node in nodes])
 
 
 def _refuse_absent_weights(model: UffModel) -> None:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
 from migrate.errors import InputError
-from migrate.events import Journal
+from migrate.events import Log
 from migrate.frontends.earlier import walk_back
 from migrate.frontends.model import (
     Exported,
@@ -34,15 +34,15 @@ TENSORFLOW_NAMES = {"Activation": "Relu", "Binary": "Add", "Stack": "Pack"}
 """Ops that `walk_back` treats as it should treat these."""
 
 
-def open_uff(source: Path | bytes | UffGraph, text: bool, options: Options, journal: Journal) -> Model:
-    if isinstance(source, bytes):
-        journal.report.model = {"name": "bytes", "format": "uff", "sha256": hashlib.sha256(source).hexdigest()}
-    return UffModel(source if isinstance(source, UffGraph) else read_uff(source, text), options, journal)
+def open_uff(source: Path | bytes | UffGraph, text: bool, options: Options, log: Log) -> UffModel:
+    return UffModel(source if isinstance(source, UffGraph) else read_uff(source, text), options, log)
 
 
 class UffModel:
-    def __init__(self, graph: UffGraph, options: Options, journal: Journal) -> None:
-        self.options, self.journal = options, journal
+    origin: Mapping[str, str]
+
+    def __init__(self, graph: UffGraph, options: Options, log: Log) -> None:
+        self.options, self.log = options, log
         self.lowerings = {f"_{op.removeprefix('_')}": lower for op, lower in (options.lowerings or {}).items()}
         self.graph = graph = self._without_needless_plugins(graph)
         given = {self._node(name).name: shape for name, shape in options.input_ranges().items()}
@@ -67,9 +67,7 @@ class UffModel:
         replacing = [] if self.options.plugins else [node for node in graph.nodes.values() if ORIGINAL in node.fields]
         needless = [node for node in replacing if node.op not in self.lowerings]
         for op in sorted({node.op[1:] for node in needless}):
-            self.journal.note(
-                f"The plugin {op} is not needed: the TensorFlow ops that it replaced are converted instead."
-            )
+            self.log.note(f"The plugin {op} is not needed: the TensorFlow ops that it replaced are converted instead.")
         return with_originals(graph, [node.name for node in needless])
 
     def _knows(self, node: UffNode) -> bool:
@@ -134,7 +132,7 @@ class UffModel:
                 node.fields["channels_last"] = int(bool(layouts.channels_last(graph, node)))
             elif node.op == "Reduce" and "keepdims" not in node.fields:
                 node.fields["keepdims"] = keeps = layouts.kept_axes(graph, node)
-                self.journal.note(
+                self.log.note(
                     f"The file does not say whether {node.name!r} keeps its axes. Going by what reads it, it does"
                     + ("." if keeps else " not.")
                 )

@@ -18,7 +18,7 @@ from migrate.frontends.uff.export import MISFITS, lower
 from migrate.frontends.uff.graph import ORIGINAL, Edge, UffGraph, UffNode
 from migrate.frontends.uff.walk import operands
 from migrate.options import Options
-from migrate.validation.compare import Tensors
+from migrate.validation.arrays import Tensors
 from migrate.validation.cpu import CpuSession
 from rewrites.ir.builder import Builder
 from rewrites.ir.errors import UnsupportedError
@@ -39,9 +39,7 @@ class Evaluation:
         self.graph = with_originals(model.graph, list(model.graph.nodes))
         self.order = self.graph.needed((Edge.parse(tensor).node for tensor in model.outputs.values()), model.cuts)
         for op in sorted({node.op for node in self.order if node.op in model.lowerings}):
-            model.journal.warn(
-                f"Your lowering of {op[1:]} is its own reference, so nothing checks it. --reference would."
-            )
+            model.log.warn(f"Your lowering of {op[1:]} is its own reference, so nothing checks it. --reference would.")
 
     def run(self, feed: Tensors, inner: Sequence[str] = (), jitter: int | None = None) -> Tensors:
         graph, rng = self.graph, np.random.default_rng(jitter)
@@ -71,7 +69,7 @@ class Evaluation:
         if node.op in self.model.lowerings:
             b = Builder()
             inputs = [b.input(f"x{index}", array.dtype, array.shape) for index, array in enumerate(arrays)]
-            values = lower(node, b, inputs, self.model.lowerings, self.model.journal.warn)
+            values = lower(node, b, inputs, self.model.lowerings, self.model.log.warn)
             session = CpuSession(to_model(Graph(b, {f"y{i}": y for i, y in enumerate(values)})).SerializeToString())
             return list(session.run({x.name: array for x, array in zip(inputs, arrays, strict=True)}).values())
         if (function := OPERATIONS.get(node.op) or PLUGINS.get(node.op)) is None:
@@ -96,10 +94,10 @@ def with_originals(graph: UffGraph, names: Sequence[str]) -> UffGraph:
 
 def open_frozen(model: UffModel, inputs: Sequence[str], outputs: Sequence[str]) -> Model:
     """The model behind --reference, cut at the same tensors."""
-    from migrate.events import Journal
+    from migrate.events import Log
     from migrate.frontends.read import read
 
-    options, journal = model.options, model.journal
+    options, log = model.options, model.log
     pins = {name: value for name, value in model.pins.items() if not model.graph.nodes[name].absent}
     same_cuts = Options(
         inputs=dict.fromkeys(inputs),
@@ -111,7 +109,7 @@ def open_frozen(model: UffModel, inputs: Sequence[str], outputs: Sequence[str]) 
     named = (
         f"--reference {options.reference}" if isinstance(options.reference, str | os.PathLike) else "the frozen graph"
     )
-    own = Journal(progress=lambda kind, text: journal.warn(text) if kind == "warning" else None)
+    own = Log(lambda kind, text: log.warn(text) if kind == "warning" else None)
     try:
         frozen = read(options.reference, same_cuts, own)
     except InputError as error:
@@ -119,11 +117,10 @@ def open_frozen(model: UffModel, inputs: Sequence[str], outputs: Sequence[str]) 
             f"{named} does not fit the UFF file: {error}",
             "It must have tensors of the same names. For a plugin's, name those before it with --output.",
         ) from error
-    if own.report.model["format"].startswith(("uff", "onnx")):
+    if frozen.origin["format"].startswith(("uff", "onnx")):
         raise InputError(f"{named} is not a TensorFlow model.", "Name the frozen graph.")
     if extra := [spec.name for spec in frozen.inputs if spec.name not in inputs]:
         raise InputError(f"{named} needs the input {extra[0]!r}, which the UFF file lacks.")
-    journal.report.model.update({f"reference_{key}": value for key, value in own.report.model.items()})
     return frozen
 
 

@@ -9,10 +9,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from migrate.bundle.folder import Sample
 from migrate.pipeline.checking import session_for
 from migrate.pipeline.precision.trials import Trials
-from migrate.validation.compare import trimmed
+from migrate.validation.compare import Sample, trimmed
 from rewrites.ir.graph import Graph
 
 Z_95 = 1.959964

@@ -11,7 +11,7 @@ import numpy as np
 
 from migrate.pipeline.precision.trials import BUDGET, LAST_CHECK, WIDE_PROBE_WEIGHT, WIDE_WEIGHT, Trials, WideSample
 from migrate.samples.sampler import Span
-from migrate.validation.compare import Tolerance
+from migrate.validation.arrays import Tolerance
 from rewrites.driver import Record
 from rewrites.ir.graph import Graph
 from rewrites.precision import measure
@@ -135,7 +135,7 @@ class _Search:
         first layers that mend it return to fp32. A model that needs more than half is not made for such a range.
         """
         if not math.isfinite(max(self.errors(trials, kept, precise))):  # In a loop, where no peak is measured.
-            finite = replace(trials, criteria=replace(trials.criteria, tolerance=ANY_FINITE))
+            finite = replace(trials, criteria=trials.criteria._replace(tolerance=ANY_FINITE))
             kept = self.with_islands(main, self.with_islands(finite, kept, precise, BUDGET), precise, BUDGET)
         found, nodes = self.errors(trials, kept, precise), half_nodes(self.graph, kept)
         starts = [*(index for index, node in enumerate(nodes) if node.op in HEAVY), len(nodes)]

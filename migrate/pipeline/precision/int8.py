@@ -11,15 +11,16 @@ from pathlib import Path
 
 import numpy as np
 
-from migrate.bundle.folder import Sample
 from migrate.bundle.report import TensorSpec
 from migrate.errors import ConversionError, InputError
 from migrate.pipeline.checking import session_for
 from migrate.pipeline.precision.accuracy import accuracy
 from migrate.pipeline.precision.trials import BUDGET, LAST_CHECK, Trials, answered
-from migrate.runtime import proof as jobs
+from migrate.runtime import proof
+from migrate.runtime.backends.interface import BuildRequest
 from migrate.system.processes import isolated
-from migrate.validation.compare import Tensors
+from migrate.validation.arrays import Tensors
+from migrate.validation.compare import Sample
 from rewrites import driver
 from rewrites.ir.builder import Builder
 from rewrites.ir.graph import Graph
@@ -106,7 +107,7 @@ def builds_convolutions(scratch: Path) -> bool:
     path = scratch / "probe.onnx"
     path.write_bytes(to_model(to_int8(Graph(b, {"y": y}), {"x": 1.0}, [y.name])).SerializeToString())
     try:
-        isolated("trying INT8", jobs.try_building, path, [TensorSpec("x", "float32", [1, 16, 8, 8])])
+        isolated("trying INT8", proof.build, BuildRequest(path, [TensorSpec("x", "float32", [1, 16, 8, 8])]), None)
     except ConversionError:
         return False
     finally:

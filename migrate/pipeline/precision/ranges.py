@@ -8,11 +8,11 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from migrate.bundle.folder import Sample
 from migrate.errors import ConversionError
 from migrate.pipeline.checking import session_for
 from migrate.pipeline.precision.trials import Trials, WideSample, answered
 from migrate.samples.sampler import PIXELS, Span, in_patches
+from migrate.validation.compare import Sample
 from rewrites.ir import kinds
 from rewrites.ir.graph import Graph
 
@@ -38,7 +38,7 @@ def common_ranges(graph: Graph, trials: Trials, state: Collection[str] = ()) -> 
             except ConversionError:  # The values are indices.
                 continue
             if _not_finite(sample) <= _not_finite(like):
-                found.append(WideSample(feed, sample.outputs, sample.probes, span))
+                found.append(WideSample.of(sample, span))
     return found
 
 

@@ -1,136 +1,105 @@
-"""The pipeline's stage for fp16 and INT8: lower the graph, prove it again, and say what was done."""
+"""Lower a proven graph to fp16 or INT8, and say what was done."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
-from migrate.bundle.folder import Bundle, Sample
-from migrate.bundle.report import Report
-from migrate.commands.finish import require_match
 from migrate.errors import ConversionError, InputError
-from migrate.events import Journal
-from migrate.frontends.model import Input
-from migrate.options import Options
-from migrate.pipeline.checking import Checker
-from migrate.pipeline.io_layout import moved_shape
+from migrate.frontends.model import Input, Model
+from migrate.pipeline import state
+from migrate.pipeline.io_layout import moved_sample
 from migrate.pipeline.precision import fp16, int8
 from migrate.pipeline.precision.accuracy import describe
 from migrate.pipeline.precision.ranges import common_ranges
 from migrate.pipeline.precision.trials import Trials
+from migrate.pipeline.values import Evidence, Job, Proven, Variant
 from migrate.samples.data import unused_data
-from migrate.validation.compare import Criteria, Tensors
-from migrate.validation.strength import can_fail, stored
-from rewrites.ir.graph import Graph
-from rewrites.precision.half import with_roundings
+from migrate.validation.arrays import Tensors
+from migrate.validation.compare import Sample
+
+INT8_FROM = 0.03
+"""`auto` tries INT8 where the user gives data, and an atol of at least this."""
 
 
-@dataclass
-class Proven:
-    """A model that matches its reference in fp32."""
-
-    graph: Graph
-    legal: Graph
-    """The same before the optional rewrites."""
-    samples: Sequence[Sample]
-    strict: Criteria
-    real: int
-    """How many of the first samples are the user's data."""
+@dataclass(frozen=True)
+class Lowered:
+    variant: Variant
+    """The one that becomes model.onnx."""
+    evidence: Evidence
     halved: fp16.Halved | None = None
-    unused: Iterable[tuple[str, Tensors]] = ()
-    """The user's data beyond those samples. It is read as it is needed, and only once."""
-
-    def is_telling(self, criteria: Criteria) -> bool:
-        """Whether a check by these wider criteria could fail, wherever the strict one could."""
-        names = list(stored(self.samples[0]))
-        return can_fail(self.samples, criteria, names) or not can_fail(self.samples, self.strict, names)
+    int8: Variant | None = None
+    """A further variant, for `auto`."""
 
 
-def lower(proven: Proven, bundle: Bundle, options: Options, journal: Journal) -> tuple[Graph, bool]:
-    """The graph in the precision that was asked for, and whether the installed TensorRT can be expected to build it."""
-    report, precision, buildable = bundle.report, options.precision, True
-    proven.unused = _unused(options, report, proven.samples[0])
-    if precision not in ("fp16", "int8"):
-        return proven.graph, buildable
-    if not proven.is_telling(report.criteria):
+def lower(proven: Proven, model: Model, job: Job) -> Lowered:
+    precision, evidence, plain = job.options.precision, proven.evidence, proven.plain
+    if precision in ("fp32", "tf32"):
+        return Lowered(plain, evidence)
+    if not evidence.is_discriminating and precision != "auto":
         raise InputError(
             f"within the tolerance of {precision}, one sample's answer passes for another's, so no check could fail.",
             "Give inputs that the model responds to with --data, a smaller --rtol and --atol, or use --precision fp32.",
         )
-    with journal.stage("precision"):
+    if not evidence.is_discriminating:
+        evidence = replace(evidence, criteria=evidence.strict)
+        job.log.note("Within the fp16 tolerance no check could fail on these samples, so the fp32 tolerance applies.")
+    with job.log.stage("precision"):
+        trials = Trials(evidence.samples, evidence.criteria, job.folder)
+        if precision == "int8":
+            variant = _explained(_quantised(proven, model, trials, job), job)
+            return Lowered(replace(variant, records=[*plain.records, *variant.records]), evidence)
+        halved = _halve(proven, trials, job)
+        if evidence.criteria != evidence.strict:
+            evidence = replace(evidence, samples=halved.trials.samples)
         if precision == "fp16":
-            graph = _fp16(halve(proven, bundle, journal), journal)
-        else:
-            is_for_here = options.build and options.target is None
-            buildable = not options.build or int8.builds_convolutions(bundle.path)
-            trials = Trials(proven.samples, report.criteria, bundle.path)
-            graph = _int8(proven, trials, buildable or not is_for_here, journal)
-            buildable = buildable or is_for_here or not any(node.op.startswith("Conv") for node in graph.walk())
-        checker = Checker(proven.samples, report.criteria, bundle.path)
-        checker(with_roundings(graph) if precision == "fp16" else graph)
-        if checker.cannot_run:
-            raise ConversionError(
-                f"the {precision} model cannot be checked: {checker.cannot_run}", "Use --precision fp32."
-            )
-        report.comparisons, report.ops["final"] = checker.comparisons, graph.op_counts()
-        require_match(
-            checker.comparisons,
-            f"in {precision}, the values differ from {report.reference}'s.",
-            "Use --precision fp32.",
-        )
-    if not buildable:
-        journal.warn("The installed TensorRT has no INT8 convolution, so no engine was built or run.")
-    return graph, buildable
+            _explain_fp16(halved, job)
+            return Lowered(Variant("fp16", "fp16", halved.graph, [*plain.records, halved.record]), evidence, halved)
+        has_room = evidence.real and evidence.criteria.tolerance.atol >= INT8_FROM
+        found = _quantised(proven, model, halved.trials, job) if has_room else None
+        return Lowered(plain, evidence, halved, found if found and found.records[0].applied else None)
 
 
-def _unused(options: Options, report: Report, like: Sample) -> Iterator[tuple[str, Tensors]]:
-    """The data that the proof left out, in the engine's layout."""
-    specs = [spec for spec in report.inputs if spec.name not in report.state]
-    inputs, orders = [], {}
-    for spec in specs:
-        axes = list(range(len(spec.shape)))
-        orders[spec.name] = moved_shape(axes) if spec.channels_first else axes
-        shape = [(spec.opt_shape or spec.shape)[orders[spec.name].index(axis)] for axis in axes]
-        inputs.append(Input(spec.name, spec.name, like.inputs[spec.name].dtype, shape))
-    for where, feed in unused_data(options, inputs, [*report.pinned, *report.state]):
-        if wrong := [name for name, order in orders.items() if feed[name].ndim != len(order)]:
-            raise InputError(f"{where} gives {wrong[0]!r} another rank than the other samples do.", "Reshape it.")
-        yield where, {name: feed[name].transpose(order) for name, order in orders.items()}
-
-
-def halve(proven: Proven, bundle: Bundle, journal: Journal) -> fp16.Halved:
-    """Chooses the fp16 graph. Without data it must hold on the common ranges too, whose samples join the bundle."""
-    trials = Trials(proven.samples, bundle.report.criteria, bundle.path)
-    wider = [] if proven.real else common_ranges(proven.graph, trials, bundle.report.state)
-    halved = proven.halved = fp16.halve(proven.graph, trials, wider)
-    if len(halved.trials.samples) > len(proven.samples) and trials.criteria != proven.strict:
-        proven.samples = halved.trials.samples
-        bundle.write_samples(proven.samples)
+def _halve(proven: Proven, trials: Trials, job: Job) -> fp16.Halved:
+    """Choose the fp16 graph. Without data it must hold on the common ranges too, whose samples join the bundle."""
+    graph, evidence = proven.plain.graph, proven.evidence
+    halved = fp16.halve(graph, trials, [] if evidence.real else common_ranges(graph, trials, evidence.first_state))
     held, saturated = (", ".join(f"{a:g}..{b:g}" for a, b in spans) for spans in (halved.held, halved.saturated))
     if held:
-        journal.note(f"Without --data, fp16 is also held to inputs in {held}. With it, more layers may run in fp16.")
+        job.log.note(f"Without --data, fp16 is also held to inputs in {held}. With it, more layers may run in fp16.")
     if saturated:
-        journal.note(f"Inputs in {saturated} saturate the model, so there fp16 is only kept from overflowing.")
+        job.log.note(f"Inputs in {saturated} saturate the model, so there fp16 is only kept from overflowing.")
     return halved
 
 
-def _fp16(halved: fp16.Halved, journal: Journal) -> Graph:
-    journal.report.rewrites.append(asdict(halved.record))
+def _explain_fp16(halved: fp16.Halved, job: Job) -> None:
     share = f"{halved.lowered_layers} of the {halved.layers} convolutions and matrix products run in fp16"
     if 2 * halved.lowered_layers >= halved.layers > 0:
-        journal.note(f"{share}. The report lists what stays in fp32, and why.")
+        job.log.note(f"{share}. The report lists what stays in fp32, and why.")
     elif halved.layers:
-        journal.warn(f"Only {share}: the others would overflow or leave the tolerance. --rtol and --atol widen it.")
+        job.log.warn(f"Only {share}: the others would overflow or leave the tolerance. --rtol and --atol widen it.")
     else:
-        journal.warn("The model has no fp32 convolution or matrix product, so fp16 changes nothing.")
-    return halved.graph
+        job.log.warn("The model has no fp32 convolution or matrix product, so fp16 changes nothing.")
 
 
-def _int8(proven: Proven, trials: Trials, convolutions: bool, journal: Journal) -> Graph:
-    found = int8.quantise(proven.graph, trials, proven.real, convolutions, proven.unused)
-    record, report = found.record, journal.report
-    report.rewrites.append(asdict(record))
-    report.accuracy = found.accuracy
+def _quantised(proven: Proven, model: Model, trials: Trials, job: Job) -> Variant:
+    is_for_later = not job.options.build and job.options.precision == "int8"
+    convolutions = not job.target.is_rtx or is_for_later or int8.builds_convolutions(job.folder)
+    found = int8.quantise(proven.plain.graph, trials, proven.evidence.real, convolutions, _unused(proven, model, job))
+    return Variant("int8", "int8", found.graph, [found.record], accuracy=found.accuracy)
+
+
+def _unused(proven: Proven, model: Model, job: Job) -> Iterator[tuple[str, Tensors]]:
+    """Yield the data that the proof left out, in the engine's layout."""
+    inputs = [Input(spec.name, spec.name, spec.dtype, list(spec.range.opt)) for spec in state.fed_inputs(model)]
+    for where, feed in unused_data(job.options, inputs, [*model.pins, *proven.evidence.first_state]):
+        if wrong := [spec.name for spec in inputs if feed[spec.name].ndim != len(spec.declared or ())]:
+            raise InputError(f"{where} gives {wrong[0]!r} another rank than the other samples do.", "Reshape it.")
+        yield where, moved_sample(Sample(feed, {}), proven.moved).inputs
+
+
+def _explained(variant: Variant, job: Job) -> Variant:
+    (record,), log = variant.records, job.log
     better = "TensorRT-RTX 1.7 and tensorrt have one; for those, convert with --no-build or --target."
     if not record.applied:
         raise ConversionError(
@@ -139,9 +108,9 @@ def _int8(proven: Proven, trials: Trials, convolutions: bool, journal: Journal) 
             better if int8.NO_FORM in record.skipped else "",
             "Use --precision fp16" + (", or a wider --rtol and --atol." if int8.COSTLY in record.skipped else "."),
         )
-    journal.note(f"{record.applied} layers run in INT8, and {record.skipped.get(int8.COSTLY, 0)} are too sensitive.")
+    log.note(f"{record.applied} layers run in INT8, and {record.skipped.get(int8.COSTLY, 0)} are too sensitive.")
     if left := record.skipped.get(int8.NO_FORM):
-        journal.warn(f"{left} convolutions stay in fp32, because {int8.NO_FORM}. {better}")
-    for name, figures in found.accuracy.items():
-        journal.note(f"INT8 {name!r}: {describe(figures)}.")
-    return found.graph
+        log.warn(f"{left} convolutions stay in fp32, because {int8.NO_FORM}. {better}")
+    for name, figures in variant.accuracy.items():
+        log.note(f"INT8 {name!r}: {describe(figures)}.")
+    return variant

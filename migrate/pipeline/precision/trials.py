@@ -8,11 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from migrate.bundle.folder import Sample
 from migrate.pipeline.checking import session_for
-from migrate.validation.compare import Criteria, Tensors, Tolerance, allowance, errors, trimmed
+from migrate.validation.arrays import Tensors, Tolerance, allowance, errors
+from migrate.validation.compare import Criteria, Sample, trimmed
 from migrate.validation.cpu import CpuSession
-from migrate.validation.strength import stored
 from rewrites.ir.graph import Graph
 
 BUDGET = 0.7
@@ -23,18 +22,23 @@ WIDE_WEIGHT, WIDE_PROBE_WEIGHT = BUDGET, BUDGET / 2
 """The errors on a `WideSample` count this much: an output may use the whole tolerance, and an inner tensor twice it."""
 
 
-@dataclass
 class WideSample(Sample):
     """A sample from a range that the user's inputs may or may not have."""
 
-    span: tuple[float, float] = (0, 0)
+    span: tuple[float, float]
+
+    @classmethod
+    def of(cls, sample: Sample, span: tuple[float, float]) -> WideSample:
+        wide = cls(*sample)
+        wide.span = span
+        return wide
 
 
 def answered(session: CpuSession, feed: Tensors, like: Sample) -> Sample:
     """A sample with the session's answers, for the tensors that `like` has."""
     got = session.run(feed)
     outputs, probes = (
-        {name: trimmed(got, name, stored(like)).astype(value.dtype) for name, value in side.items()}
+        {name: trimmed(got, name, like.expected).astype(value.dtype) for name, value in side.items()}
         for side in (like.outputs, like.probes)
     )
     return Sample(feed, outputs, probes)
@@ -62,9 +66,9 @@ class Trials:
         return self.on([self.samples[int(np.argmax(found))]])
 
     def _error(self, got: Tensors, sample: Sample) -> float:
-        want, tolerance, worst = stored(sample), self.criteria.tolerance, 0.0
+        want, tolerance, worst = sample.expected, self.criteria.tolerance, 0.0
         shares = (tolerance.rtol, tolerance.atol, tolerance.ties, tolerance.detections)
-        tighter = replace(self.criteria, tolerance=Tolerance(*(BUDGET * share for share in shares)))
+        tighter = self.criteria._replace(usual=None, tolerance=Tolerance(*(BUDGET * share for share in shares)))
         for comparison in tighter.compare("onnx", got, want):
             name = comparison.output
             found, expected = trimmed(got, name, want), want[name]

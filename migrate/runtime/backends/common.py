@@ -1,115 +1,179 @@
-"""ONNX to a serialised engine. Native code can crash here: call it through `child`."""
+"""What all TensorRTs share: the logger, the ONNX parser, optimisation profiles and the timing cache."""
 
-from __future__ import annotations
-
+import ctypes
+import os
 import re
-from collections.abc import Sequence
-from pathlib import Path
+from abc import abstractmethod
+from typing import TYPE_CHECKING, Any, Callable, Iterator, List, Optional, Sequence
 
-from migrate.bundle.report import TensorSpec
-from migrate.errors import ConversionError
-from migrate.runtime import caches, cuda
-from migrate.runtime.backends import installed as library
-from migrate.runtime.backends.installed import trt
+import numpy as np
 
-NO_INT8_CONVOLUTION = "CHECK(dtype == myelinTypeFloat || dtype == myelinTypeHalf"
+from migrate.errors import ConversionError, InputError
+from migrate.runtime import caches
+from migrate.runtime.backends.interface import Backend, BuildRequest, Context
+from migrate.runtime.cuda import Gpu
 
+if TYPE_CHECKING:
+    from tensorrt import Builder, IBuilderConfig, INetworkDefinition
 
-def build_engine(
-    onnx_path: Path,
-    inputs: Sequence[TensorSpec],
-    *,
-    tf32: bool = False,
-    workspace: int | None = None,
-    marked: Sequence[str] = (),
-) -> bytes:
-    """`marked` names inner tensors that become outputs too."""
-    with library.tf32_setting(tf32):
-        return _build(onnx_path, inputs, tf32, workspace, marked)
+TYPES = {"FLOAT": "float32", "HALF": "float16"}
+CUT = "Cut the graph before the node that is named with --output, or after it with --input."
 
 
-def _build(
-    onnx_path: Path, inputs: Sequence[TensorSpec], tf32: bool, workspace: int | None, marked: Sequence[str]
-) -> bytes:
-    if not library.is_rtx() and cuda.gpu_name() is None:
-        raise ConversionError(
-            f"{library.describe()} cannot build without a GPU.", "Pass --no-build, or install tensorrt-rtx, which can."
-        )
-    log = library.logger()
-    builder = trt.Builder(log)
-    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-    parser = trt.OnnxParser(network, log)
-    log.errors.clear()
-    if not parser.parse_from_file(str(onnx_path)):
-        raise _parse_error([parser.get_error(index) for index in range(parser.num_errors)])
-    _mark_outputs(network, marked)
+class TensorRT(Backend):
+    def __init__(self, module: Any, gpu: Optional[Gpu]) -> None:
+        super().__init__(gpu)
+        self.trt, errors = module, self.errors
+        self.library = f"{module.__name__.replace('_', '-')} {module.__version__}"
 
-    config = builder.create_builder_config()
-    if not tf32:
-        config.clear_flag(trt.BuilderFlag.TF32)
-    if workspace is not None:
-        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace)
-    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
-    _add_profile(builder, config, network, inputs)
-    timings = None if library.is_rtx() else config.create_timing_cache(caches.load("timings"))
-    if timings is not None:
-        config.set_timing_cache(timings, ignore_mismatch=False)
-    plan = builder.build_serialized_network(network, config)
-    if plan is None and any(NO_INT8_CONVOLUTION in message for message in log.errors):
-        raise ConversionError(
-            f"{library.describe()} has no INT8 convolution.",
-            "Build with tensorrt or TensorRT-RTX 1.7, or convert again with this version installed.",
-        )
-    if plan is None:
-        raise ConversionError(
-            f"{library.describe()} cannot build the engine.",
-            *(_readable(message) for message in log.errors[:3]),
-            "Raise --workspace." if workspace is not None else "",
-            "If a node is named above, cut the graph before it with --output, or after it with --input.",
-        )
-    if timings is not None:
-        caches.save("timings", bytes(timings.serialize()))
-    return bytes(plan)
+        def log(_: object, severity: Any, message: str) -> None:
+            if int(severity) <= int(module.ILogger.Severity.ERROR):
+                errors[:] = [*errors[-19:], readable(message)]
 
+        self.logger = type("Logger", (module.ILogger,), {"log": log})()
+        self._register_stock_plugins()
 
-def _add_profile(
-    builder: trt.Builder, config: trt.IBuilderConfig, network: trt.INetworkDefinition, inputs: Sequence[TensorSpec]
-) -> None:
-    specs = {spec.name: spec for spec in inputs}
-    profile = builder.create_optimization_profile()
-    for tensor in map(network.get_input, range(network.num_inputs)):
-        if tensor.is_shape_tensor:
+    def _register_stock_plugins(self) -> None:
+        self.trt.init_libnvinfer_plugins(self.logger, "")
+
+    def load_plugins(self, libraries: Sequence[str]) -> None:
+        """A library registers its plugins as it loads. It finds TensorRT's own libraries since they are loaded."""
+        for path in libraries:
+            try:
+                ctypes.CDLL(os.path.abspath(path), ctypes.RTLD_GLOBAL)
+            except OSError as error:
+                advice = f"Check the path, and compile it against {self.library}."
+                raise InputError(f"the plugin library {path} does not load: {error}.", advice) from error
+
+    @abstractmethod
+    def _network_flag(self) -> Any: ...
+
+    @abstractmethod
+    def _create_context(self, engine: Any, plan: bytes) -> Optional[Context]: ...
+
+    def build(self, request: BuildRequest) -> bytes:
+        if self.gpu is None and not self.builds_without_gpu:
             raise ConversionError(
-                f"the values of input {tensor.name!r} decide a shape inside the model.",
-                f"Pin it:  --set {tensor.name}=VALUE",
+                f"{self.library} cannot build without a GPU.", "Pass --no-build, or install tensorrt-rtx, which can."
             )
-        if (spec := specs.get(tensor.name)) is None:
-            raise ConversionError(f"model.onnx has an input {tensor.name!r} that the report lacks.", "Convert again.")
-        if -1 in spec.shape:
-            low, usual, high = (trt.Dims(shape or []) for shape in (spec.min_shape, spec.opt_shape, spec.max_shape))
-            profile.set_shape(tensor.name, low, usual, high)
-    config.add_optimization_profile(profile)
+        builder: Builder = self.trt.Builder(self.logger)
+        network = builder.create_network(1 << int(self._network_flag()))
+        parser = self.trt.OnnxParser(network, self.logger)
+        self.errors.clear()
+        if not parser.parse_from_file(str(request.model)):
+            lines = [self._parser_error(parser.get_error(index)) for index in range(parser.num_errors)]
+            raise ConversionError(f"{self.library} does not accept the model.", *_first(lines + self.errors, 10), CUT)
+        for layer in layers(network) if request.marked else ():
+            for tensor in map(layer.get_output, range(layer.num_outputs)):
+                if tensor is not None and tensor.name in request.marked and not tensor.is_network_output:
+                    network.mark_output(tensor)
+        config = builder.create_builder_config()
+        self._add_profiles(builder, config, network, request)
+        self._configure(config, network, request)
+        plan = self._compile(builder, network, config)
+        if plan is None:
+            raise self._build_error(request)
+        return bytes(plan)
+
+    def _add_profiles(
+        self, builder: "Builder", config: "IBuilderConfig", network: "INetworkDefinition", request: BuildRequest
+    ) -> None:
+        specs = {spec.name: spec for spec in request.inputs}
+        profile = builder.create_optimization_profile()
+        for tensor in map(network.get_input, range(network.num_inputs)):
+            if tensor.is_shape_tensor:
+                raise ConversionError(
+                    f"the values of input {tensor.name!r} decide a shape inside the model.",
+                    f"Pin it:  --set {tensor.name}=VALUE",
+                )
+            if tensor.name not in specs:
+                raise ConversionError(
+                    f"the model has an input {tensor.name!r} that the report lacks.", "Convert again."
+                )
+            spec = specs[tensor.name]
+            if -1 in spec.shape:
+                profile.set_shape(spec.name, *map(self.trt.Dims, (spec.min_shape, spec.opt_shape, spec.max_shape)))
+        config.add_optimization_profile(profile)
+
+    def _configure(self, config: "IBuilderConfig", network: "INetworkDefinition", request: BuildRequest) -> None:
+        config.profiling_verbosity = self.trt.ProfilingVerbosity.DETAILED
+        if not request.tf32:
+            config.clear_flag(self.trt.BuilderFlag.TF32)
+        self._limit_workspace(config, request.workspace)
+
+    def _limit_workspace(self, config: Any, size: Optional[int]) -> None:
+        if size is not None:
+            config.set_memory_pool_limit(self.trt.MemoryPoolType.WORKSPACE, size)
+
+    def _compile(self, builder: "Builder", network: "INetworkDefinition", config: "IBuilderConfig") -> Any:
+        """Build with the timings of earlier builds, and add this one's to those that others stored meanwhile."""
+        key = f"{self.library} {self.require_gpu().name} timings"
+        timings = config.create_timing_cache(caches.load(key))
+        config.set_timing_cache(timings, ignore_mismatch=False)
+        plan = builder.build_serialized_network(network, config)
+        if plan is not None:
+            timings.combine(config.create_timing_cache(caches.load(key)), False)
+            caches.save(key, bytes(timings.serialize()))
+        return plan
+
+    def _parser_error(self, error: Any) -> str:
+        return f"{error.node_name().partition('#')[0] or 'model'} ({error.node_operator()}): {readable(error.desc())}"
+
+    def _build_error(self, request: BuildRequest) -> ConversionError:
+        lacks_memory = any(re.search("insufficient (workspace|memory)|out of memory", e, re.I) for e in self.errors)
+        advice = "Raise --workspace, or give a smaller shape range." if lacks_memory else CUT
+        return ConversionError(f"{self.library} cannot build the engine.", *_first(self.errors, 3), advice)
+
+    def load(self, plan: bytes) -> Context:
+        self.errors.clear()
+        self._runtime = getattr(self, "_runtime", None) or self.trt.Runtime(self.logger)
+        engine = self._runtime.deserialize_cuda_engine(plan)
+        context = self._create_context(engine, plan) if engine else None
+        if context is None:
+            raise self._load_error()
+        return context
+
+    def _load_error(self, *advice: str) -> ConversionError:
+        lacks_plugin = any("plugin" in error.lower() for error in self.errors)
+        return ConversionError(
+            f"{self.library} cannot load this engine on the {self.require_gpu().name}.",
+            *self.errors[-2:],
+            "If it has a plugin of your own, name the library with --plugin." if lacks_plugin else "",
+            "An engine loads only in the TensorRT version that built it. Build it here:  trt-migrate build BUNDLE",
+            *advice,
+        )
 
 
-def _mark_outputs(network: trt.INetworkDefinition, names: Sequence[str]) -> None:
-    wanted = set(names)
-    for layer in map(network.get_layer, range(network.num_layers if wanted else 0)):
-        for tensor in map(layer.get_output, range(layer.num_outputs)):
-            if tensor is not None and tensor.name in wanted and not tensor.is_network_output:
-                network.mark_output(tensor)
+class TensorRTContext(Context):
+    def __init__(self, trt: Any, engine: Any, context: Any) -> None:
+        self._trt, self._engine, self._context, self._profile = trt, engine, context, 0
+
+    def _select(self, profile: int, stream: int) -> None:
+        if profile != self._profile:
+            self._context.set_optimization_profile_async(profile, stream)
+            self._profile = profile
+
+    def report_layers(self, report: Callable[[str, float], None]) -> None:
+        methods = {"report_layer_time": lambda _, name, milliseconds: report(name, milliseconds)}
+        self._context.profiler = self._profiler = type("Profiler", (self._trt.IProfiler,), methods)()
+
+    def close(self) -> None:
+        del self._context, self._engine
 
 
-def _parse_error(errors: Sequence[trt.ParserError]) -> ConversionError:
-    lines = [
-        f"{e.node_name().partition('#')[0] or 'model'} ({e.node_operator()}): {_readable(e.desc())}" for e in errors
-    ]
-    return ConversionError(
-        f"{library.describe()} does not accept the model.",
-        *list(dict.fromkeys(lines))[:10],
-        "Cut the graph before these nodes with --output, or after them with --input.",
-    )
+def layers(network: "INetworkDefinition") -> Iterator[Any]:
+    return map(network.get_layer, range(network.num_layers))
 
 
-def _readable(message: str) -> str:
-    """TensorRT's words without its source positions, and with the original model's node names."""
-    return re.sub(r" In \w+ at /\S+|#\d+|^\[\w+\.cpp::\S+\] ", "", " ".join(message.split()))[:400]
+def numpy_type(dtype: Any) -> np.dtype:
+    """`trt.nptype` fails on TensorRT 8 with NumPy 1.24 and later."""
+    return np.dtype(TYPES.get(dtype.name, dtype.name.lower()))
+
+
+def readable(message: str) -> str:
+    """Return TensorRT's words without its source positions, and with the original model's node names."""
+    return re.sub(r" In \w+ at /\S+|#\d+|^(\d+: )?\[\w+\.cpp::\S+\] ", "", " ".join(message.split()))[:400]
+
+
+def _first(lines: List[str], most: int) -> List[str]:
+    return sorted(set(lines), key=lines.index)[:most]

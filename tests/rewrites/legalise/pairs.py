@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from migrate.events import Journal
+from migrate.events import Log
 from migrate.frontends.read import read
 from migrate.frontends.tensorflow.library import tf, v1
 from migrate.options import Options
@@ -23,7 +23,7 @@ class Pair:
             results = build(*(v1.placeholder(x.dtype, shapes[name], name) for name, x in example.items()))
             self.outputs = [tf.identity(y, f"y{index}").op.name for index, y in enumerate(tf.nest.flatten(results))]
         inputs = {name: shapes if shapes[0] else "[]" for name, shapes in ends.items()}
-        self.exported = read(graph.as_graph_def(), Options(inputs=inputs, outputs=self.outputs), Journal()).export()
+        self.exported = read(graph.as_graph_def(), Options(inputs=inputs, outputs=self.outputs), Log()).export()
         self.tensorflow, self.ends, self.records, self.notes = v1.Session(graph=graph), ends, [], []
         self.graph = legalise(Graph(self.exported.builder, self.exported.outputs), self.records, self.notes.append)
         self.onnx = to_model(self.graph).SerializeToString()
@@ -44,7 +44,8 @@ class Pair:
 
     def assert_builds(self, folder):
         from migrate.bundle.report import TensorSpec
-        from migrate.runtime.backends.common import build_engine
+        from migrate.runtime.backends.installed import backend
+        from migrate.runtime.backends.interface import BuildRequest
 
         (folder / "model.onnx").write_bytes(self.onnx)
         specs = [
@@ -52,7 +53,7 @@ class Pair:
             for x in self.graph.inputs
             for low, high in [self.ends[x.name]]
         ]
-        assert build_engine(folder / "model.onnx", specs)
+        assert backend().build(BuildRequest(folder / "model.onnx", specs))
 
 
 def scene(seed, *shape, classes=(), levels=None):

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from migrate.errors import ConversionError, InputError
-from migrate.frontends.model import Exported, Input
+from migrate.errors import InputError
+from migrate.frontends.model import Exported, Input, UnconvertedError
 from migrate.frontends.registry import Lowering
 from migrate.frontends.tensorflow import endpoints
 from migrate.frontends.tensorflow.export import advice
@@ -25,11 +25,6 @@ if TYPE_CHECKING:
     from migrate.frontends.tensorflow.tf_model import TfModel
 
 
-class UnconvertedError(ConversionError):
-    bad_shapes = False
-    """The cause may be the shapes that the user gave, which TensorFlow can tell."""
-
-
 def _walk(model: TfModel, inputs: Sequence[Input], squeeze: Lowering, keep_names: bool = False) -> Walk:
     b = GuardedBuilder()
     given: dict[str, list[Any]] = {}
@@ -37,7 +32,7 @@ def _walk(model: TfModel, inputs: Sequence[Input], squeeze: Lowering, keep_names
         reason = f"an engine cannot take {'strings' if spec.dtype.kind == 'O' else spec.dtype}"
         unusable = Failed((Failure(spec.name, "Placeholder", reason),))
         given[model.placeholders[spec.name]] = [spec.declare(b) if spec.dtype.kind in "fiub" else unusable]
-    tracer = Tracer(b, {"Squeeze": squeeze, **(model.options.lowerings or {})}, model.journal.warn)
+    tracer = Tracer(b, {"Squeeze": squeeze, **(model.options.lowerings or {})}, model.log.warn)
     return Walk(tracer, Planner(model.graph), given, keep_names)
 
 
@@ -98,7 +93,6 @@ def _detections(model: TfModel) -> list[str]:
 
 def _unconverted(model: TfModel, walk: Walk, failed: Failed) -> UnconvertedError:
     graph, failures = model.graph, failed.failures
-    model.journal.report.unconverted = [{k: v for k, v in asdict(f).items() if isinstance(v, str)} for f in failures]
 
     def traced(ref: Ref) -> Any:
         return walk.get(ref) if ref.node in walk.results else None
@@ -122,4 +116,4 @@ def _unconverted(model: TfModel, walk: Walk, failed: Failed) -> UnconvertedError
     )
     error = UnconvertedError(f"{len(failures)} node(s) cannot be converted.", *advice.listing(failures), *cuts)
     error.bad_shapes = any(failure.bad_shapes for failure in failures)
-    return error
+    return error.at([{k: v for k, v in asdict(f).items() if isinstance(v, str)} for f in failures])

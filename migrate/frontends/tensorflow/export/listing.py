@@ -1,4 +1,4 @@
-"""The table of ops in docs/ops.md. `python -m migrate.frontends.tensorflow.export.listing docs/ops.md` writes it anew."""
+"""The table of ops. `python -m migrate.frontends.tensorflow.export.listing docs/ops.md` writes it anew."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """Run the differential cases on a GPU host that has no TensorFlow.
 
 python -m tests.frontends.tensorflow.ops.on_gpu record FOLDER --each 4     where TensorFlow is
-python -m tests.frontends.tensorflow.ops.on_gpu replay FOLDER --jobs 8     where the GPU is; without one, it only builds the engines
+python -m tests.frontends.tensorflow.ops.on_gpu replay FOLDER --jobs 8     where the GPU is; else it only builds
 """
 
 import argparse
@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from migrate.errors import MigrateError
-from migrate.runtime import cuda
+from migrate.runtime.cuda import find_gpu
 from tests.frontends.tensorflow.ops.trials import Trial
 
 
@@ -47,7 +47,7 @@ def work(paths, deadline):
             return
         trial = Trial.load(path)
         try:
-            faults = trial.faults_on_the_gpu() if cuda.gpu_name() else [] if trial.engine() else ["no engine"]
+            faults = trial.faults_on_the_gpu() if find_gpu() else [] if trial.engine() else ["no engine"]
         except MigrateError as error:
             faults = [" ".join(str(error).split())]
         print("=", f"{faults[0]} <- {trial.description}" if faults else "", flush=True)
@@ -77,7 +77,7 @@ def replay(folder, pattern, jobs, seconds):
     ran, failed = (
         Counter(path.name.split(".")[1] for path, fault in done if fault or every) for every in (True, False)
     )
-    print(f"{cuda.gpu_name() or 'built, not run'}: {ran.total() - failed.total()} of {ran.total()} pass")
+    print(f"{getattr(find_gpu(), 'name', 'built, not run')}: {ran.total() - failed.total()} of {ran.total()} pass")
     print(
         f"{len({path.name.split('.')[3] for path, _ in done})} ops; {len(paths) - len(done)} trials left out for time"
     )

@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
-from migrate.events import Journal
+from migrate.events import Log
 from migrate.frontends.model import RejectedError
 from migrate.frontends.read import read
 from migrate.frontends.tensorflow.library import tf, v1
@@ -52,7 +52,7 @@ def compared(graph, samples, outputs, step=0.0, description=""):
     """Converts a graph for the range of shapes from its first sample to its last."""
     inputs = {name: [list(sample[name].shape) for sample in (samples[0], samples[-1])] for name in samples[0]}
     inputs = {name: ends if ends[0] else "[]" for name, ends in inputs.items()}
-    model = read(graph, Options(inputs=inputs, outputs=outputs), Journal())
+    model = read(graph, Options(inputs=inputs, outputs=outputs), Log())
     reference = model.reference()
     expected = [reference.run(sample) for sample in samples]
     exported = model.export()

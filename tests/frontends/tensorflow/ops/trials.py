@@ -2,17 +2,17 @@
 
 import json
 import tempfile
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from migrate.bundle.report import TensorSpec
-from migrate.runtime import cuda
-from migrate.runtime.backends.common import build_engine
-from migrate.runtime.runner import Runner
-from migrate.validation.compare import TOLERANCES, Tensors, compare_arrays, errors, trimmed
+from migrate.runtime.backends.installed import backend
+from migrate.runtime.backends.interface import BuildRequest
+from migrate.runtime.runner import loaded
+from migrate.validation.arrays import TOLERANCES, Tensors, compare_arrays, errors
+from migrate.validation.compare import trimmed
 from migrate.validation.cpu import CpuSession
 
 VERSION = 1
@@ -52,10 +52,10 @@ class Trial:
             specs.append(TensorSpec(name, small.dtype.name, shape, min_shape=low, opt_shape=high, max_shape=high))
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "model.onnx").write_bytes(self.onnx)
-            return build_engine(Path(folder, "model.onnx"), specs)
+            return backend().build(BuildRequest(Path(folder, "model.onnx"), specs))
 
     def faults_on_the_gpu(self):
-        with cuda.context(), closing(Runner(self.engine())) as runner:
+        with loaded(backend(), self.engine()) as runner:
             return self.faults(lambda sample: runner.run(sample, 0xFF))
 
     def save(self, path):

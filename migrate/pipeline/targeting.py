@@ -1,0 +1,41 @@
+"""Apply the passes that the target chooses to a variant, and prove the result."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from migrate.errors import ConversionError
+from migrate.pipeline.checking import check
+from migrate.pipeline.values import Check, Evidence, Job, Variant
+from migrate.targets import RTX, Target
+from rewrites.ir.graph import Graph
+from rewrites.precision.half import with_roundings
+from rewrites.targets import rtx
+from rewrites.targets.fitting import UnfitError, fit
+
+
+def for_target(variant: Variant, evidence: Evidence, job: Job) -> Variant:
+    """Return the variant as it is written, with its check. No rewrite may follow."""
+    target = job.target
+    try:
+        graph, records = rtx.workarounds(variant.graph) if target.is_rtx else fit(variant.graph, target)
+    except UnfitError as error:
+        raise ConversionError(*error.args) from error
+    if graph is variant.graph and variant.check is not None:
+        return variant
+
+    def checked(tried: Graph, which: str, advice: str) -> Check:
+        tried = with_roundings(tried) if variant.precision == "fp16" else tried
+        return check(tried, evidence, evidence.criteria, job.folder, which, advice)
+
+    advice = "Before 10, TensorRT has no integers above 32 bits." if target.is_weakly_typed else ""
+    if variant.precision in ("fp16", "int8"):
+        found = checked(graph, f"in {variant.precision}, ", "Use --precision fp32.")
+    else:
+        found = checked(graph, f"as rewritten for {target}, ", advice)
+    return replace(variant, graph=graph, records=[*variant.records, *records], check=found)
+
+
+def unsafe_targets(variant: Variant, target: Target) -> list[str]:
+    """List the other targets whose workarounds the variant would need."""
+    return [RTX.name] if not target.is_rtx and rtx.workarounds(variant.graph)[1] else []

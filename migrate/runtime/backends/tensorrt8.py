@@ -1,0 +1,91 @@
+"""TensorRT 8.2 to 8.6: weakly typed networks and numbered bindings."""
+
+from typing import Any, Dict, Mapping, Optional
+
+from migrate.runtime.backends.common import TensorRT, TensorRTContext, layers, numpy_type, readable
+from migrate.runtime.backends.interface import BuildRequest, Context, Shape, plain_shape
+from migrate.runtime.cuda import Gpu
+from migrate.targets import OLD_WORKSPACE, Target
+
+
+class TensorRT8(TensorRT):
+    def __init__(self, module: Any, gpu: Optional[Gpu]) -> None:
+        super().__init__(module, gpu)
+        self.target = Target.of_version(module.__version__)
+
+    def _network_flag(self) -> Any:
+        return self.trt.NetworkDefinitionCreationFlag.EXPLICIT_BATCH
+
+    def _configure(self, config: Any, network: Any, request: BuildRequest) -> None:
+        """Set the flags that the graph needs. They let any layer run in fp16, so the fp32 layers are pinned."""
+        super()._configure(config, network, request)
+        trt = self.trt
+        if any(layer.type == trt.LayerType.DEQUANTIZE for layer in layers(network)):
+            config.set_flag(trt.BuilderFlag.INT8)
+        if not any(tensor.dtype == trt.float16 for layer in layers(network) for tensor in _tensors(layer)):
+            return
+        config.set_flag(trt.BuilderFlag.FP16)
+        config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+        for layer in layers(network):
+            types = {tensor.dtype for tensor in _tensors(layer)}
+            if trt.float32 in types and trt.float16 not in types and layer.type.name not in UNPINNED:
+                outputs = [layer.get_output(index) for index in range(layer.num_outputs)]
+                if any(tensor.is_shape_tensor for tensor in outputs):
+                    continue
+                layer.precision = trt.float32
+                for index in (index for index, tensor in enumerate(outputs) if tensor.dtype == trt.float32):
+                    layer.set_output_type(index, trt.float32)
+
+    def _limit_workspace(self, config: Any, size: Optional[int]) -> None:
+        if self.target.version < (8, 4):
+            config.max_workspace_size = size or OLD_WORKSPACE
+        else:
+            super()._limit_workspace(config, size)
+
+    def _parser_error(self, error: Any) -> str:
+        return readable(error.desc())
+
+    def _create_context(self, engine: Any, plan: bytes) -> Optional[Context]:
+        context = engine.create_execution_context_without_device_memory()
+        return _Context(self.trt, engine, context) if context else None
+
+
+UNPINNED = ("SHAPE", "QUANTIZE", "DEQUANTIZE", "TRIP_LIMIT", "CONDITION", "ASSERTION")
+"""Layers that have no precision of their own."""
+
+
+def _tensors(layer: Any) -> Any:
+    sides = (*map(layer.get_input, range(layer.num_inputs)), *map(layer.get_output, range(layer.num_outputs)))
+    return [tensor for tensor in sides if tensor is not None]
+
+
+class _Context(TensorRTContext):
+    """Each profile has its own copy of the bindings."""
+
+    def __init__(self, trt: Any, engine: Any, context: Any) -> None:
+        super().__init__(trt, engine, context)
+        count = engine.num_bindings // engine.num_optimization_profiles
+        self._slots = {engine.get_binding_name(slot): slot for slot in range(count)}
+        self.inputs = [name for name, slot in self._slots.items() if engine.binding_is_input(slot)]
+        self.outputs = [name for name in self._slots if name not in self.inputs]
+        self.dtypes = {name: numpy_type(engine.get_binding_dtype(slot)) for name, slot in self._slots.items()}
+        self.on_host = {n for n, slot in self._slots.items() if engine.get_location(slot) == trt.TensorLocation.HOST}
+        self.scratch_size, self.profiles = engine.device_memory_size, []
+        for profile in range(engine.num_optimization_profiles):
+            ranges = {n: engine.get_profile_shape(profile, self._slots[n] + profile * count) for n in self.inputs}
+            self.profiles.append({name: (plain_shape(r[0]), plain_shape(r[2])) for name, r in ranges.items()})
+
+    def resize(self, profile: int, shapes: Mapping[str, Shape], scratch: int, stream: int) -> Dict[str, Shape]:
+        self._select(profile, stream)
+        first = profile * len(self._slots)
+        for name, shape in shapes.items():
+            if -1 in plain_shape(self._engine.get_binding_shape(first + self._slots[name])):
+                self._context.set_binding_shape(first + self._slots[name], shape)
+        self._context.device_memory = scratch
+        return {name: plain_shape(self._context.get_binding_shape(first + self._slots[name])) for name in self.outputs}
+
+    def enqueue(self, addresses: Mapping[str, int], stream: int) -> bool:
+        bindings = [0] * self._engine.num_bindings
+        for name, slot in self._slots.items():
+            bindings[self._profile * len(self._slots) + slot] = addresses[name]
+        return bool(self._context.execute_async_v2(bindings, stream))
