@@ -89,7 +89,7 @@ def model_files(kind: str, path: Path) -> list[Path]:
 
 
 def _read_tensorflow(kind: str, model: Any, options: Options, log: Log) -> Source:
-    from migrate.frontends.tensorflow import checkpoint, graphdef, keras_model, live, saved_model
+    from migrate.frontends.tensorflow.readers import checkpoint, graphdef, keras_model, live, saved_model
 
     if kind == "saved_model":
         return saved_model.read(model, options, log)

@@ -14,8 +14,8 @@ import numpy as np
 
 from migrate.errors import InputError
 from migrate.frontends.detect import detect
-from migrate.frontends.tensorflow import graphdef
 from migrate.frontends.tensorflow.library import tf, v1
+from migrate.frontends.tensorflow.readers import graphdef
 from migrate.legacy import originals
 from migrate.legacy.originals import node_of
 

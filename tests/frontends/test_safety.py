@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import migrate
-from migrate.frontends.tensorflow import safe_keras, safety
+from migrate.frontends.tensorflow.safety import allowed, keras_files
 from tests.helpers import graph_def, weights
 from tests.pipeline.graphs import assert_close, run_onnx
 
@@ -41,8 +41,8 @@ def test_ops_are_allowed_by_what_they_do():
     GenerateVocabRemapping InitializeTableFromTextFile FixedUnigramCandidateSampler DecodeProtoV2 DebugNanCount Abort
     PyFuncStateless EagerPyFunc RemoteCall Send DataServiceDataset WholeFileReaderV2 RecordInput WriteSummary"""
     inside = "Conv2D AssignVariableOp Assign ReadVariableOp TensorArrayV3 StringToNumber RandomUniform While NoOp"
-    assert [op for op in outside.split() if not safety.has_side_effect(v1.NodeDef(op=op))] == []
-    assert [op for op in inside.split() if safety.has_side_effect(v1.NodeDef(op=op))] == []
+    assert [op for op in outside.split() if not allowed.has_side_effect(v1.NodeDef(op=op))] == []
+    assert [op for op in inside.split() if allowed.has_side_effect(v1.NodeDef(op=op))] == []
 
 
 @pytest.mark.parametrize("allow_code", [False, True])
@@ -140,7 +140,7 @@ def function(module, name):
 )
 def test_a_keras_layer_that_reaches_outside_is_refused(tmp_path, config):
     with pytest.raises(migrate.InputError, match="holds code"):
-        safe_keras.check_keras(tmp_path / "m.h5", config)
+        keras_files.check_keras(tmp_path / "m.h5", config)
 
 
 def test_keras_layers_that_compute_are_allowed(tmp_path):
@@ -150,7 +150,7 @@ def test_keras_layers_that_compute_are_allowed(tmp_path):
     quantization.fake_quant_with_min_max_vars math.l2_normalize stop_gradient ensure_shape debugging.check_numerics"""
     config = [layer("TFOpLambda", function=symbol) for symbol in symbols.split()]
     config += [layer("Dense", activation=function("builtins", "relu")), layer("StringLookup", vocabulary=["a"])]
-    assert list(safe_keras._code_in(config)) == []
+    assert list(keras_files._code_in(config)) == []
 
 
 @pytest.mark.parametrize("how", ["link", "storage"])

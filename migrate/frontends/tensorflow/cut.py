@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from migrate.frontends.tensorflow.endpoints import is_feed
+from migrate.frontends.tensorflow.analysis.endpoints import is_feed
 from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode
 from migrate.frontends.tensorflow.library import tf, v1
-from migrate.frontends.tensorflow.safety import has_side_effect
+from migrate.frontends.tensorflow.safety.allowed import has_side_effect
 from migrate.frontends.tensorflow.variables import VARIABLES
 
 PLAIN_OPS = {

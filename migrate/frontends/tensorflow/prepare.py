@@ -10,12 +10,13 @@ import numpy as np
 from migrate.errors import InputError
 from migrate.events import Log
 from migrate.frontends.model import NEXT, Input, State, check_distinct, engine_name, no_such_tensor, pinned_value
-from migrate.frontends.tensorflow import endpoints, stateful, training
+from migrate.frontends.tensorflow.analysis import endpoints, training
 from migrate.frontends.tensorflow.cut import cut, stand_in
 from migrate.frontends.tensorflow.graph import Ref, TfGraph
 from migrate.frontends.tensorflow.library import v1
-from migrate.frontends.tensorflow.replay import FunctionReplay, GraphReplay
+from migrate.frontends.tensorflow.reference.replay import FunctionReplay, GraphReplay
 from migrate.frontends.tensorflow.source import Source
+from migrate.frontends.tensorflow.state import stateful
 from migrate.frontends.tensorflow.tf_model import TfModel
 from migrate.frontends.tensorflow.variables import VARIABLES
 from migrate.options import Options, ShapeRange

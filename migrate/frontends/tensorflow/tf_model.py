@@ -12,7 +12,7 @@ from migrate.frontends import earlier
 from migrate.frontends.model import Exported, Input, Reference, State
 from migrate.frontends.tensorflow.graph import Ref, TfGraph
 from migrate.frontends.tensorflow.library import v1
-from migrate.frontends.tensorflow.reference import TfReference
+from migrate.frontends.tensorflow.reference.reference import TfReference
 from migrate.frontends.tensorflow.source import Source
 from migrate.options import Options
 

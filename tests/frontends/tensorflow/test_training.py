@@ -5,7 +5,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import migrate
-from migrate.frontends.tensorflow import endpoints, training
+from migrate.frontends.tensorflow.analysis import endpoints, training
 from migrate.frontends.tensorflow.graph import Ref, TfGraph
 from tests.helpers import graph_def, weights
 from tests.pipeline.graphs import assert_close, noise, run_onnx

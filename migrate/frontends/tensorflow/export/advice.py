@@ -8,10 +8,10 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from migrate.frontends.tensorflow.analysis.scalars import IFS, SELECTS, SWITCHES
 from migrate.frontends.tensorflow.export.traced import Failure
 from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode
 from migrate.frontends.tensorflow.library import tf
-from migrate.frontends.tensorflow.scalars import IFS, SELECTS, SWITCHES
 from rewrites.ir.values import Value
 
 REASONS = {

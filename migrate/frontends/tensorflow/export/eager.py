@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from migrate.frontends.tensorflow import safety
 from migrate.frontends.tensorflow.graph import TfNode
 from migrate.frontends.tensorflow.library import eager_mode, tf
+from migrate.frontends.tensorflow.safety import allowed
 
 LARGEST_GROWTH = 1 << 24
 """The most elements that folding one op may add to those of its inputs. A larger result is left to the engine."""
@@ -49,7 +49,7 @@ def _is_pure(node: TfNode) -> bool:
     """An op that calls a function is not, since the function may do anything, or never end."""
     if node.signature is None or node.signature.is_stateful or not hasattr(tf.raw_ops, node.op):
         return False
-    if safety.has_side_effect(node.proto) or any(safety.named_functions(node.proto.attr)):
+    if allowed.has_side_effect(node.proto) or any(allowed.named_functions(node.proto.attr)):
         return False
     return all(dtype.is_numpy_compatible for dtype in node.output_types)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from migrate.errors import InputError
 from migrate.frontends.model import Exported, Input, UnconvertedError
 from migrate.frontends.registry import Lowering
-from migrate.frontends.tensorflow import endpoints
+from migrate.frontends.tensorflow.analysis import endpoints
 from migrate.frontends.tensorflow.export import advice
 from migrate.frontends.tensorflow.export.frames import Planner
 from migrate.frontends.tensorflow.export.guarded import GuardedBuilder
@@ -17,7 +17,7 @@ from migrate.frontends.tensorflow.export.squeezes import Squeezes
 from migrate.frontends.tensorflow.export.traced import DEAD, Failed, Failure, merge_failures
 from migrate.frontends.tensorflow.export.tracer import Tracer, Walk
 from migrate.frontends.tensorflow.graph import Ref
-from migrate.frontends.tensorflow.safety import called_nodes
+from migrate.frontends.tensorflow.safety.allowed import called_nodes
 from rewrites.ir.errors import UnsupportedError
 from rewrites.ir.values import Value
 

@@ -10,7 +10,7 @@ from migrate.events import Log
 from migrate.frontends.model import RejectedError
 from migrate.frontends.read import read
 from migrate.frontends.tensorflow.library import tf, v1
-from migrate.frontends.tensorflow.safety import called_nodes
+from migrate.frontends.tensorflow.safety.allowed import called_nodes
 from migrate.options import Options
 from rewrites import driver
 from rewrites.ir.graph import Graph

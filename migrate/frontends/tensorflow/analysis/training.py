@@ -7,11 +7,19 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from migrate.frontends.tensorflow.dropout import SCALING, find_dropout, is_fresh, is_zero
+from migrate.frontends.tensorflow.analysis.dropout import SCALING, find_dropout, is_fresh, is_zero
+from migrate.frontends.tensorflow.analysis.scalars import (
+    IFS,
+    MERGES,
+    PASSING,
+    SELECTS,
+    SWITCHES,
+    Scalars,
+    is_scalar_input,
+)
 from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode
 from migrate.frontends.tensorflow.library import tf, v1
-from migrate.frontends.tensorflow.safety import named_functions
-from migrate.frontends.tensorflow.scalars import IFS, MERGES, PASSING, SELECTS, SWITCHES, Scalars, is_scalar_input
+from migrate.frontends.tensorflow.safety.allowed import named_functions
 
 LAYERS = re.compile(r"Conv\dD\w*|DepthwiseConv2dNative|(Batch)?MatMul(V\d)?|Einsum|(Resource)?Gather(V2)?")
 NORMS = re.compile(r"FusedBatchNorm(V\d)?|BatchNormWithGlobalNormalization|Rsqrt|Sqrt")

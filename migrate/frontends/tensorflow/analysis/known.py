@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from migrate.frontends.tensorflow.analysis.scalars import ARITHMETIC, PASSING, SELECTS, SWITCHES
 from migrate.frontends.tensorflow.graph import Ref, TfNode
 from migrate.frontends.tensorflow.library import tf
-from migrate.frontends.tensorflow.scalars import ARITHMETIC, PASSING, SELECTS, SWITCHES
 
 
 class Known:

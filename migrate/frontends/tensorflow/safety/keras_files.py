@@ -10,8 +10,8 @@ from typing import Any
 
 from tensorflow.python.util.tf_export import get_symbol_from_name
 
-from migrate.frontends.tensorflow import safety
 from migrate.frontends.tensorflow.library import v1
+from migrate.frontends.tensorflow.safety import allowed
 
 OWN_MODULES = ("keras", "tf_keras", "builtins")
 WRAPPERS = ("Lambda", "__lambda__", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer", "KerasLayer")
@@ -28,16 +28,16 @@ TENSOR_FUNCTIONS = re.compile(
 
 def check_keras(path: Path, config: Any) -> None:
     for what in _code_in(config):
-        raise safety.unsafe(what)
+        raise allowed.unsafe(what)
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             if "model.weights.npz" in archive.namelist():
-                raise safety.unsafe("its weights are in NumPy's format, which Keras reads as a pickle")
+                raise allowed.unsafe("its weights are in NumPy's format, which Keras reads as a pickle")
 
 
 def _only_computes(symbol: str) -> bool:
     if "raw_ops." in symbol:
-        return not safety.has_side_effect(v1.NodeDef(op=symbol.rpartition(".")[2])) and "Print" not in symbol
+        return not allowed.has_side_effect(v1.NodeDef(op=symbol.rpartition(".")[2])) and "Print" not in symbol
     function = get_symbol_from_name(symbol)
     return function is None or bool(TENSOR_FUNCTIONS.fullmatch(getattr(function, "__module__", "")))
 

@@ -11,10 +11,11 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from migrate.errors import InputError, first_line, suggest
 from migrate.events import Log
 from migrate.frontends.detect import decode
-from migrate.frontends.tensorflow import checkpoint, live, safe_loading, safety
+from migrate.frontends.tensorflow.analysis.order import run_order
 from migrate.frontends.tensorflow.graph import Ref, TfGraph
 from migrate.frontends.tensorflow.library import eager_mode, tf, v1
-from migrate.frontends.tensorflow.order import run_order
+from migrate.frontends.tensorflow.readers import checkpoint, live
+from migrate.frontends.tensorflow.safety import allowed, loading
 from migrate.frontends.tensorflow.source import Source
 from migrate.frontends.tensorflow.variables import UPDATE
 from migrate.options import Options
@@ -32,7 +33,7 @@ def read(folder: Path, options: Options, log: Log) -> Source:
         return source
 
     if not options.allow_code:
-        safe_loading.check_saved_model(folder, meta)
+        loading.check_saved_model(folder, meta)
     with eager_mode(), tf.device("/CPU:0"):
         try:
             loaded = tf.saved_model.load(str(folder), tags=list(meta.meta_info_def.tags))
@@ -74,7 +75,7 @@ def _preference(meta: v1.MetaGraphDef, signature: str | None) -> tuple[object, .
     signatures = [value for key, value in meta.signature_def.items() if not key.startswith("__")]
     ends = [Ref.parse(info.name) for value in signatures for info in value.outputs.values()]
     run = [node.proto for node in run_order(graph, ends)] if ends else meta.graph_def.node
-    training = sum(map(_is_training_op, safety.called_nodes(v1.GraphDef(node=run, library=meta.graph_def.library))))
+    training = sum(map(_is_training_op, allowed.called_nodes(v1.GraphDef(node=run, library=meta.graph_def.library))))
     lacks_signature = signature is not None and signature not in meta.signature_def
     return (
         lacks_signature,

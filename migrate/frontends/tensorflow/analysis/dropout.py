@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from migrate.frontends.tensorflow.analysis.scalars import SWITCHES, Scalars
 from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode
 from migrate.frontends.tensorflow.library import tf
-from migrate.frontends.tensorflow.scalars import SWITCHES, Scalars
 from migrate.frontends.tensorflow.variables import target_of
 
 UNIFORM = ("RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2")

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from migrate.frontends.step_limit import MOST_STEPS, NO_LIMIT
+from migrate.frontends.tensorflow.analysis.scalars import Scalars
 from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode
 from migrate.frontends.tensorflow.library import tf, v1
-from migrate.frontends.tensorflow.safety import called_functions, named_functions
-from migrate.frontends.tensorflow.scalars import Scalars
+from migrate.frontends.tensorflow.safety.allowed import called_functions, named_functions
 
 COUNTER = "trt_migrate_steps"
 

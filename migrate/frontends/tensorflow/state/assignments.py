@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from migrate.errors import ConversionError
+from migrate.frontends.tensorflow.analysis.known import Known
+from migrate.frontends.tensorflow.analysis.order import frame_of, run_order
 from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode
-from migrate.frontends.tensorflow.known import Known
 from migrate.frontends.tensorflow.library import tf, v1
-from migrate.frontends.tensorflow.order import frame_of, run_order
 from migrate.frontends.tensorflow.variables import UPDATE, Emitter, make_constant, make_node
 
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")

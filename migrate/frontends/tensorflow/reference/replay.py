@@ -10,12 +10,13 @@ import numpy as np
 from migrate.errors import first_line
 from migrate.frontends.model import NEXT, RejectedError
 from migrate.frontends.step_limit import MOST_STEPS
-from migrate.frontends.tensorflow import runnable, safety, tf_loops
 from migrate.frontends.tensorflow.cut import TABLE_FILLERS, cut, stand_in
 from migrate.frontends.tensorflow.graph import Ref, TfGraph
 from migrate.frontends.tensorflow.library import session, tf, v1
+from migrate.frontends.tensorflow.reference import runnable, tf_loops
+from migrate.frontends.tensorflow.safety import allowed
 from migrate.frontends.tensorflow.source import Calls
-from migrate.frontends.tensorflow.stateful import Lifted
+from migrate.frontends.tensorflow.state.stateful import Lifted
 from migrate.frontends.tensorflow.variables import Access, make_node
 from migrate.validation.arrays import Tensors
 
@@ -42,7 +43,7 @@ class GraphReplay:
         pins = {ref: value for ref, value in self.pins.items() if ref.node not in roots}
         part = cut(real, graph, ends, inputs, pins, keep_variables=True)
         if not self.allow_code:
-            safety.refuse_side_effects(part)
+            allowed.refuse_side_effects(part)
         names = {ref: f"{stand_in(graph, ref)}:0" for ref in (*inputs, *pins)}
         calls = self._run(runnable.mend(part, runnable.ALWAYS)[0], names, feeds)
         try:

@@ -10,9 +10,10 @@ import numpy as np
 from migrate.errors import ConversionError, first_line
 from migrate.frontends.model import RejectedError, jittered
 from migrate.frontends.step_limit import OutOfStepsError, StepLimit
-from migrate.frontends.tensorflow import runnable, safety, tf_loops
 from migrate.frontends.tensorflow.cut import TABLE_FILLERS
 from migrate.frontends.tensorflow.library import float_content, session, tf, v1
+from migrate.frontends.tensorflow.reference import runnable, tf_loops
+from migrate.frontends.tensorflow.safety import allowed
 from migrate.validation.arrays import TOLERANCES, Tensors, compare_arrays
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ class TfReference:
     def __init__(self, model: TfModel) -> None:
         self.model = model
         if not model.options.allow_code:
-            safety.refuse_side_effects(model.graph_def)
+            allowed.refuse_side_effects(model.graph_def)
         self._unfrozen = model.unfrozen
         self._may_rewrite, self._limit = True, StepLimit()
         self._open(*runnable.mend(model.graph_def, runnable.ALWAYS))

@@ -9,9 +9,9 @@ from typing import Any
 from tensorflow.python.saved_model.loader_impl import parse_saved_model
 
 from migrate.errors import InputError
-from migrate.frontends.tensorflow import safety
 from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode
 from migrate.frontends.tensorflow.library import v1
+from migrate.frontends.tensorflow.safety import allowed
 
 FILE_INPUT = {
     **dict.fromkeys(("Restore", "RestoreV2", "RestoreSlice"), 0),
@@ -37,7 +37,7 @@ def check_restore(meta: v1.MetaGraphDef, names: Sequence[str]) -> None:
             pending += [*(ref.node for ref in node.inputs), *node.controls]
     for proto in _effects(graph, running.values(), {filename}, meta.graph_def.library):
         raise InputError(
-            f"the model holds code that would run as its weights are read: {safety.describe(proto)}.",
+            f"the model holds code that would run as its weights are read: {allowed.describe(proto)}.",
             "If you trust its author, freeze it in TensorFlow and convert the frozen graph.",
         )
 
@@ -45,11 +45,11 @@ def check_restore(meta: v1.MetaGraphDef, names: Sequence[str]) -> None:
 def check_saved_model(folder: Path, meta: v1.MetaGraphDef) -> None:
     """Refuse a TensorFlow 2 SavedModel whose initialisers, restore functions or destroyers reach outside it."""
     if len(parse_saved_model(str(folder)).meta_graphs) > 1:  # TensorFlow would load it by running graph nodes.
-        raise safety.unsafe("it has several graphs beside its objects, which TensorFlow never saves")
+        raise allowed.unsafe("it has several graphs beside its objects, which TensorFlow never saves")
     objects, library = meta.object_graph_def, meta.graph_def.library
     graph = TfGraph([], {function.signature.name: function for function in library.function})
     if len(graph.functions) < len(library.function):
-        raise safety.unsafe("several of its functions have one name")
+        raise allowed.unsafe("several of its functions have one name")
     home = folder.resolve()
     files = [(home / "assets" / asset.filename).resolve() for asset in meta.asset_file_def]
     inside = {index for index, file in enumerate(files) if file.is_relative_to(home)}
@@ -59,7 +59,7 @@ def check_saved_model(folder: Path, meta: v1.MetaGraphDef) -> None:
         first = len(graph.functions[name].signature.input_arg) - len(bound)
         own = {first + position for position, index in enumerate(bound) if index in assets}
         for proto in _effects_of_call(graph, name, own, library, 0):
-            raise safety.unsafe(f"as it is loaded or released, {safety.describe(proto)}")
+            raise allowed.unsafe(f"as it is loaded or released, {allowed.describe(proto)}")
 
 
 def _run_by_loader(nodes: Any) -> set[str]:
@@ -88,8 +88,8 @@ def _run_by_loader(nodes: Any) -> set[str]:
 def _effects_of_call(outer: TfGraph, name: str, own: set[int], library: Any, depth: int) -> Iterator[v1.NodeDef]:
     """`own` gives the positions of the arguments that name the model's own files."""
     if not own or depth > DEEPEST_CALL or "api_implements" in outer.functions[name].attr:
-        for function in safety.called_functions(library, [name]):
-            yield from filter(safety.has_side_effect, function.node_def)
+        for function in allowed.called_functions(library, [name]):
+            yield from filter(allowed.has_side_effect, function.node_def)
     else:
         graph, arguments, _ = outer.function(name)
         names = {argument for position, argument in enumerate(arguments) if position in own}
@@ -110,9 +110,9 @@ def _effects(
     for node in nodes:
         if node.op in FILE_INPUT and any(map(is_own, node.inputs[FILE_INPUT[node.op] :][:1])):
             continue
-        if safety.has_side_effect(node.proto):
+        if allowed.has_side_effect(node.proto):
             yield node.proto
-        for name in {node.op, *safety.named_functions(node.proto.attr)} & graph.functions.keys():
+        for name in {node.op, *allowed.named_functions(node.proto.attr)} & graph.functions.keys():
             is_call = name == (node.attrs.get("f") if node.op in CALLS else node.op)
             positions = {position for position, ref in enumerate(node.inputs) if is_call and is_own(ref)}
             yield from _effects_of_call(graph, name, positions, library, depth)

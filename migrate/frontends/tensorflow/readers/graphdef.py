@@ -10,8 +10,8 @@ from google.protobuf.message import DecodeError
 
 from migrate.errors import InputError, first_line
 from migrate.frontends.detect import SUPPORTED, decode
-from migrate.frontends.tensorflow import checkpoint
 from migrate.frontends.tensorflow.library import v1
+from migrate.frontends.tensorflow.readers import checkpoint
 from migrate.frontends.tensorflow.source import Source
 
 

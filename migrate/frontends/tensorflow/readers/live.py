@@ -13,9 +13,9 @@ from migrate.errors import ConversionError, InputError, first_line
 from migrate.frontends.model import RejectedError, engine_name
 from migrate.frontends.tensorflow.graph import TfGraph
 from migrate.frontends.tensorflow.library import eager_mode, tf, v1
-from migrate.frontends.tensorflow.safety import called_nodes, is_harmless
+from migrate.frontends.tensorflow.reference.tf_loops import with_step_counter
+from migrate.frontends.tensorflow.safety.allowed import called_nodes, is_harmless
 from migrate.frontends.tensorflow.source import Source
-from migrate.frontends.tensorflow.tf_loops import with_step_counter
 from migrate.frontends.tensorflow.variables import UPDATE, assigning_nodes, make_constant, make_variable
 from migrate.options import Options
 from migrate.validation.arrays import Tensors
@@ -35,7 +35,7 @@ def read(model: Any, options: Options) -> Source:
                 return from_function("function", model.get_concrete_function())
             return from_function("function", model.get_concrete_function(**specs_from_options(options)))
     if hasattr(model, "layers") and callable(model):
-        from migrate.frontends.tensorflow import keras_model
+        from migrate.frontends.tensorflow.readers import keras_model
 
         return keras_model.from_model(model, options)
     raise InputError(

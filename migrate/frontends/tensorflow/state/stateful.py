@@ -9,12 +9,12 @@ import numpy as np
 
 from migrate.errors import ConversionError
 from migrate.frontends.model import NEXT
-from migrate.frontends.tensorflow import assignments
-from migrate.frontends.tensorflow.endpoints import is_feed
+from migrate.frontends.tensorflow.analysis.endpoints import is_feed
+from migrate.frontends.tensorflow.analysis.order import run_order
 from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode
 from migrate.frontends.tensorflow.library import v1
-from migrate.frontends.tensorflow.order import run_order
 from migrate.frontends.tensorflow.source import Source
+from migrate.frontends.tensorflow.state import assignments
 from migrate.frontends.tensorflow.variables import UPDATE, VARIABLES, assigning_nodes, target_of, thawed
 
 

@@ -13,7 +13,7 @@ from tensorflow.core.framework.variable_pb2 import VariableDef
 from migrate.errors import InputError, first_line
 from migrate.frontends.tensorflow.graph import Ref
 from migrate.frontends.tensorflow.library import session, tf, v1
-from migrate.frontends.tensorflow.safe_loading import check_restore
+from migrate.frontends.tensorflow.safety.loading import check_restore
 from migrate.frontends.tensorflow.source import Source
 from migrate.frontends.tensorflow.variables import VARIABLES, Access
 from migrate.validation.arrays import Tensors

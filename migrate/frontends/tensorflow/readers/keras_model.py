@@ -14,8 +14,9 @@ from typing import Any
 import h5py
 
 from migrate.errors import ConversionError, InputError, first_line
-from migrate.frontends.tensorflow import live, safe_keras
 from migrate.frontends.tensorflow.library import eager_mode, tf
+from migrate.frontends.tensorflow.readers import live
+from migrate.frontends.tensorflow.safety import keras_files
 from migrate.frontends.tensorflow.source import Source
 from migrate.options import Options
 
@@ -23,7 +24,7 @@ from migrate.options import Options
 def read(path: Path, options: Options) -> Source:
     config, version, suffix = _configuration(path)
     if not options.allow_code:
-        safe_keras.check_keras(path, config)
+        keras_files.check_keras(path, config)
     problems = []
     with tempfile.TemporaryDirectory() as folder, eager_mode(), tf.device("/CPU:0"):
         named = (

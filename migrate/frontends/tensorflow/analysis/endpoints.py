@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 
+from migrate.frontends.tensorflow.analysis.scalars import Scalars
 from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode
 from migrate.frontends.tensorflow.library import tf, v1
-from migrate.frontends.tensorflow.scalars import Scalars
 
 PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
 FEEDS = re.compile(r"QueueDequeue(Many|UpTo)?(V2)?|IteratorGetNext(Sync)?")

@@ -1,0 +1,1 @@
+"""Read each of TensorFlow's formats into a `Source`."""

@@ -1,0 +1,1 @@
+"""Run the user's graph in TensorFlow, for the results that the conversion must match."""

@@ -1,0 +1,1 @@
+"""Check that loading and running a model does nothing but compute."""

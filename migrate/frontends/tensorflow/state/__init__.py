@@ -1,0 +1,1 @@
+"""Turn the variables that a model assigns into inputs and outputs."""
