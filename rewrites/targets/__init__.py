@@ -1,1 +1,1 @@
-"""Rewrites that only one flavour of TensorRT needs."""
+"""Rewrites that depend on which TensorRT the model is for."""

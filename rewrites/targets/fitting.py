@@ -70,7 +70,7 @@ def _refusal(found: list[tuple[Node, str]], target: Target) -> UnfitError:
 
 
 class _Boundaries(Retracer):
-    """Before 10 an engine has no int64, and int8 needs a calibration. Before 8.5 it has no uint8."""
+    """Retypes inputs and outputs: before 10 there is no int64 and no uncalibrated int8, and before 8.5 no uint8."""
 
     def __init__(self, source: Graph, target: Target) -> None:
         super().__init__(flatten_shape_tensors.run(source, Record("")))

@@ -1,4 +1,4 @@
-"""Older spellings of the nodes that a target objects to. What they produce is held against the rules again."""
+"""Rewrite the nodes that a target objects to with simpler ops, which are then held against the rules again."""
 
 from __future__ import annotations
 
@@ -24,19 +24,19 @@ RESIZE_OPSET = 19
 
 
 def lower(node: Node, target: Target) -> Outcome:
-    """None, or UnsupportedError, where there is no other spelling."""
+    """Return what replaces the node. Where nothing can, return None or raise UnsupportedError."""
     kind = (node.inputs[1] if node.op == "Where" else node.x).dtype.kind
     if kind == "b" and target.version < rules.NO_BOOLEANS.get(node.op, (0, 0)):
         return _carried(node, np.int32)
     if kind == "i" and target.version < rules.NO_INTEGERS.get(node.op, (0, 0)):
-        if node.op in INTEGER_FORMS:
-            return INTEGER_FORMS[node.op](node)
+        if node.op in INTEGER_LOWERINGS:
+            return INTEGER_LOWERINGS[node.op](node)
         return _exactly_in_floats(node) if node.y.unbounded or node.x.unbounded else _carried(node, np.float32)
     if node.op in kinds.REDUCTIONS and node.axes is not None:
         return node.x.reduce(node.op.removeprefix("Reduce"), node.axes, bool(node.attrs.get("keepdims", 1)))
     if (plain := _without_later_defaults(node)) is not None:
         return plain
-    return FORMS[node.op](node) if node.op in FORMS else None
+    return LOWERINGS[node.op](node) if node.op in LOWERINGS else None
 
 
 def _again(node: Node, args: list[Any], attrs: dict[str, Any]) -> dict[Value, Value]:
@@ -44,7 +44,7 @@ def _again(node: Node, args: list[Any], attrs: dict[str, Any]) -> dict[Value, Va
 
 
 def _carried(node: Node, carrier: Any) -> Outcome:
-    """The same op with its data in another type. float32 holds integers exactly up to 2**24."""
+    """Apply the same op to its data in another type. float32 holds integers exactly up to 2**24."""
     data = {"Where": (1, 2), "Pad": (0, 2), "ScatterND": (0, 2), "ScatterElements": (0, 2)}.get(node.op, (0,))
     every = node.op in ("Equal", "Einsum", "Gemm", "MatMul", "PRelu", "Pow")
     args = [x.cast(carrier) if x is not None and (every or i in data) else x for i, x in enumerate(node.args)]
@@ -55,7 +55,7 @@ def _carried(node: Node, carrier: Any) -> Outcome:
 
 
 def _exactly_in_floats(node: Node) -> Outcome:
-    """An op that takes only floats, on integers that may be too large for float32 to tell apart."""
+    """Apply an op that takes only floats to integers that may be too large for float32 to tell apart."""
     op, x = node.op, node.x
     axis = node.attrs.get("axis", -(op == "TopK"))
     if op in ("ArgMax", "ArgMin"):
@@ -78,7 +78,7 @@ def _exactly_in_floats(node: Node) -> Outcome:
 
 
 def _without_later_defaults(node: Node) -> Outcome:
-    """Attributes that the opset lacks are dropped, if they only state what it does anyway."""
+    """Drop the attributes that the opset lacks, if they only state what it does anyway."""
     opset = node.y.builder.opset
     if not onnx.defs.has(node.op, opset):
         return None
@@ -121,7 +121,7 @@ def _layer_norm(node: Node) -> Outcome:
 
 
 def _group_norm(node: Node) -> Value:
-    """Also instance norm. Before opset 21 there is one scale for each group, and from then on for each channel."""
+    """Write out a group or instance norm. Before opset 21 each group has a scale, and from then on each channel."""
     x, scale, bias = node.inputs
     grouped = x.reshape([x.size(0), node.attrs.get("num_groups", scale.fixed(0)), -1])
     y = _normalised(grouped, [2], node.attrs.get("epsilon", 1e-5)).reshape([x.size(0), scale.fixed(0), -1])
@@ -174,7 +174,7 @@ def _triangle(node: Node) -> Value:
 
 
 def _grid_sample(node: Node) -> Outcome:
-    """Each corner is gathered from the flattened image."""
+    """Gather each corner from the flattened image."""
     (x, grid), mode, outside = node.inputs, node.attrs.get("mode", "linear"), node.attrs.get("padding_mode", "zeros")
     if x.rank != 4 or "cubic" in mode or outside == "reflection":
         return None
@@ -200,7 +200,7 @@ def _grid_sample(node: Node) -> Outcome:
 
 
 def _windows(x: Value, attrs: dict[str, Any], kernel: list[int], fill: Any = 0) -> Value:
-    """[N, C, *spatial] as [N, C, *kernel, *windows]."""
+    """Rearrange [N, C, *spatial] as [N, C, *kernel, *windows]."""
     if attrs.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID") or attrs.get("ceil_mode"):
         raise UnsupportedError("its padding is not explicit")
     n, b = len(kernel), x.builder
@@ -217,7 +217,7 @@ def _windows(x: Value, attrs: dict[str, Any], kernel: list[int], fill: Any = 0) 
 
 
 def _conv(node: Node) -> Value:
-    """A kernel that is computed at run time, as in a Siamese tracker, multiplies the windows as a matrix."""
+    """Multiply the windows by the kernel as a matrix, if it is computed at run time, as in a Siamese tracker."""
     x, w, groups = node.x, node.inputs[1], node.attrs.get("group", 1)
     if w.const is not None:
         y = x.apply("Conv", w, **node.attrs)
@@ -272,7 +272,7 @@ def _pad(node: Node) -> Outcome:
 
 
 def _resize(node: Node) -> Outcome:
-    """The weights for each axis are read off by resizing an identity."""
+    """Resize each axis with the weights that resizing an identity matrix gives."""
     if node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize":
         return None
     x, b, scales = node.x, node.y.builder, node.arg(2)
@@ -291,7 +291,7 @@ def _resize(node: Node) -> Outcome:
 
 
 def _weighted_pixels(x: Value, matrix: np.ndarray, axis: int) -> Value:
-    """x @ matrix along an axis, without the zero weights, which would spread a NaN or an infinity over the row."""
+    """Return x @ matrix along an axis, without the zero weights, which would spread a NaN or an infinity."""
     used = (matrix != 0).sum(0)
     slots = np.arange(used.max())[:, None] % np.maximum(used, 1)  # A short column reads a pixel again, in shares.
     pixels = np.take_along_axis(np.argsort(matrix == 0, 0, kind="stable"), slots, 0)
@@ -303,20 +303,20 @@ def _weighted_pixels(x: Value, matrix: np.ndarray, axis: int) -> Value:
 
 
 def _einsum(node: Node) -> Outcome:
-    """The ellipsis is written out in small letters, and the operands are taken two at a time."""
+    """Write the ellipsis out in small letters, and take the operands two at a time."""
     left, arrow, result = node.attrs["equation"].replace(" ", "").partition("->")
     named = sorted(set(left) - set(".,"))
     letters = dict(zip(named, string.ascii_lowercase, strict=False))
     spare = string.ascii_lowercase[len(named) :]
     result = result if arrow else "..." * ("..." in left) + "".join(c for c in named if left.count(c) == 1)
 
-    def spelled(term: str, rank: int) -> str:
+    def written_out(term: str, rank: int) -> str:
         hidden = spare[: rank - len(term.replace("...", ""))][::-1]
         return "".join(letters.get(c, c) for c in term).replace("...", hidden)
 
     terms, wanted = (
-        [spelled(t, x.rank) for t, x in zip(left.split(","), node.inputs, strict=True)],
-        spelled(result, node.y.rank),
+        [written_out(t, x.rank) for t, x in zip(left.split(","), node.inputs, strict=True)],
+        written_out(result, node.y.rank),
     )
     if any(len(set(term)) < len(term) for term in terms):
         return None
@@ -328,7 +328,7 @@ def _einsum(node: Node) -> Outcome:
 
 
 def _range(node: Node) -> Outcome:
-    """Floats that only count are counted as integers."""
+    """Count in integers, if the floats are whole numbers."""
     parts = [x.node.x if x.node is not None and x.node.op == "Cast" else x for x in node.inputs]
     if any(x.is_float and (x.const is None or x.const % 1) for x in parts):
         return None
@@ -336,7 +336,7 @@ def _range(node: Node) -> Outcome:
 
 
 def _cast(node: Node) -> Outcome:
-    """Only for shapes, where 8.2 drops a cast."""
+    """Replace a cast between integers and booleans, which 8.2 drops on the way to a shape."""
     if node.x.is_float or node.y.is_float:
         return None
     return _differs(node.x, 0) if node.y.dtype == bool else node.x.where(node.y.like(1), 0)
@@ -354,15 +354,11 @@ def _clip(node: Node) -> Value:
 
 
 def _reshape(node: Node) -> Outcome:
-    """Without `allowzero` a 0 copies a size, which is the same unless the tensor is empty."""
+    """Drop `allowzero`. A 0 then copies a size, which is the same unless the tensor is empty."""
     return None if 0 in node.y.shape else node.x.apply("Reshape", node.inputs[1])
 
 
-def _sign(node: Node) -> Value:
-    return node.x.clip(-1, 1)
-
-
-FORMS: dict[str, Callable[[Node], Outcome]] = {
+LOWERINGS: dict[str, Callable[[Node], Outcome]] = {
     "Abs": lambda node: node.x.maximum(-node.x),
     "AveragePool": _pool,
     "BatchNormalization": _batch_norm,
@@ -395,5 +391,8 @@ FORMS: dict[str, Callable[[Node], Outcome]] = {
     "Trilu": _triangle,
     "Xor": lambda node: _differs(node.x.where(1, 0), node.inputs[1].where(1, 0)),
 }
-INTEGER_FORMS: dict[str, Callable[[Node], Outcome]] = {"Relu": lambda node: node.x.maximum(0), "Sign": _sign}
+INTEGER_LOWERINGS: dict[str, Callable[[Node], Outcome]] = {
+    "Relu": lambda node: node.x.maximum(0),
+    "Sign": lambda node: node.x.clip(-1, 1),
+}
 """Exact at any size, unlike a detour through floats."""

@@ -80,7 +80,7 @@ SENTINEL = 2**62
 
 
 def objection(node: Node, target: Target, shapes: Collection[Value] = ()) -> str | None:
-    """Why the target cannot take the node. `shapes` are the tensors that decide another tensor's shape."""
+    """Return why the target cannot take the node. `shapes` are the tensors that decide another tensor's shape."""
     for rule in (_op, _opset, _types, _constants, _attributes):
         if (found := rule(node, target)) is not None:
             return found
@@ -93,7 +93,7 @@ def objection(node: Node, target: Target, shapes: Collection[Value] = ()) -> str
 
 
 def overflows(graph: Graph, target: Target) -> list[tuple[Node, str]]:
-    """The int64 arithmetic that leaves 32 bits, in which TensorRT computes it before 10."""
+    """Find the int64 arithmetic that leaves 32 bits, in which TensorRT computes it before 10."""
     found, sweep = [], Sweep.sampled(graph.builder)
 
     def peak(x: Value) -> float:
@@ -128,7 +128,7 @@ def _opset(node: Node, target: Target) -> str | None:
     if len(node.inputs) > schema.max_input or (
         node.op == "GridSample" and node.attrs.get("mode") == "linear" and opset < 20
     ):
-        return f"opset {opset} has it in another form"
+        return f"opset {opset} defines it differently"
     return None
 
 
@@ -176,14 +176,14 @@ def _attributes(node: Node, target: Target) -> str | None:
 
 
 def _overhangs(node: Node) -> list[int]:
-    """For each spatial axis, how much more padding there is after than before."""
+    """Return, for each spatial axis, how much more padding there is after than before."""
     pads = node.attrs.get("pads", [])
     return [after - before for before, after in zip(pads, pads[len(pads) // 2 :], strict=False)]
 
 
-def _is_plain_einsum(node: Node) -> bool:
+def _is_unusual_einsum(node: Node) -> bool:
     terms = node.attrs["equation"].replace(" ", "").partition("->")[0].split(",")
-    return len(terms) <= 2 and all(re.fullmatch("[a-z]*", term) and len(set(term)) == len(term) for term in terms)
+    return len(terms) > 2 or any(re.search("[^a-z]", term) or len(set(term)) < len(term) for term in terms)
 
 
 def resized_axes(node: Node) -> list[int]:
@@ -195,12 +195,7 @@ LIMITS: list[tuple[str, tuple[int, int], Callable[[Node], bool], str]] = [
     ("AveragePool", (10, 0), lambda n: bool(set(_overhangs(n)) - {0, 1}), "its padding is too uneven"),
     ("AveragePool MaxPool", NEVER, lambda n: max(n.attrs.get("dilations", [1])) > 1, "pooling cannot be dilated"),
     ("ConvTranspose", (8, 4), lambda n: n.x.rank == 5 and any(_overhangs(n)), "in 3-D its padding must be even"),
-    (
-        "Einsum",
-        (10, 0),
-        lambda n: not _is_plain_einsum(n),
-        "it has an ellipsis, a diagonal, capitals or three operands",
-    ),
+    ("Einsum", (10, 0), _is_unusual_einsum, "it has an ellipsis, a diagonal, capitals or three operands"),
     ("MaxPool LayerNormalization", NEVER, lambda n: len(n.outputs) > 1, "it gives only its first output"),
     ("Pad", (10, 0), lambda n: n.inputs[1].const is not None and min(n.inputs[1].ints()) < 0, "it cannot crop"),
     ("Pad", (8, 6), lambda n: n.attrs.get("mode") == "wrap", "it cannot wrap"),

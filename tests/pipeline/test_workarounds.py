@@ -1,4 +1,4 @@
-"""Every model in a bundle has TensorRT-RTX's workarounds, and the report says so."""
+"""Every model in a bundle for TensorRT-RTX has its workarounds, and the report says so."""
 
 import json
 from collections import Counter
@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import migrate
-from migrate.errors import ConversionError
+from migrate.errors import MismatchError
 from migrate.runtime.cuda import find_gpu
 from rewrites.driver import rewrite
 from rewrites.ir.serialise import save
@@ -26,12 +26,19 @@ def counts(path):
 
 
 @pytest.mark.parametrize("name", ["scaled input", "deconvolution, Relu6, cast", "gaps"])
-@pytest.mark.parametrize("target", [None, "8.2"])
-def test_the_report_lists_and_counts_the_workarounds(tmp_path, name, target):
+def test_the_report_lists_and_counts_the_workarounds(tmp_path, name):
     fault = FAULTS[name]
-    report = converted(tmp_path, graph_of(fault.network, fault.shapes[0]), target=target)
+    report = converted(tmp_path, graph_of(fault.network, fault.shapes[0]), target="rtx")
     assert fault.workaround in [record["name"] for record in report["rewrites"] if record["applied"]]
     assert report["ops"]["final"] == counts(tmp_path / "out/model.onnx")
+
+
+def test_another_target_gets_no_workaround_and_is_marked_unsafe_on_rtx(tmp_path):
+    fault = FAULTS["gate, Relu"]
+    report = converted(tmp_path, fault.graph(), target="8.2")
+    assert fault.workaround not in [record["name"] for record in report["rewrites"]]
+    assert "Add" not in counts(tmp_path / "out/model.onnx")
+    assert report["unsafe_on"] == ["rtx"]
 
 
 def test_every_candidate_is_guarded(tmp_path):
@@ -45,7 +52,7 @@ def test_every_candidate_is_guarded(tmp_path):
 
 def test_a_workaround_that_changes_the_values_is_caught(tmp_path, monkeypatch):
     monkeypatch.setattr(rtx, "WORKAROUNDS", [rewrite("Relu")(lambda node: abs(node.x))])
-    with pytest.raises(ConversionError, match="workarounds for TensorRT-RTX"):
+    with pytest.raises(MismatchError, match="as rewritten for TensorRT-RTX"):
         converted(tmp_path, FAULTS["gate, Relu"].graph())
 
 

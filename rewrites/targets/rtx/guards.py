@@ -1,4 +1,4 @@
-"""What the workarounds are built from."""
+"""Helpers that the workarounds share."""
 
 from __future__ import annotations
 

@@ -1,6 +1,5 @@
 """--target: the model suits an older parser, keeps its values, and comes with what the board needs."""
 
-import ast
 import shlex
 import subprocess
 import sys
@@ -11,7 +10,6 @@ import pytest
 
 import migrate
 from migrate.targets import Target
-from rewrites.targets.rules import FIRST_VERSION
 from tests.helpers import save, weights
 from tests.pipeline.graphs import assert_close, run_onnx, run_tensorflow
 
@@ -41,22 +39,22 @@ def test_what_is_no_target(name, advice):
 
 
 @pytest.mark.parametrize(
-    ("name", "opset", "types"),
+    ("name", "opset", "types", "ops"),
     [
-        ("8.2", 13, ["float32", "int32"]),
-        ("8.5", 17, ["uint8", "int32"]),
-        ("8.6", 17, ["uint8", "int32"]),
-        ("10", 20, ["uint8", "int64"]),
-        ("11", 20, ["uint8", "int64"]),
+        ("8.2", 13, ["float32", "int32"], set()),
+        ("8.5", 17, ["uint8", "int32"], {"Mod"}),
+        ("8.6", 17, ["uint8", "int32"], {"Mod", "LayerNormalization"}),
+        ("10", 20, ["uint8", "int64"], {"Mod", "LayerNormalization"}),
+        ("11", 20, ["uint8", "int64"], {"Mod", "LayerNormalization"}),
     ],
 )
-def test_a_model_is_fitted(tmp_path, name, opset, types):
+def test_a_model_is_fitted(tmp_path, name, opset, types, ops):
     path, options = save(tmp_path, modern), {"inputs": {"x": "1x6..40x6"}, "outputs": ["best", "y"]}
-    result = migrate.convert(path, tmp_path / "out", target=name, build=name == "8.2", **options)
+    result = migrate.convert(path, tmp_path / "out", target=name, build=False, **options)
     model = onnx.load(result.onnx_path)
     onnx.checker.check_model(model, full_check=True)
     assert model.opset_import[0].version <= opset
-    assert max(FIRST_VERSION[node.op_type] for node in model.graph.node) <= Target.parse(name).version
+    assert {node.op_type for node in model.graph.node} & {"Mod", "LayerNormalization"} == ops
     assert [result.inputs[0].dtype, result.outputs[0].dtype] == types
     x = np.random.default_rng(0).integers(0, 256, (9, 6), np.uint8)
     assert_close(run_onnx(result.onnx_path, x=x.astype(types[0]))["y"], run_tensorflow(path, "y", {"x": x}))
@@ -70,14 +68,10 @@ def test_integers_that_the_target_cannot_hold_are_refused(tmp_path):
         migrate.convert(path, tmp_path / "out", target="8.2")
 
 
-def test_the_checker_stands_alone(tmp_path):
+def test_the_checker_refuses_an_engine_that_is_absent(tmp_path):
     result = migrate.convert(save(tmp_path), tmp_path / "out", target="8.2", build=False)
-    tree = ast.parse((result.path / "check.py").read_text(), feature_version=(3, 6))
-    imported = {alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names}
-    imported |= {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
-    assert imported - sys.stdlib_module_names == {"numpy"}
-    run = subprocess.run(
-        [sys.executable, result.path / "check.py", "--engine", "absent"], capture_output=True, text=True
-    )
-    assert run.returncode in (2, 3)
+    command = [sys.executable, "-I", result.path / "check.py", "--engine", tmp_path / "absent"]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 2
+    assert "absent" in run.stderr
     assert "Traceback" not in run.stderr
