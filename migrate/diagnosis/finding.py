@@ -1,4 +1,4 @@
-"""What `diagnose` returns, and how a search's result becomes that."""
+"""Turn a search's result into the Diagnosis that `diagnose` returns."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ from migrate.bundle.staging import Outcome, write_record
 from migrate.bundle.writing import write_samples
 from migrate.report import html
 from migrate.validation.arrays import Comparison
-from migrate.validation.compare import Sample
 
 if TYPE_CHECKING:
     from migrate.diagnosis.search import Search
@@ -64,7 +63,7 @@ class Diagnosis:
         return int(self.subject is not None)
 
     def to_json(self) -> str:
-        """As in diagnosis.json."""
+        """Return the text of diagnosis.json."""
         return json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}, indent=1, default=str)
 
 
@@ -72,13 +71,13 @@ def describe(search: Search, end: str, origins: dict[str, Origin], folder: Path)
     report, anchors, subject = search.report, search.anchors, search.failure.subject
     known = {**search.surveyed, search.failure.output: search.failure, **search.isolated}
     who = "The engine" if subject == "engine" else "The ONNX model"
-    found = Diagnosis(folder, "", subject, details=[], points=_points(search, origins))
+    found = Diagnosis(folder, "", subject, points=_points(search, origins))
     source = next((spec.source for spec in report.outputs if spec.name == end), end)
     by_label = (name for name, origin in origins.items() if origin.node == search.net.label(end))
     found.tensor = anchors[end].origin if end in anchors else source if source in origins else next(by_label, None)
     if found.tensor is None:
-        found.verdict = f"{who} parts from {report.reference} at the output {end!r}, and at no node before it"
-        found.details.append(_figures(known[end]))
+        found.verdict = f"{who} differs from {report.reference} at the output {end!r}, and at no node before it"
+        found.details.append(_difference(known[end]))
         return found
 
     right = {anchors[name].origin for name, result in known.items() if name in anchors and result.passed}
@@ -92,11 +91,11 @@ def describe(search: Search, end: str, origins: dict[str, Origin], folder: Path)
     culprit = origins[weighted[0] if is_folded else found.tensor]
     found.node, found.op = culprit.node, culprit.op
     found.nodes = list(dict.fromkeys(origins[name].node for name in span))
-    found.verdict = f"{who} parts from {report.reference} at {culprit.node!r} ({culprit.op})"
-    found.details.append(f"At {found.tensor!r}, {_figures(known[end])}")
+    found.verdict = f"{who} first differs from {report.reference} at {culprit.node!r} ({culprit.op})"
+    found.details.append(f"At {found.tensor!r}, {_difference(known[end])}")
     if others := [repr(node) for node in found.nodes if node != culprit.node]:
         listed = ", ".join(others[-6:]) + f" and {len(others) - 6} more" * (len(others) > 6)
-        found.details.append(f"It is computed in one piece with {listed}; the fault may be in any of them.")
+        found.details.append(f"It is computed together with {listed}; the fault may be in any of them.")
     around = [*span, *(parent for name in span for parent in origins[name].parents)]
     if search.net.uses_half and (large := [name for name in around if origins[name].peak > LARGEST_HALF]):
         found.details.append(
@@ -104,13 +103,11 @@ def describe(search: Search, end: str, origins: dict[str, Origin], folder: Path)
             "Convert with --precision fp32, or with --data that holds such inputs, so that it stays in fp32."
         )
     if subject == "engine" and end in search.surveyed and search.surveyed[end].passed:
-        found.details.append(
-            "The fault vanishes when every tensor is an output, so it comes from a fusion of TensorRT."
-        )
+        found.details.append("The fault vanishes when every tensor is an output, so a TensorRT fusion causes it.")
     return found
 
 
-def _figures(comparison: Comparison) -> str:
+def _difference(comparison: Comparison) -> str:
     if comparison.note:
         return f"{comparison.note}."
     return (
@@ -130,13 +127,13 @@ def _points(search: Search, origins: dict[str, Origin]) -> list[Point]:
 
 
 def write_minimal(piece: Piece, found: Diagnosis, parent: Report, folder: Path) -> None:
-    """Its report has no hash of a proven model, so `build` checks it afresh and fails as the diagnosis did."""
+    """Write the piece as a bundle without a proven model's hash, so that `build` checks it again and fails."""
     from migrate.diagnosis.network import save
 
-    sample: Sample = piece.samples[0]
+    sample = piece.samples[0]
     report = Report(
         status="unproven",
-        verdict=f"A piece of the model that repeats a fault\n{found.verdict}. `trt-migrate build .` shows it.",
+        verdict=f"A piece of the model that reproduces a fault\n{found.verdict}. `trt-migrate build .` shows it.",
         reference=parent.reference,
         model={"name": f"a piece of {parent.model.get('name', 'a model')}", "format": "onnx"},
         versions=parent.versions,

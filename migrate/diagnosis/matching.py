@@ -22,7 +22,7 @@ from migrate.bundle.folder import ONNX, Bundle
 from migrate.diagnosis import network, stored
 from migrate.diagnosis.network import Network
 from migrate.diagnosis.original import Original
-from migrate.diagnosis.search import ends_of, is_close
+from migrate.diagnosis.search import is_close
 from migrate.diagnosis.stored import Anchor, Stored
 from migrate.errors import MigrateError
 from migrate.events import Log
@@ -36,7 +36,7 @@ MOST_BYTES = 1 << 30
 MOST_VALUES = 1 << 26
 """The most inner values that are held for one sample. A model that has more is watched at fewer tensors."""
 MOST_FOLDED, MOST_COMPARED = 12, 20_000
-MOVES = ("Transpose", "Cast", "Identity")
+COPYING_OPS = ("Transpose", "Cast", "Identity")
 
 
 def store_after_mismatch(source: Any, options: Options, bundle: Bundle, log: Log) -> None:
@@ -47,7 +47,7 @@ def store_after_mismatch(source: Any, options: Options, bundle: Bundle, log: Log
 
 
 def store(original: Original, bundle: Bundle, net: Network, log: Log, first: str | None = None) -> Stored:
-    """`first` names a sample that must be among the stored ones."""
+    """Store the original's inner values for as many samples as fit, beginning with the one named `first`."""
     report, result, size = bundle.report, Stored(net.fingerprint(), original.origins), 0
     samples = dict(zip(report.samples, bundle.samples(), strict=True))
     with stored.replacing(bundle.path / stored.FOLDER, ownership.of_reference) as folder:
@@ -55,7 +55,7 @@ def store(original: Original, bundle: Bundle, net: Network, log: Log, first: str
         surveys = matcher.survey(samples)
         for name in sorted(samples, key=lambda n: (n != first, not surveys[n].failing, sum(surveys[n].sizes.values()))):
             failing, sizes = surveys[name]
-            watched = matcher.affordable(sizes)
+            watched = matcher.choose_watched(sizes)
             if result.anchors and size + 8 * sum(watched.values()) > MOST_BYTES:  # A value has up to 8 bytes.
                 log.warn(f"Inner values are stored for {len(result.anchors)} of {len(samples)} samples, for size.")
                 break
@@ -96,22 +96,21 @@ class _Matcher:
         return self._open(net.cut({**self._ends, **dict.fromkeys(tensors)}, {})).run(sample.inputs)
 
     def _candidates(self) -> dict[str, list[str]]:
-        """For each ONNX tensor: the outputs of its own node, then what may have been folded into that node."""
+        """List for each ONNX tensor the outputs of its own node, then those of nodes that may be folded into it."""
         origins, labels = self.original.origins, self.original.labels
         by_label, children = defaultdict(list), defaultdict(list)
         for name, origin in origins.items():
             by_label[labels[name]].append(name)
             for parent in origin.parents or [""]:
                 children[parent].append(name)
-        present = {self.net.label(t) for t, node in self.net.producers.items() if node.op_type not in MOVES}
+        present = {self.net.label(t) for t, node in self.net.producers.items() if node.op_type not in COPYING_OPS}
         found = {}
         for label, own in by_label.items():
-            twins = (other for name in own for parent in origins[name].parents or [""] for other in children[parent])
-            names = [*own, *(t for t in twins if labels[t] not in present and origins[t].op == origins[own[0]].op)]
+            siblings = (other for name in own for parent in origins[name].parents or [""] for other in children[parent])
+            names = [*own, *(t for t in siblings if labels[t] not in present and origins[t].op == origins[own[0]].op)]
             for name in names:
-                names += [c for c in children[name] if labels[c] not in present and c not in names][
-                    : max(MOST_FOLDED - len(names), 0)
-                ]
+                folded = [c for c in children[name] if labels[c] not in present and c not in names]
+                names += folded[: max(MOST_FOLDED - len(names), 0)]
             found[label] = names
         return {t: found[label] for t in self.net.producers if (label := self.net.label(t)) in found}
 
@@ -122,11 +121,11 @@ class _Matcher:
         for name, sample in samples.items():
             got = session.run(sample.inputs)
             sizes = {tensor: int(got.pop(shapes[tensor]).prod()) for tensor in self.candidates}
-            results = self.criteria.compare("onnx", got, ends_of(sample))
+            results = self.criteria.compare("onnx", got, sample.expected)
             found[name] = _Survey([comparison.output for comparison in results if not comparison.passed], sizes)
         return found
 
-    def affordable(self, sizes: dict[str, int]) -> dict[str, int]:
+    def choose_watched(self, sizes: dict[str, int]) -> dict[str, int]:
         """Choose the tensors to watch: all if they fit, or else the smallest and an even share of the others."""
         if sum(sizes.values()) <= MOST_VALUES:
             return sizes
@@ -168,7 +167,7 @@ class _Matcher:
             del inner
 
     def match(self, sample: Sample, failing: list[str], watched: dict[str, int]) -> tuple[dict[str, Anchor], Tensors]:
-        """Tensors that agree are anchors. One that does not is an anchor only if its error reaches a failing output."""
+        """Return the anchors and their values: the tensors that agree, and those whose error reaches an output."""
         if self._wide is not self.net and watched.keys() - self._types.keys():
             self._types |= {name: array.dtype.name for name, array in self._run(self.net, watched, sample).items()}
         got = self._run(self._wide, watched, sample)
@@ -188,14 +187,14 @@ class _Matcher:
         return anchors, {tensor: np.asarray(want, order="C") for tensor, want in chosen.values()}
 
     def _is_result(self, tensor: str, origin: str) -> bool:
-        """Whether the tensor is what its node hands on, and not a step on the way."""
+        """Return whether the tensor is its original node's result, and not an intermediate value."""
         op, label = self.net.producers[tensor].op_type, self.net.label(tensor)
-        if op in MOVES and op != self.original.origins[origin].op and tensor not in self.net.outputs:
+        if op in COPYING_OPS and op != self.original.origins[origin].op and tensor not in self.net.outputs:
             return False
         pending = [tensor]
         for name in pending:
             for reader in self.readers[name]:
-                if self.net.producers[reader].op_type in MOVES:
+                if self.net.producers[reader].op_type in COPYING_OPS:
                     pending.append(reader)
                 elif self.net.label(reader) != label:
                     return True
@@ -203,7 +202,7 @@ class _Matcher:
 
 
 def _nearest(got: np.ndarray, candidates: Mapping[str, np.ndarray]) -> tuple[str, np.ndarray] | None:
-    """The candidate, in the order of axes, that is most like `got`. The first wins a tie."""
+    """Return the candidate, with its axes reordered, that is most like `got`. The first wins a tie."""
     step = got.size // MOST_COMPARED * 2 + 1
     some = np.asarray(got.flat[::step])
 
@@ -215,7 +214,7 @@ def _nearest(got: np.ndarray, candidates: Mapping[str, np.ndarray]) -> tuple[str
 
 
 def _views(array: np.ndarray, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
-    """The array in this shape: as it is, with its channels moved, or in the only order that fits."""
+    """Yield the array in this shape: as it is, with its channels moved, or in the only order that fits."""
     squeezed, wanted = array.squeeze(), tuple(size for size in shape if size != 1)
     if sorted(squeezed.shape) != sorted(wanted):
         return
@@ -229,8 +228,4 @@ def _views(array: np.ndarray, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
 
     others = itertools.islice(filter(fits, itertools.permutations(axes)), 6)
     for order in list(filter(fits, usual)) or others:
-        yield (
-            squeezed.transpose(order)[tuple(None if size == 1 else slice(None) for size in shape)]
-            if shape
-            else squeezed
-        )
+        yield np.expand_dims(squeezed.transpose(order), [axis for axis, size in enumerate(shape) if size == 1])

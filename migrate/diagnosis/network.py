@@ -1,4 +1,4 @@
-"""A bundle's ONNX graph: what each tensor depends on, and copies that start and end at other tensors."""
+"""Find what each tensor of a bundle's ONNX graph depends on, and cut pieces out of the graph."""
 
 from __future__ import annotations
 
@@ -35,11 +35,11 @@ class Network:
             raise InputError(f"cannot read {path}: {first_line(error)}", "Copy the bundle again.") from error
 
     def fingerprint(self) -> str:
-        """Stays the same as long as each name means the same tensor, whatever the weights."""
+        """Hash the tensors' names, and not the weights."""
         return hashlib.sha256(repr(sorted(self.producers)).encode()).hexdigest()
 
     def label(self, tensor: str) -> str:
-        """The node of the original model that the tensor's producer was made for."""
+        """Return the node of the original model that the tensor's producer was made for."""
         node = self.producers[tensor]
         return str(node.name if "#" in node.name else tensor).partition("#")[0]
 
@@ -49,7 +49,7 @@ class Network:
         return TensorProto.FLOAT16 in (*casts, *(tensor.data_type for tensor in self.model.graph.initializer))
 
     def upstream(self, ends: Iterable[str], stops: Collection[str] = ()) -> set[str]:
-        """These tensors and all that they depend on, up to and including the stops."""
+        """Return these tensors and all that they depend on, up to and including the stops."""
         found = set(pending := list(ends))
         while pending:
             if (tensor := pending.pop()) not in stops:
@@ -58,7 +58,7 @@ class Network:
         return found
 
     def cut(self, ends: Mapping[str, Any], starts: Mapping[str, np.ndarray]) -> onnx.ModelProto:
-        """The part that computes `ends` (with their types, or None) from `starts`, which are fixed in shape."""
+        """Return the part that computes `ends` (with their types, or None) from `starts`, which are fixed in shape."""
         needed, graph = self.upstream(ends, starts), self.model.graph
         model = onnx.ModelProto(ir_version=self.model.ir_version, opset_import=self.model.opset_import)
         model.graph.name = "piece"
@@ -89,7 +89,7 @@ class Network:
         return model, shapes
 
     def widened(self) -> Network:
-        """The same graph with float32 in the place of float16, which neither overflows nor drifts."""
+        """Return a copy with float32 in place of float16."""
         model = onnx.ModelProto()
         model.CopyFrom(self.model)
         _widen(model.graph)
@@ -101,7 +101,7 @@ def _typed(name: str, dtype: Any, shape: tuple[int, ...] | None) -> onnx.ValueIn
 
 
 def _reads(node: onnx.NodeProto) -> Iterator[str]:
-    """Its inputs, and what its bodies take from the graph around them."""
+    """Yield the node's inputs, and the tensors that its subgraphs read."""
     yield from filter(None, node.input)
     for attribute in node.attribute:
         for inner in attribute.g.node:
@@ -125,7 +125,7 @@ def _widen(graph: onnx.GraphProto) -> None:
 
 
 def save(model: onnx.ModelProto, path: Path) -> None:
-    """A model that is too large for one file is left without its weights, and cannot be saved again."""
+    """Write the model. One that needs an external weights file loses its weights, and cannot be saved again."""
     sizes = (np.prod(t.dims) * helper.tensor_dtype_to_np_dtype(t.data_type).itemsize for t in model.graph.initializer)
     (path.parent / WEIGHTS).unlink(missing_ok=True)
     onnx.save(model, path, save_as_external_data=bool(sum(sizes) > LARGEST_INLINE), location=WEIGHTS)

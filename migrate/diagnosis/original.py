@@ -1,4 +1,4 @@
-"""The model that a bundle was made from: read it again, and compute its inner tensors."""
+"""Read again the model that a bundle was made from, and compute its inner tensors."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from migrate.validation.compare import Sample
 from rewrites.ir.graph import sorted_nodes
 from rewrites.ir.values import Value
 
-PASSING = ("Identity", "IdentityN", "Switch", "Merge", "Enter", "Exit", "PlaceholderWithDefault")
+PASS_THROUGH_OPS = ("Identity", "IdentityN", "Switch", "Merge", "Enter", "Exit", "PlaceholderWithDefault")
 
 
 def recorded_source(bundle: Bundle) -> Path:
@@ -48,7 +48,7 @@ def recorded_options(report: Report, allow_code: bool) -> Options:
 
 
 def _as_declared(spec: TensorSpec) -> list[int]:
-    """The order of axes that undoes --io-layout."""
+    """Return the order of axes that undoes --io-layout."""
     axes = list(range(len(spec.shape)))
     return [int(axis) for axis in np.argsort(moved_shape(axes))] if spec.channels_first else axes
 
@@ -69,7 +69,7 @@ class Original:
         self._specs = {spec.name: spec for spec in report.inputs}
         for spec in self._model.inputs:
             spec.given = _range(self._specs[spec.name])
-        self.origins, self.labels, self._vanished = _trace(self._model)
+        self.origins, self.labels, self._dropped = _trace(self._model)
         self._reference = self._model.reference()
 
     def inner(self, sample: Sample, names: Collection[str]) -> Tensors:
@@ -77,9 +77,9 @@ class Original:
             spec.name: sample.inputs[spec.name].transpose(_as_declared(self._specs[spec.name])).astype(spec.dtype)
             for spec in self._model.inputs
         }
-        vanished = {tensor: found for tensor, found in self._vanished.items() if found[2] in names}
-        values = self._fetch(feed, [*(name for name in self.origins if name in names), *vanished])
-        for tensor, (node, op, kept) in vanished.items():
+        dropped = {tensor: found for tensor, found in self._dropped.items() if found[2] in names}
+        values = self._fetch(feed, [*(name for name in self.origins if name in names), *dropped])
+        for tensor, (node, op, kept) in dropped.items():
             own = values.pop(tensor, None)
             if own is not None and kept in values and not np.array_equal(own, values[kept], equal_nan=True):
                 # The node does something after all, so what stands in its place should hold the node's result.
@@ -87,7 +87,7 @@ class Original:
         return values
 
     def _fetch(self, feed: Tensors, names: Sequence[str]) -> Tensors:
-        """A tensor in a branch that is not taken cannot be fetched, and is left out."""
+        """Compute these tensors, less those in a branch that is not taken."""
         try:
             results = self._reference.run(feed, names)
         except (RejectedError, KeyError):
@@ -98,9 +98,9 @@ class Original:
 
 
 def _trace(model: Model) -> tuple[dict[str, Origin], dict[str, str], dict[str, tuple[str, str, str]]]:
-    """The tensors that depend on the inputs, producers first, and the label that the export gave to each.
+    """Return the tensors that depend on the inputs, producers first, and the label that the export gave to each.
 
-    Last come those whose node was converted to nothing, each with the node, its op and the tensor in its place.
+    The third result holds those whose node the export dropped, each with the node, its op and its replacement.
     """
     exported = model.export()
     named: dict[Value, tuple[str, str, str]] = {}
@@ -122,13 +122,13 @@ def _trace(model: Model) -> tuple[dict[str, Origin], dict[str, str], dict[str, t
                 tensor, node, op = named[value]
                 origins[tensor] = Origin(node, op, before, 1 + max((origins[p].depth for p in before), default=0))
                 nearest[value], labels[tensor] = [tensor], _label(value)
-    vanished = {
+    dropped = {
         tensor: (node, op, kept)
         for tensor, node, op in _tensors(model)
-        if op not in PASSING and (found := exported.find(tensor)) is not None and found in named
+        if op not in PASS_THROUGH_OPS and (found := exported.find(tensor)) is not None and found in named
         if (kept := named[found][0]) != tensor and kept in origins
     }
-    return origins, labels, vanished
+    return origins, labels, dropped
 
 
 def _label(value: Value) -> str:
@@ -136,7 +136,7 @@ def _label(value: Value) -> str:
 
 
 def _tensors(model: Any) -> Iterator[tuple[str, str, str]]:
-    """Each tensor as the reference names it, with its node and op."""
+    """Yield each tensor as the reference names it, with its node and op."""
     from migrate.frontends.onnx_file import OnnxModel
     from migrate.frontends.uff.model import UffModel
 

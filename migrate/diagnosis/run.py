@@ -1,4 +1,4 @@
-"""`migrate.diagnose`."""
+"""Run `migrate.diagnose`: check the ONNX model and the engine, and search the first one that fails."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ def diagnose(
             }:
                 raise InputError(f"{model} is a result of the last diagnosis.", "Name the model that was converted.")
             folders.remove(folder, earlier)
-            found = case.solve()
+            found = case.diagnose()
             page = html.page("diagnosis.html", found=found, report=opened.report)
             portable = dataclasses.replace(found, path=Path(), minimal_path=found.minimal_path and Path("minimal"))
             with folders.work_folder(folder / "results") as new:
@@ -96,8 +96,8 @@ class _Case:
         self.bundle, self.report, self.folder = bundle, bundle.report, bundle.path / "diagnosis"
         self.model, self.allow_code, self.runs, self.scratch = model, allow_code, runs, scratch
         self.net, self.samples = Network.load(bundle.onnx_path), list(bundle.samples())
-        self.log = Log(progress)
-        self.tell: Callable[[str], None] = lambda text: progress("stage", text)
+        self.log, self._store_command = Log(progress), f"trt-migrate diagnose {shlex.quote(str(bundle.path))} --store"
+        self.announce: Callable[[str], None] = lambda text: progress("stage", text)
         if missing := [name for name in self.samples[0].outputs if name not in self.net.outputs]:
             raise InputError(f"{bundle.onnx_path} has no output {missing[0]!r}.", "Convert the model again.")
 
@@ -107,21 +107,17 @@ class _Case:
         except ConversionError:
             raise ConversionError(
                 f"{self.bundle.path} lacks the inner values to compare with, and this install cannot compute them.",
-                f"On a machine with TensorFlow, run:  trt-migrate diagnose {self._typed} --store",
+                f"On a machine with TensorFlow, run:  {self._store_command}",
                 "Then copy the bundle here again.",
             ) from None
         from migrate.diagnosis import matching, original
 
-        self.tell("Computing the model's inner values")
+        self.announce("Computing the model's inner values")
         source = original.recorded_source(self.bundle) if self.model is None else self.model
         opened = original.Original(source, original.recorded_options(self.report, self.allow_code), self.report)
         return matching.store(opened, self.bundle, self.net, self.log, first)
 
-    @property
-    def _typed(self) -> str:
-        return shlex.quote(str(self.bundle.path))
-
-    def solve(self) -> Diagnosis:
+    def diagnose(self) -> Diagnosis:
         from migrate.diagnosis import trials
 
         subjects: dict[str, Trial] = {}
@@ -129,10 +125,10 @@ class _Case:
             subjects["ONNX model"] = trials.in_onnx_runtime(self.scratch)
         if machine().gpu is not None:
             engine = {"engine": trials.as_engine(self.scratch, self.report, self.runs)}
-            # A CPU only imitates float16, so there the engine has the first word.
+            # A CPU only imitates float16, so the engine is tried first.
             subjects = {**engine, **subjects} if self.net.uses_half else {**subjects, **engine}
         for name, trial in subjects.items():
-            self.tell(f"Running the {name}")
+            self.announce(f"Running the {name}")
             for with_probes in (False, True) if self.report.probes else (False,):
                 if failures := self._failures(trial, with_probes):
                     return self._locate(trial, failures)
@@ -141,13 +137,12 @@ class _Case:
         if not subjects or any(c.subject == "engine" and not c.passed for c in self.report.comparisons):
             raise ConversionError(
                 "the fault is in the engine, and there is no GPU here." if subjects else "nothing here runs the model.",
-                f"Run this on the machine with the GPU. If that has no TensorFlow, first run here:  "
-                f"trt-migrate diagnose {self._typed} --store",
+                f"Run this on the machine with the GPU. If it lacks TensorFlow, first run here:  {self._store_command}",
             )
         return Diagnosis(self.folder, f"ONNX matches {self.report.reference}; without a GPU, no engine was run")
 
     def _failures(self, trial: Trial, with_probes: bool) -> dict[str, Comparison]:
-        """For each sample that fails, its earliest wrong output."""
+        """Return the earliest wrong output of each sample that fails."""
         from migrate.diagnosis.search import whole
 
         results = trial(whole(self.net, self.report, self.samples, with_probes))
@@ -166,14 +161,12 @@ class _Case:
                 own = trials.as_engine(self.scratch, self.report, self.runs, self.bundle.engine_path)
                 failures = self._failures(own, with_probes=False)
             except ConversionError:
-                found.details.append("That engine was built afresh: the bundle's own does not load here.")
+                found.details.append("That engine is a new one: the bundle's own does not load here.")
             else:
-                for sample, failure in list(failures.items())[:1]:
-                    verdict = "The bundle's engine is wrong, and one that is built afresh from model.onnx is right"
-                    advice = "Build it again, and validate that build."
-                    return Diagnosis(
-                        self.folder, verdict, "engine", sample=sample, details=[failure.describe(), advice]
-                    )
+                if (sample := next(iter(failures), None)) is not None:
+                    verdict = "The bundle's engine is wrong, and a new one from model.onnx is right"
+                    details = [failures[sample].describe(), "Build it again, and validate that build."]
+                    return Diagnosis(self.folder, verdict, "engine", sample=sample, details=details)
         return found
 
     def _locate(self, trial: Trial, failures: dict[str, Comparison]) -> Diagnosis:
@@ -184,18 +177,20 @@ class _Case:
             stored = self.store(next(iter(failures)))
         name = next(name for name in failures if name in stored.anchors)
         sample, values = self.samples[self.report.samples.index(name)], stored.values(self.bundle, name)
-        search = Search(self.net, self.report, sample, stored.anchors[name], values, trial, failures[name], self.tell)
-        self.tell("Comparing every inner tensor")
+        search = Search(
+            self.net, self.report, sample, stored.anchors[name], values, trial, failures[name], self.announce
+        )
+        self.announce("Comparing every inner tensor")
         search.survey()
         end = search.first_in_survey() if failures[name].subject == "onnx" and search.surveyed else search.bisect()
         found = finding.describe(search, end, stored.origins, self.folder)
         found.sample = name
-        if (smallest := search.minimal(end)) is None:
-            found.details.append("No piece of the graph repeats the fault: only the whole bundle does.")
+        if (piece := search.minimal(end)) is None:
+            found.details.append("No piece of the graph reproduces the fault: only the whole bundle does.")
             return found
-        piece, found.minimal_path = smallest[0], self.folder / "minimal"
+        found.minimal_path = self.folder / "minimal"
         size, total = len(piece.model.graph.node), len(self.net.model.graph.node)
-        found.details.append(f"The minimal bundle repeats the fault with {size} of the {total} ONNX nodes.")
+        found.details.append(f"The minimal bundle reproduces the fault with {size} of the {total} ONNX nodes.")
         with replacing(found.minimal_path, ownership.of_bundle) as new:
             finding.write_minimal(piece, found, self.report, new)
         return found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -16,19 +17,15 @@ from migrate.validation.arrays import Comparison, Tensors, Tolerance
 from migrate.validation.compare import Criteria, Sample
 
 
-def ends_of(sample: Sample) -> Tensors:
-    return {**sample.outputs, **sample.probes}
-
-
 def is_close(comparison: Comparison, tolerance: Tolerance) -> bool:
-    """So well within the tolerance that no fault before this tensor shows in it."""
+    """Return whether a tensor is so far within the tolerance that no earlier fault shows in it."""
     return comparison.passed and comparison.relative_error <= (tolerance.rtol + tolerance.atol) / 8
 
 
 def whole(net: Network, report: Report, samples: Iterable[Sample], with_probes: bool) -> Piece:
     probes = report.probes if with_probes else []
     ends = {**dict.fromkeys(net.outputs), **dict.fromkeys(name for name in probes if name in net.producers)}
-    wanted = [Sample(s.inputs, ends_of(s) if with_probes else s.outputs) for s in samples]
+    wanted = [Sample(s.inputs, s.expected if with_probes else s.outputs) for s in samples]
     return Piece(net.cut(ends, {}), report.inputs, wanted, report.criteria)
 
 
@@ -42,14 +39,14 @@ class Search:
     trial: Trial
     failure: Comparison
     """The output at which the fault shows."""
-    tell: Callable[[str], None]
+    announce: Callable[[str], None]
     surveyed: dict[str, Comparison] = field(default_factory=dict)
     """From one run with every anchor as an output."""
     isolated: dict[str, Comparison] = field(default_factory=dict)
     """Each from a graph that ends at that tensor."""
 
     def survey(self) -> None:
-        inner = {name: anchor.dtype for name, anchor in self.anchors.items() if name not in ends_of(self.sample)}
+        inner = {name: anchor.dtype for name, anchor in self.anchors.items() if name not in self.sample.expected}
         piece = whole(self.net, self.report, [self.sample], with_probes=True)
         ends = {**dict.fromkeys(value.name for value in piece.model.graph.output), **inner}
         wanted = Sample(self.sample.inputs, {**piece.samples[0].outputs, **{n: self.values[n] for n in inner}})
@@ -60,14 +57,14 @@ class Search:
         self.surveyed = {comparison.output: comparison for comparison in results}
 
     def first_in_survey(self) -> str:
-        """The first wrong tensor whose error reaches the output. For a graph that runs exactly as it is written."""
+        """Return the first wrong tensor whose error reaches the output. This suffices where nothing is fused."""
         tolerance, end = self.report.criteria.tolerance, self.failure.output
         close = {name for name, found in self.surveyed.items() if is_close(found, tolerance)} - {end}
         wrong = [n for n in self.net.upstream([end], close) if n in self.surveyed and not self.surveyed[n].passed]
         return min(wrong, key=self.net.position.__getitem__, default=end)
 
     def bisect(self) -> str:
-        """A tensor that is wrong, though the anchors just before it are right.
+        """Return a tensor that is wrong, though the anchors just before it are right.
 
         An inner tensor that is made an output breaks the fusion around it, and a fault of that fusion may vanish. So
         each trial has one output, and all before it is fused as in the real engine. The survey is only a hint.
@@ -79,14 +76,16 @@ class Search:
             usable = self.anchors.keys() - unusable - {bad}
             right = [name for name, found in self.isolated.items() if found.passed]
             untested = (usable & self.net.upstream([bad])) - self.isolated.keys()
-            open_ones = sorted(untested - self.net.upstream(right), key=self.net.position.__getitem__)
+            unsettled = sorted(untested - self.net.upstream(right), key=self.net.position.__getitem__)
             just_before = sorted(untested & self.net.upstream([bad], usable))
             hinted = [name for name in hints if name in untested] + just_before * (bad in hints and bool(self.surveyed))
             # A right tensor makes those before it likely to be right, not certain. Those next to the fault are tested.
-            choices = hinted or open_ones[len(open_ones) // 2 :] or just_before
+            choices = hinted or unsettled[len(unsettled) // 2 :] or just_before
             if not choices:
                 return bad
-            self.tell(f"Building up to {self.anchors[choices[0]].origin}, with {len(open_ones)} tensors left in doubt")
+            self.announce(
+                f"Building up to {self.anchors[choices[0]].origin}, with {len(unsettled)} tensors left to test"
+            )
             try:
                 self.isolated[choices[0]] = found = self._outcome(self.piece(choices[0], ()))
             except ConversionError:
@@ -94,19 +93,17 @@ class Search:
             else:
                 bad = bad if found.passed else choices[0]
 
-    def minimal(self, end: str) -> tuple[Piece, Comparison] | None:
-        """Feed the reference's own values ever further before the tensor, until the piece repeats the fault."""
+    def minimal(self, end: str) -> Piece | None:
+        """Return the smallest piece that reproduces the fault from the reference's own inner values."""
         known = {**self.surveyed, **self.isolated}
         floats = {name for name in self.anchors.keys() - {end} if self.values[name].dtype.kind == "f"}
         stops, layers = {name for name in floats if name not in known or known[name].passed}, 1
         while True:
             starts = stops & self.net.upstream(self._ends(end), stops)
-            self.tell(f"Trying a piece that starts at {len(starts) or 'no'} inner tensor(s)")
-            try:
-                if not (found := self._outcome(self.piece(end, starts))).passed:
-                    return self.piece(end, starts), found
-            except ConversionError:
-                pass
+            self.announce(f"Trying a piece that starts at {len(starts) or 'no'} inner tensor(s)")
+            with suppress(ConversionError):
+                if not self._outcome(self.piece(end, starts)).passed:
+                    return self.piece(end, starts)
             if not starts:
                 return None
             for _ in range(layers):
@@ -114,12 +111,12 @@ class Search:
             layers *= 2
 
     def _ends(self, end: str) -> list[str]:
-        """Detections are compared together, and a padded output needs its true shape."""
+        """Return the outputs that are compared together with this one: other detections, and true shapes."""
         group = self.report.criteria.detections if end in self.report.criteria.detections else [end]
         return [*group, *(f"{name}_shape" for name in group if f"{name}_shape" in self.net.outputs)]
 
     def piece(self, end: str, starts: Collection[str]) -> Piece:
-        names, known = self._ends(end), {**self.values, **ends_of(self.sample)}
+        names, known = self._ends(end), {**self.values, **self.sample.expected}
         types = {name: self.anchors[name].dtype if name in self.anchors else None for name in names}
         feed = {s.name: self.sample.inputs[s.name].astype(s.dtype) for s in self.report.inputs}
         with np.errstate(over="ignore"):

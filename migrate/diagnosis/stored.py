@@ -1,4 +1,4 @@
-"""The reference's inner values, kept in the bundle so that a machine without TensorFlow can diagnose."""
+"""Keep the reference's inner values in the bundle, so that a machine without TensorFlow can diagnose."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ class Stored:
         (folder / INDEX).write_text(json.dumps(dataclasses.asdict(self)))
 
     def values(self, bundle: Bundle, sample: str) -> Tensors:
-        """What each anchor should hold, in the ONNX graph's own order of axes."""
+        """Return what each anchor should hold, in the ONNX graph's own order of axes."""
         path = bundle.path / FOLDER / Path(sample).name
         try:
             with np.load(path, allow_pickle=False) as arrays:

@@ -43,15 +43,14 @@ def in_onnx_runtime(scratch: Path) -> Trial:
 
 
 def as_engine(scratch: Path, report: Report, runs: int, plan: Path | None = None) -> Trial:
-    """With `plan`, that engine runs in the place of one that is built from the piece."""
+    """Return a trial that builds an engine from each piece, or runs `plan` if that is given."""
 
     def trial(piece: Piece) -> list[list[Comparison]]:
         network.save(piece.model, scratch / ONNX)
         precision = (report.engine or report).precision
         request = BuildRequest(scratch / ONNX, piece.inputs, precision == "tf32", report.workspace)
-        return isolated(
-            "running a piece of the model", _run, request, plan, piece.samples, Settings(piece.criteria, runs)
-        )
+        settings = Settings(piece.criteria, runs)
+        return isolated("running a piece of the model", _run, request, plan, piece.samples, settings)
 
     return trial
 

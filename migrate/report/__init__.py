@@ -1,1 +1,1 @@
-"""What a run did and proved: as data, as JSON, on the terminal and as a page."""
+"""Show what a run did and proved, as HTML pages."""

@@ -1,4 +1,4 @@
-"""The pages. Each needs nothing but itself, runs no script, and escapes whatever comes from a model."""
+"""Render the pages. Each is self-contained, runs no script, and escapes whatever comes from a model."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def render(bundle: Bundle, shown: tuple[str, Tensors] | None = None) -> str:
 
 
 def on_scale(error: float) -> float:
-    """Where an error lies on a plot's logarithmic scale, from 0 to 100."""
+    """Return where an error lies on a plot's logarithmic scale, from 0 to 100."""
     power = min(max(math.log10(error), LOWEST), HIGHEST) if error > 0 else LOWEST
     return round(100 * (power - LOWEST) / (HIGHEST - LOWEST), 2)
 
@@ -66,12 +66,14 @@ def shape_text(spec: TensorSpec) -> str:
 
 
 def snippet(report: Report) -> str:
-    """Runs in the bundle's folder, wherever that has been moved."""
+    """Return a program that runs the engine from the bundle's folder."""
     sample = report.samples[0] if report.samples else "samples/000.npz"
     lines = ["import numpy as np", "import migrate", "", f"sample = np.load({sample!r})  # Put in your own inputs."]
-    lines += ["inputs = {"]
     inputs = [spec for spec in report.inputs if spec.name not in report.state]
     outputs = [spec for spec in report.outputs if spec.name not in {f"{name}_next" for name in report.state}]
-    lines += [f"    {s.name!r}: sample[{'in:' + s.name!r}],  # {s.dtype}, {shape_text(s)}" for s in inputs]
+    lines += [
+        "inputs = {",
+        *(f"    {s.name!r}: sample[{'in:' + s.name!r}],  # {s.dtype}, {shape_text(s)}" for s in inputs),
+    ]
     lines += ["}", "with migrate.Engine('.') as engine:", "    outputs = engine(inputs)"]
     return "\n".join([*lines, *(f"print(outputs[{s.name!r}])  # {s.dtype}, {shape_text(s)}" for s in outputs)])

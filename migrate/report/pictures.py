@@ -1,4 +1,4 @@
-"""The outputs that are images or boxes, drawn for the reference and for the engine side by side."""
+"""Draw the outputs that are images or boxes, for the reference and the engine side by side."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from migrate.validation.arrays import Tensors, errors
 from migrate.validation.compare import trimmed
 
 SMALLEST, LARGEST = 8, 320
-"""The least side that counts as an image, and the most that is drawn."""
+"""The shortest side that counts as an image, and the longest that is drawn."""
 MOST_VIEWS, MOST_BOXES = 4, 20
 PALETTE = np.random.default_rng(1).integers(40, 240, (256, 3)).astype(np.uint8)
 NOT_A_NUMBER = (255, 0, 255)
@@ -26,7 +26,7 @@ NOT_A_NUMBER = (255, 0, 255)
 class Panel:
     caption: str
     image: str
-    """A data: address."""
+    """A data: URL."""
     boxes: list[tuple[float, float, float, float, str]] = field(default_factory=list)
     """Left, top, width and height in percent of the image, and a label."""
 
@@ -38,25 +38,25 @@ class View:
     panels: list[Panel]
 
 
-def _scene(report: Report) -> tuple[TensorSpec | None, bool]:
+def _image_input(report: Report) -> tuple[TensorSpec | None, bool]:
     """Return the input that is an image, and whether it is channels-first."""
-    scene = next((spec for spec in report.inputs if _is_scene(spec.opt_shape or spec.shape)), None)
-    return scene, scene is not None and _channels_first(scene.opt_shape or scene.shape)
+    photo = next((spec for spec in report.inputs if _is_image(spec.opt_shape or spec.shape)), None)
+    return photo, photo is not None and _channels_first(photo.opt_shape or photo.shape)
 
 
 def drawable(report: Report) -> tuple[list[str], dict[str, bool]]:
     """Return the outputs that hold boxes, and those that are images, each with whether it is channels-first."""
-    scene, first = _scene(report)
-    boxes = [s.name for s in report.outputs if scene and _holds_boxes(s.name, s.shape, report)]
+    photo, first = _image_input(report)
+    boxes = [s.name for s in report.outputs if photo and _holds_boxes(s.name, s.shape, report)]
     maps = [s for s in report.outputs if s.name not in (*boxes, *report.criteria.detections)]
     layouts = {s.name: s.channels_first or (first and report.io_layout == "keep") for s in maps}
-    return boxes, {s.name: layouts[s.name] for s in maps if _is_map(s.shape, layouts[s.name], scene is not None)}
+    return boxes, {s.name: layouts[s.name] for s in maps if _is_map(s.shape, layouts[s.name], photo is not None)}
 
 
 def views(bundle: Bundle, shown: tuple[str, Tensors] | None) -> list[View]:
-    """`shown` names what gave these outputs for the first sample."""
+    """Draw the first sample. `shown` has the name of what was compared with the reference, and its outputs."""
     report = bundle.report
-    (scene, first), (boxes, layouts) = _scene(report), drawable(report)
+    (photo, first), (boxes, layouts) = _image_input(report), drawable(report)
     if not (report.samples and report.comparisons and (boxes or layouts)):
         return []
     try:
@@ -67,10 +67,10 @@ def views(bundle: Bundle, shown: tuple[str, Tensors] | None) -> list[View]:
     if shown is not None:
         subject, got = shown
         sides[subject] = {name: trimmed(got, name, sample.outputs) for name in sample.outputs if name in got}
-    backdrop = _plane(sample.inputs[scene.name], first) if scene else None
-    found = [_box_view(name, sides, backdrop) for name in boxes if name in sample.outputs and backdrop is not None]
+    background = _plane(sample.inputs[photo.name], first) if photo else None
+    found = [_box_view(name, sides, background) for name in boxes if name in sample.outputs and background is not None]
     images = [name for name in layouts if name in sample.outputs and sample.outputs[name].size]
-    found += [_image_view(name, sides, layouts[name], backdrop) for name in images[:MOST_VIEWS]]
+    found += [_image_view(name, sides, layouts[name], background) for name in images[:MOST_VIEWS]]
     for view in found:
         view.remark = f"From {report.samples[0]}. {view.remark}"
     return found[:MOST_VIEWS]
@@ -80,15 +80,15 @@ def _channels_first(shape: list[int]) -> bool:
     return shape[-1] not in (1, 3, 4) and shape[-3] in (1, 3, 4)
 
 
-def _is_scene(shape: list[int]) -> bool:
+def _is_image(shape: list[int]) -> bool:
     if len(shape) != 4 and not (len(shape) == 3 and 3 in (shape[0], shape[2])):
         return False
     channels, *sides = shape[-3:] if _channels_first(shape) else shape[:-4:-1]
     return channels in (1, 3, 4) and min(sides) >= SMALLEST
 
 
-def _is_map(shape: list[int], first: bool, has_scene: bool) -> bool:
-    if len(shape) not in (3, 4) or not (has_scene or (len(shape) == 4 and _is_scene(shape))):
+def _is_map(shape: list[int], first: bool, has_photo: bool) -> bool:
+    if len(shape) not in (3, 4) or not (has_photo or (len(shape) == 4 and _is_image(shape))):
         return False
     start = 1 + first if len(shape) == 4 else int(shape[2] not in (1, 3))
     fixed = [size for size in shape[start : start + 2] if size >= 0] or [SMALLEST]
@@ -96,14 +96,13 @@ def _is_map(shape: list[int], first: bool, has_scene: bool) -> bool:
 
 
 def _holds_boxes(name: str, shape: list[int], report: Report) -> bool:
-    is_plugin_table = (
-        len(shape) > 2 and shape[-1] == 7 and (name in report.criteria.detections or "nms" in name.lower())
-    )
-    return is_plugin_table or (len(shape) in (2, 3) and shape[-1] == 4 and name in report.criteria.detections)
+    is_detection = name in report.criteria.detections
+    is_plugin_table = len(shape) > 2 and shape[-1] == 7 and (is_detection or "nms" in name.lower())
+    return is_plugin_table or (len(shape) in (2, 3) and shape[-1] == 4 and is_detection)
 
 
 def _plane(array: np.ndarray, first: bool) -> np.ndarray:
-    """The first image of a batch, as height, width, channels."""
+    """Return the first image of a batch, as height, width, channels."""
     if array.ndim == 4:
         array = array[0]
     elif array.shape[2] not in (1, 3) and not (first and array.shape[0] == 3):
@@ -111,9 +110,9 @@ def _plane(array: np.ndarray, first: bool) -> np.ndarray:
     return np.moveaxis(array, 0, -1) if first else array
 
 
-def _image_view(name: str, sides: Mapping[str, Tensors], first: bool, backdrop: np.ndarray | None) -> View:
+def _image_view(name: str, sides: Mapping[str, Tensors], first: bool, background: np.ndarray | None) -> View:
     want = next(iter(sides.values()))[name]
-    first = first or (want.ndim == 4 and backdrop is None and _channels_first(list(want.shape)))
+    first = first or (want.ndim == 4 and background is None and _channels_first(list(want.shape)))
     alike = {who: side[name] for who, side in sides.items() if name in side and side[name].shape == want.shape}
     planes = {who: _plane(array, first) for who, array in alike.items()}
     expected, *others = planes.values()
@@ -127,7 +126,7 @@ def _image_view(name: str, sides: Mapping[str, Tensors], first: bool, backdrop: 
         low, high = _extent(expected)
         remark = f"Black is {low:.3g} and white {high:.3g}."
         drawn = {who: _shaded(plane, low, high) for who, plane in planes.items()}
-    panels = [] if backdrop is None else [Panel("Input", _png(_shaded(backdrop, *_extent(backdrop))))]
+    panels = [] if background is None else [Panel("Input", _png(_shaded(background, *_extent(background))))]
     panels += [Panel(who, _png(pixels)) for who, pixels in drawn.items()]
     for plane in others:
         gap = errors(plane, expected).max(2, keepdims=True)
@@ -139,11 +138,11 @@ def _image_view(name: str, sides: Mapping[str, Tensors], first: bool, backdrop: 
     return View(name, remark, panels)
 
 
-def _box_view(name: str, sides: Mapping[str, Tensors], backdrop: np.ndarray) -> View:
-    image, panels = _png(_shaded(backdrop, *_extent(backdrop))), []
+def _box_view(name: str, sides: Mapping[str, Tensors], background: np.ndarray) -> View:
+    image, panels = _png(_shaded(background, *_extent(background))), []
     want = next(iter(sides.values()))
     in_pixels = want[name].shape[-1] == 4 and _extent(want[name])[1] > 4
-    size = np.array(backdrop.shape[:2] * 2) if in_pixels else 1
+    size = np.array(background.shape[:2] * 2) if in_pixels else 1
     for who, side in sides.items():
         if name not in side or side[name].shape[-1:] != want[name].shape[-1:]:
             continue
@@ -160,7 +159,7 @@ def _box_view(name: str, sides: Mapping[str, Tensors], backdrop: np.ndarray) -> 
 
 
 def _detections(name: str, outputs: Tensors) -> tuple[np.ndarray, np.ndarray | None]:
-    """The first image's boxes as top, left, bottom, right, and their scores if some output looks like those."""
+    """Return the first image's boxes as top, left, bottom, right, and their scores if some output looks like those."""
     table = outputs[name].astype(np.float64)
     first = (0,) * (table.ndim - 2)
     if table.shape[-1] == 7:  # Image, class, score, left, top, right, bottom

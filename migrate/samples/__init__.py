@@ -1,1 +1,1 @@
-"""The inputs that a proof rests on: the user's data, and drawn ones."""
+"""Gather the inputs that a proof rests on: the user's data, and random ones."""

@@ -23,11 +23,11 @@ IMAGES = tuple(".jpg .jpeg .jfif .png .bmp .webp .tif .tiff .ppm .pgm .pbm .pnm 
 MOST_SAMPLES = 32
 
 Unread: TypeAlias = tuple[str, Callable[[], Any]]
-"""The words that name a sample in a message, and a function that reads it."""
+"""A sample's name for messages, and a function that reads it."""
 
 
 def read_data(options: Options, inputs: Sequence[Input], pinned: Sequence[str], log: Log) -> list[tuple[str, Tensors]]:
-    """The samples that the proof rests on, each with the words that name it in a message."""
+    """Read the samples that the proof rests on, each with its name for messages."""
     found = _listed(options, inputs, log)
     if len(found) > MOST_SAMPLES:
         log.note(f"The proof uses {MOST_SAMPLES} of the {len(found)} samples, evenly spread.")
@@ -40,7 +40,7 @@ def read_data(options: Options, inputs: Sequence[Input], pinned: Sequence[str], 
 
 
 def unused_data(options: Options, inputs: Sequence[Input], pinned: Sequence[str]) -> Iterator[tuple[str, Tensors]]:
-    """The samples that `read_data` leaves out, read one at a time."""
+    """Yield the samples that `read_data` leaves out."""
     found = _listed(options, inputs, Log())
     used = set(_spread(len(found)))
     for index, (where, read) in enumerate(found):
@@ -90,7 +90,7 @@ def _is_array(path: Path) -> bool:
     return path.suffix.lower() not in IMAGES
 
 
-def _refuse_stand_in(path: Path) -> None:
+def _require_content(path: Path) -> None:
     try:
         with path.open("rb") as file:
             head = file.read(32)
@@ -104,7 +104,7 @@ def _refuse_stand_in(path: Path) -> None:
 
 def _load(path: Path) -> Any:
     try:
-        _refuse_stand_in(path)
+        _require_content(path)
         loaded = np.load(path, allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return loaded
@@ -188,7 +188,7 @@ def _image_samples(files: list[Path], inputs: Sequence[Input], options: Options,
             f"--pixel-range {low:g} {high:g} is no range of {spec.dtype} values.", "For example:  --pixel-range 0 255"
         )
     for file in files:
-        _refuse_stand_in(file)
+        _require_content(file)
     found, colours = images.survey(files, channels), {1: "grey", 3: "RGB", 4: "RGBA"}[channels]
     scaled = f"Images are scaled to {width}x{height}, as {colours} from {low:g} to {high:g}."
     for note in (f"{scaled} --pixel-range changes that.", *found.notes):

@@ -62,12 +62,13 @@ def gather_samples(
         if not review.unproven:
             break
     if earlier and len(review.unproven) == len(earlier):
+        is_loose = tolerance.rtol > TOLERANCES["fp32"].rtol or tolerance.atol > TOLERANCES["fp32"].atol
         raise InputError(
             "no check could fail on these inputs, so nothing can be proven.",
             *(f"Output {name!r} {why} in every sample." for name, why in review.unproven.items()),
             "Give inputs that the model responds to with --data, or name an earlier tensor with --output.",
             cut_advice(),
-            "A smaller --rtol or --atol may be enough." if _is_looser(tolerance) else "",
+            "A smaller --rtol or --atol may be enough." if is_loose else "",
         )
     if precision != "fp32":  # The engine is held to a wider tolerance than the ONNX model is.
         wide = TOLERANCES[precision]
@@ -82,21 +83,15 @@ def gather_samples(
         if why != strength.SATURATED:  # Sparse outputs look the same, and hide nothing.
             log.warn(f"Output {name!r} {why} on these samples, so its check says little. Give others with --data.")
     for (where, _), sample in zip(data, samples, strict=False):
-        if spoilt := [
-            name for name, value in sample.outputs.items() if value.dtype.kind == "f" and np.isnan(value).any()
-        ]:
-            log.warn(f"{reference.name} gives NaN in {spoilt[0]!r} for {where}, and those values prove little.")
+        if with_nan := [name for name, y in sample.outputs.items() if y.dtype.kind == "f" and np.isnan(y).any()]:
+            log.warn(f"{reference.name} gives NaN in {with_nan[0]!r} for {where}, and those values prove little.")
     if not data:
         log.note("The samples are random. Real inputs, given with --data, make a stronger proof.")
     return Gathered(samples, probes, _noise(reference, samples, probes, exported.detections, tolerance, log))
 
 
-def _is_looser(tolerance: Tolerance) -> bool:
-    return tolerance.rtol > TOLERANCES["fp32"].rtol or tolerance.atol > TOLERANCES["fp32"].atol
-
-
 def _earlier(model: Model, exported: Exported, output: str) -> list[str]:
-    """The tensors before an output that an engine can give too. Those that are outputs go by that name."""
+    """Return the tensors before an output that an engine can give too. Those that are outputs go by that name."""
     if output in exported.detections:
         return []
     names = {tensor: name for name, tensor in model.outputs.items()}
@@ -114,7 +109,7 @@ def _review(
     review = _Review()
     for name, tensors in earlier.items():
         why = weakness(samples, name, tolerance)
-        wanted, passable = why and f"Output {name!r} {why}", None
+        wanted, fallback = why and f"Output {name!r} {why}", None
         for tensor in tensors:
             flaw, is_part = weakness(samples, tensor, tolerance), strength.is_part(samples, tensor, name)
             if is_part and flaw is not None:
@@ -125,9 +120,9 @@ def _review(
                 review.probes.setdefault(tensor, wanted)
                 why = wanted = None
             elif flaw in strength.MILD:
-                passable = passable or tensor
-        if why is not None and why not in (strength.SATURATED, strength.FAINT) and passable is not None:
-            review.probes.setdefault(passable, f"Output {name!r} {why}")
+                fallback = fallback or tensor
+        if why is not None and why not in (strength.SATURATED, strength.FAINT) and fallback is not None:
+            review.probes.setdefault(fallback, f"Output {name!r} {why}")
         elif why is not None and name not in detections:
             review.weak[name] = why
     found = [name for name in detections if name in earlier]
@@ -147,7 +142,7 @@ def _noise(
     tolerance: Tolerance,
     log: Log,
 ) -> dict[str, Noise]:
-    def moved(count: int, first_seed: int) -> Iterator[tuple[Tensors, Tensors]]:
+    def perturbed(count: int, first_seed: int) -> Iterator[tuple[Tensors, Tensors]]:
         for seed, sample in enumerate(itertools.islice(itertools.cycle(samples), count), first_seed):
             try:
                 again = reference.run(sample.inputs, probes, seed)
@@ -159,14 +154,14 @@ def _noise(
         found = {name: measure_noise(((a[name], b[name]) for a, b in runs), against) for name in samples[0].expected}
         return {name: noise for name, noise in found.items() if noise is not None}
 
-    runs = list(moved(min(len(samples), 4), 0))
+    runs = list(perturbed(min(len(samples), 4), 0))
     if measured(runs, TOLERANCES["fp32"]):
-        runs += moved(max(len(samples), 6), 100)
+        runs += perturbed(max(len(samples), 6), 100)
     noises = measured(runs, tolerance)
     for name, noise in list(noises.items()):
-        if _excuses_too_much(samples, name, noise, tolerance):
+        if _hides_faults(samples, name, noise, tolerance):
             del noises[name]
-            log.warn(f"{reference.name} does not repeat itself on {name!r}: rounding errors change it altogether.")
+            log.warn(f"{reference.name} is not reproducible on {name!r}: rounding errors change it altogether.")
         else:
             log.warn(
                 f"A rounding error in the inputs moves {name!r} in {reference.name} itself: "
@@ -176,7 +171,7 @@ def _noise(
     return noises
 
 
-def _excuses_too_much(samples: Sequence[Sample], name: str, noise: Noise, tolerance: Tolerance) -> bool:
+def _hides_faults(samples: Sequence[Sample], name: str, noise: Noise, tolerance: Tolerance) -> bool:
     values = np.concatenate([sample.expected[name].ravel() for sample in samples]).astype(np.float64)
     values = values[np.isfinite(values)]
     if noise.share > 0.2 and values.size and noise.rms * np.abs(values).max() > 0.25 * values.std():

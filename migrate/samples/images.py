@@ -49,7 +49,7 @@ def survey(files: Sequence[Path], channels: int) -> Survey:
 
 
 def _span(mode: str, low: float, high: float) -> tuple[float, float]:
-    """The usual span that the values fill, or else their own. Cameras store 10 or 12 bits in 16."""
+    """Return the usual span that the values fill, or else their own. Cameras store 10 or 12 bits in 16."""
     if mode == "F" and low > -high / 8 and 1 / 255 <= high <= 1:
         return min(low, 0), 1
     if mode == "F" and -1 <= low < 0 and 1 / 8 < high <= 1:
@@ -62,7 +62,7 @@ def _span(mode: str, low: float, high: float) -> tuple[float, float]:
 
 
 def read_image(path: Path, width: int, height: int, channels: int, found: Survey) -> np.ndarray:
-    """The picture as grey, RGB or RGBA of the shape [height, width, channels], turned upright."""
+    """Return the picture as grey, RGB or RGBA of the shape [height, width, channels], turned upright."""
     with _opened(path) as image:
         ImageOps.exif_transpose(image, in_place=True)
         if (mode := _deep_mode(image)) is not None:

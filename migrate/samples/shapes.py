@@ -34,7 +34,7 @@ def _fits(shape: Sequence[int], declared: Sequence[int]) -> bool:
 
 
 def _is_channels_first(shape: Sequence[int], declared: Sequence[int]) -> bool:
-    """Whether the shape would fit with its channels moved to the end. It may lack the batch axis, as UFF's did."""
+    """Return whether the shape fits with its channels last. It may lack the batch axis, as UFF's did."""
     rest = list(shape[len(shape) == len(declared) :])
     return len(declared) > 3 and not _fits(rest, declared[1:]) and _fits(rest[1:] + rest[:1], declared[1:])
 
@@ -57,7 +57,7 @@ def _show(shape: Sequence[int]) -> str:
 
 
 def example(spec: Input, batch: int = 1, size: int = 224) -> str:
-    """The text of --input for a plausible size."""
+    """Return the text of --input for a plausible size."""
     declared = [-1, -1, -1, 3] if spec.declared is None else spec.declared
     return "x".join(str(d if d >= 0 else size if axis else batch) for axis, d in enumerate(declared))
 
