@@ -14,8 +14,6 @@ import os
 import statistics
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +22,13 @@ from benchmarks import peer
 from benchmarks.cases import CASES, Case
 from migrate.bundle.folder import Bundle
 from migrate.errors import MigrateError, MismatchError
-from migrate.runtime import cuda, timing
-from migrate.runtime import gpu_lock as turns
-from migrate.runtime import proof as jobs
-from migrate.runtime.backends.common import build_engine
-from migrate.runtime.runner import Runner
+from migrate.runtime import timing
+from migrate.runtime.backends import installed
+from migrate.runtime.backends.installed import backend
+from migrate.runtime.backends.interface import BuildRequest
+from migrate.runtime.gpu_lock import gpu_lock
+from migrate.runtime.proof import distinct_results
+from migrate.runtime.runner import Runner, loaded
 from migrate.system.processes import isolated
 from migrate.validation.arrays import Tensors
 from migrate.validation.compare import fault
@@ -57,20 +57,16 @@ def _feed(runner: Runner, inputs: Tensors) -> Tensors:
 def build_peer(folder: Path, name: str, runs: int) -> str | None:
     """Write NAME.engine, and say what is wrong with its values, by the rules that its rival is held to."""
     bundle = Bundle.open(folder / next(ours for theirs, ours in CONTESTS.values() if theirs == name))
-    specs = [replace(spec, name=f"{spec.name}:0") for spec in bundle.report.inputs]
-    plan = build_engine(folder / f"{name if name == 'peer-fp16' else 'peer'}.onnx", specs, tf32=name == "peer-tf32")
+    specs = [spec._replace(name=f"{spec.name}:0") for spec in bundle.report.inputs]
+    model = folder / f"{name if name == 'peer-fp16' else 'peer'}.onnx"
+    plan = backend().build(BuildRequest(model, specs, tf32=name == "peer-tf32"))
     (folder / f"{name}.engine").write_bytes(plan)
-    with cuda.context(), closing(Runner(plan)) as runner:
+    with loaded(backend(), plan) as runner:
         for sample in bundle.samples():
-            before: Tensors = {}
-            for index in range(runs):
-                with turns.running():
-                    results = runner.run(_feed(runner, sample.inputs), jobs.DIRT[index % len(jobs.DIRT)])
+            for results in distinct_results(runner, _feed(runner, sample.inputs), runs):
                 got = {key.removesuffix(":0"): value for key, value in results.items()}
-                is_new = not before or any((got[key] != before[key]).any() for key in got)
-                if is_new and (problem := fault(bundle.report.criteria.compare("engine", got, sample.outputs))):
+                if problem := fault(bundle.report.criteria.compare("engine", got, sample.outputs)):
                     return problem
-                before = got
     return None
 
 
@@ -93,23 +89,23 @@ _runners: dict[str, Runner] = {}
 
 def load(folder: Path, files: dict[str, str]) -> None:
     inputs = next(Bundle.open(folder / "fp32").samples()).inputs
-    with cuda.context():
+    with backend().require_gpu().context():
         while _runners:
             _runners.popitem()[1].close()
         for name, file in files.items():
-            runner = _runners[name] = Runner((folder / file).read_bytes())
+            runner = _runners[name] = Runner(backend(), (folder / file).read_bytes())
             runner.run(_feed(runner, inputs))
 
 
 def time_round() -> dict[str, float]:
-    with cuda.context(), turns.alone():
+    with (gpu := backend().require_gpu()).context(), gpu_lock(gpu.uuids()[0], exclusive=True):
         return {name: statistics.median(timing.gpu_times(runner, SECONDS)) for name, runner in _runners.items()}
 
 
 def measure(folders: list[Path], runs: int) -> dict[str, Row]:
     """Engines are built and checked side by side, and timed only when all of that is over.
 
-    They take turns, so that a drift of the clocks meets them all. TF32 is a setting of the process, so those
+    They run in alternation, so that a drift of the clocks meets them all. TF32 is a setting of the process, so those
     engines have their own.
     """
     names = [*reversed(CONTESTS), *(theirs for theirs, _ in CONTESTS.values())]
@@ -170,11 +166,12 @@ def main() -> None:
         print(f"Preparing {name}", flush=True)
         isolated("preparing", prepare, CASES[name], (args.folder / name).resolve(), args.real_models)
     if args.step != "prepare":
-        machine = isolated("starting", jobs.machine)
+        machine = installed.machine()
         if machine.gpu is None:
             raise SystemExit(f"There is no GPU here. Copy {args.folder} to one, and use --step run.")
         rows = measure([args.folder / name for name in args.only], args.runs)
-        (args.folder / "latency.json").write_text(json.dumps({"format_version": 1, **vars(machine), "models": rows}))
+        results = {"format_version": 1, "gpu": machine.gpu, "library": machine.library, "models": rows}
+        (args.folder / "latency.json").write_text(json.dumps(results))
         print(f"{machine.gpu}, {machine.library}\n\n{table(rows)}")
 
 

@@ -1,12 +1,11 @@
 """The command line. A command parses, calls one API function and prints. Nothing heavy is imported until it runs.
 
-Every click command in a module of this package is a subcommand.
+Every click command in the modules that are listed below is a subcommand.
 """
 
 from __future__ import annotations
 
 import importlib
-import pkgutil
 from typing import Any
 
 import click
@@ -31,7 +30,7 @@ def main() -> None:
     """
 
 
-for found in pkgutil.iter_modules(__path__):
-    for value in vars(importlib.import_module(f"{__name__}.{found.name}")).values():
+for name in ("converting", "on_target", "timing", "diagnosing", "zoo", "legacy"):
+    for value in vars(importlib.import_module(f"{__name__}.{name}")).values():
         if isinstance(value, click.Command):
             main.add_command(value)

@@ -96,7 +96,7 @@ def _filled(rows: np.ndarray) -> int:
     if not len(rows):
         return 0
     rounding = PADDING_NOISE * np.maximum(np.abs(finite(rows[-1])), 1e-3)
-    differing = np.flatnonzero([(errors(row, rows[-1]) > rounding).any() for row in rows])
+    differing = np.nonzero([(errors(row, rows[-1]) > rounding).any() for row in rows])[0]
     start = int(differing[-1]) + 1 if len(differing) else 0
     return start if len(rows) - start > 1 or np.isin(rows[-1], (0, -1)).mean() > 0.6 else len(rows)
 
