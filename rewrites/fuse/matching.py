@@ -75,24 +75,6 @@ def before_reshapes(value: Value) -> Value:
     return value
 
 
-def cut_of(value: Value) -> tuple[Value, int, range] | None:
-    """The tensor as a Split's or Slice's result along one axis of a fixed size."""
-    node = value.made_by("Split", "Slice")
-    if node is None or any(x.const is None for x in node.inputs[1:]):
-        return None
-    if node.op == "Split":
-        along = node.attrs.get("axis", 0) % value.rank
-        if not isinstance(node.x.shape[along], int):
-            return None
-        start = sum(part.fixed(along) for part in node.outputs[: node.outputs.index(value)])
-        return node.x, along, range(start, start + value.fixed(along))
-    if len(node.inputs) < 5 or len(node.inputs[1].ints()) != 1:
-        return None
-    start, stop, along, step = (x.ints()[0] for x in node.inputs[1:])
-    size = node.x.shape[along]
-    return (node.x, along % value.rank, range(size)[start:stop]) if isinstance(size, int) and step == 1 else None
-
-
 def readers(value: Value) -> list[Node]:
     """The live nodes that read the tensor's elements."""
     return [node for node in dict.fromkeys(value.outputs) if not node.dead and node.op != "Shape"]

@@ -9,9 +9,10 @@ import numpy as np
 
 from rewrites.driver import whole_graph
 from rewrites.fuse.finite import may_hold
-from rewrites.fuse.matching import cut_of, scalar_affine
+from rewrites.fuse.matching import scalar_affine
 from rewrites.ir.graph import Graph, replace, sorted_nodes
 from rewrites.ir.values import Node, Value
+from rewrites.simplify.pieces import cut_of
 
 FEWEST_STEPS = 4
 DEEPEST = 8

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -14,9 +13,9 @@ from numpy.typing import DTypeLike
 
 from rewrites.ir import fold, kinds
 from rewrites.ir.errors import UnsupportedError
-from rewrites.ir.infer import Attrs, Typed, broadcast, infer
+from rewrites.ir.infer import broadcast, infer
 from rewrites.ir.sizes import Dim, Shape, Sym, is_static, product
-from rewrites.ir.values import Constant, Node, Scope, Size, Sizes, Value, Variable
+from rewrites.ir.values import Attrs, BaseBuilder, Constant, Node, Scope, Size, Step, Typed, Value, Variable
 
 OPSET = 17
 SMALL = 64
@@ -30,7 +29,7 @@ TOO_MANY = 2**31
 NEVER_FOLDED = kinds.RANDOM | kinds.PRIVATE | {"QuantizeLinear", "DequantizeLinear"}
 
 
-class Builder:
+class Builder(BaseBuilder):
     """A graph under construction. It consists of whatever its outputs reach: see `Graph`."""
 
     def __init__(self, opset: int = OPSET) -> None:
@@ -106,33 +105,6 @@ class Builder:
             raise UnsupportedError("the length of a shape is not known before run time")
         return list(elements.flat)
 
-    def scalar(self, size: Size) -> Value:
-        return size.cast(np.int64).reshape([]) if isinstance(size, Value) else self.constant(size, np.int64)
-
-    def vector(self, sizes: Sizes) -> Value:
-        """An int64 vector from numbers and integer scalars."""
-        if isinstance(sizes, Value):
-            return sizes.cast(np.int64)
-        listed = list(sizes)
-        if not any(isinstance(size, Value) for size in listed):
-            return self.constant(listed, np.int64)
-        return self.concat([self.scalar(size).unsqueeze(0) for size in listed])
-
-    def concat(self, values: Sequence[Value], axis: int = 0) -> Value:
-        return self.op("Concat", *values, axis=axis % max(values[0].rank, 1))
-
-    def stack(self, values: Sequence[Value], axis: int = 0) -> Value:
-        return self.concat([value.unsqueeze(axis) for value in values], axis)
-
-    def full(self, sizes: Sizes, value: Any, dtype: DTypeLike) -> Value:
-        return self.constant(value, dtype).expand(sizes)
-
-    def arange(self, stop: Size) -> Value:
-        return self.op("Range", self.scalar(0), self.scalar(stop), self.scalar(1))
-
-    def op(self, op: str, *inputs: Value | None, **attrs: Any) -> Value:
-        return self.ops(op, inputs, attrs, 1)[0]
-
     def ops(self, op: str, inputs: Sequence[Value | None], attrs: Attrs, count: int) -> list[Value]:
         """The outputs of an op. They may be constants, or tensors that already exist."""
         args = list(inputs)
@@ -195,17 +167,8 @@ class Builder:
         result.name, result.known = name, value.known
         return result
 
-    def loop(
-        self,
-        trips: Size | None,
-        state: Sequence[Value],
-        step: Callable[[Value, list[Value]], tuple[Value | None, list[Value], list[Value]]],
-        start: Value | None = None,
-    ) -> list[Value]:
-        """A Loop, as (final state..., stacked results...).
-
-        `step(counter, state)` gives (whether to go on or None, the next state, the results to stack).
-        """
+    def loop(self, trips: Size | None, state: Sequence[Value], step: Step, start: Value | None = None) -> list[Value]:
+        """Add a Loop, and return its final state followed by its stacked results."""
         outer = self.scope
         steps_vary = trips is None or (isinstance(trips, Value) and trips.from_data)
         loose: set[tuple[int, int]] = set()  # (entry, axis) where the data changes the size of the state
@@ -252,15 +215,6 @@ class Builder:
             ragged = index >= len(state) and (limit is None or limit.from_data or go_on is not None)
             value.sized_by_data = ragged or results[1 + index].sized_by_data or any(i == index for i, _ in loose)
         return list(node.outputs)
-
-    @contextmanager
-    def inside(self, scope: Scope) -> Iterator[None]:
-        """Loops that are added meanwhile are nested in this scope."""
-        outer, self.scope = self.scope, scope
-        try:
-            yield
-        finally:
-            self.scope = outer
 
     def forget(self) -> None:
         """Drop what refers to nodes that may have left the graph."""

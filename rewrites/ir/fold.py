@@ -13,8 +13,9 @@ from onnx import helper
 
 from rewrites.ir import kinds, sizes
 from rewrites.ir.errors import ShapeError
-from rewrites.ir.infer import Attrs, Typed, make_node
+from rewrites.ir.infer import make_node
 from rewrites.ir.sizes import Dim, never_negative
+from rewrites.ir.values import Attrs, Typed
 
 ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Abs": np.abs,

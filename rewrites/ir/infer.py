@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -12,18 +12,14 @@ from onnx import helper, numpy_helper
 from rewrites.ir import kinds, sizes
 from rewrites.ir.errors import ShapeError, UnsupportedError
 from rewrites.ir.sizes import Dim, Shape, Sym, describe, never_negative, product
-
-if TYPE_CHECKING:
-    from rewrites.ir.builder import Builder
+from rewrites.ir.values import Attrs, BaseBuilder, Typed
 
 Inputs: TypeAlias = Sequence[Any]
-Attrs: TypeAlias = dict[str, Any]
-Typed: TypeAlias = tuple[np.dtype[Any], Shape]
-Rule: TypeAlias = Callable[["Builder", Inputs, Attrs], Sequence[Dim] | None]
+Rule: TypeAlias = Callable[[BaseBuilder, Inputs, Attrs], Sequence[Dim] | None]
 HUGE = 2**31 - 1
 
 
-def infer(b: Builder, op: str, inputs: Inputs, attrs: Attrs, count: int) -> list[Typed]:
+def infer(b: BaseBuilder, op: str, inputs: Inputs, attrs: Attrs, count: int) -> list[Typed]:
     if op in kinds.ELEMENTWISE:
         return [(_element_type(op, inputs, attrs), broadcast(*(x.shape for x in inputs if x is not None)))]
     if op == "Split" and len(inputs) > 1:
@@ -82,7 +78,7 @@ def make_node(op: str, inputs: Sequence[str], outputs: Sequence[str], attrs: Att
     return node
 
 
-def _ask_onnx(b: Builder, op: str, inputs: Inputs, attrs: Attrs, count: int) -> list[Typed]:
+def _ask_onnx(b: BaseBuilder, op: str, inputs: Inputs, attrs: Attrs, count: int) -> list[Typed]:
     if not onnx.defs.has(op):
         raise UnsupportedError(f"{op} is not a standard ONNX op")
     names = ["" if x is None else f"i{index}" for index, x in enumerate(inputs)]
@@ -113,7 +109,7 @@ def _ask_onnx(b: Builder, op: str, inputs: Inputs, attrs: Attrs, count: int) -> 
     return results
 
 
-def _reshape(b: Builder, inputs: Inputs, attrs: Attrs) -> list[Dim]:
+def _reshape(b: BaseBuilder, inputs: Inputs, attrs: Attrs) -> list[Dim]:
     x, target = inputs[0], b.dims(inputs[1])
     if not attrs.get("allowzero"):
         target = [x.shape[axis] if size == 0 and axis < x.rank else size for axis, size in enumerate(target)]
@@ -154,7 +150,7 @@ def slice_length(size: Dim, start: Dim, stop: Dim, step: Dim) -> Dim:
     return ((last if first == 0 else sizes.maximum(last - first, 0)) + (step - 1)) // step
 
 
-def _slice(b: Builder, inputs: Inputs, attrs: Attrs) -> list[Dim]:
+def _slice(b: BaseBuilder, inputs: Inputs, attrs: Attrs) -> list[Dim]:
     x, starts, stops = inputs[:3]
     axes, steps = [*inputs[3:], None, None][:2]
     shape, count = list(x.shape), starts.fixed(0)
@@ -165,14 +161,14 @@ def _slice(b: Builder, inputs: Inputs, attrs: Attrs) -> list[Dim]:
     return shape
 
 
-def _pad(b: Builder, inputs: Inputs, attrs: Attrs) -> list[Dim] | None:
+def _pad(b: BaseBuilder, inputs: Inputs, attrs: Attrs) -> list[Dim] | None:
     if len(inputs) > 3:
         return None
     x, pads = inputs[0], b.dims(inputs[1])
     return [size + pads[axis] + pads[axis + x.rank] for axis, size in enumerate(x.shape)]
 
 
-def _concat(b: Builder, inputs: Inputs, attrs: Attrs) -> list[Dim]:
+def _concat(b: BaseBuilder, inputs: Inputs, attrs: Attrs) -> list[Dim]:
     mismatch = ShapeError(f"the shapes {', '.join(describe(x.shape) for x in inputs[:8])} cannot be concatenated")
     if len({x.rank for x in inputs}) > 1 or not inputs[0].rank or len({x.dtype for x in inputs}) > 1:
         raise mismatch
@@ -188,7 +184,7 @@ def _concat(b: Builder, inputs: Inputs, attrs: Attrs) -> list[Dim]:
     return shape
 
 
-def _range(b: Builder, inputs: Inputs, attrs: Attrs) -> list[Dim] | None:
+def _range(b: BaseBuilder, inputs: Inputs, attrs: Attrs) -> list[Dim] | None:
     if inputs[0].is_float:
         return None
     start, stop, step = (b.dims(x)[0] for x in inputs)
@@ -206,19 +202,19 @@ def _windows(x: Shape, kernel: Shape, attrs: Attrs) -> list[Dim]:
     return [(x[2 + i] + pads[i] + pads[i + n] - (kernel[i] - 1) * dilations[i] - 1) // strides[i] + 1 for i in range(n)]
 
 
-def _conv(b: Builder, inputs: Inputs, attrs: Attrs) -> list[Dim]:
+def _conv(b: BaseBuilder, inputs: Inputs, attrs: Attrs) -> list[Dim]:
     x, w = inputs[0].shape, inputs[1].shape
     if len(x) != len(w) or (sizes.is_static((x[1], w[1])) and x[1] != w[1] * attrs.get("group", 1)):
         raise ShapeError(f"a kernel of shape {describe(w)} does not fit an input of shape {describe(x)}")
     return [x[0], w[0], *_windows(x, w[2:], attrs)]
 
 
-def _pool(b: Builder, inputs: Inputs, attrs: Attrs) -> list[Dim] | None:
+def _pool(b: BaseBuilder, inputs: Inputs, attrs: Attrs) -> list[Dim] | None:
     x = inputs[0].shape
     return None if attrs.get("ceil_mode") else [*x[:2], *_windows(x, attrs["kernel_shape"], attrs)]
 
 
-def _deconv(b: Builder, inputs: Inputs, attrs: Attrs) -> list[Dim] | None:
+def _deconv(b: BaseBuilder, inputs: Inputs, attrs: Attrs) -> list[Dim] | None:
     if "output_shape" in attrs or attrs.get("auto_pad", "").startswith("SAME"):
         return None
     x, w = inputs[0].shape, inputs[1].shape
@@ -229,7 +225,7 @@ def _deconv(b: Builder, inputs: Inputs, attrs: Attrs) -> list[Dim] | None:
     return [x[0], w[1] * attrs.get("group", 1), *(full[i] - pads[i] - pads[i + n] for i in range(n))]
 
 
-def _resize(b: Builder, inputs: Inputs, attrs: Attrs) -> list[Dim] | None:
+def _resize(b: BaseBuilder, inputs: Inputs, attrs: Attrs) -> list[Dim] | None:
     if "axes" in attrs or attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch":
         return None
     if len(inputs) > 3 and inputs[3] is not None:
@@ -240,35 +236,35 @@ def _resize(b: Builder, inputs: Inputs, attrs: Attrs) -> list[Dim] | None:
     return [size * int(scale) for size, scale in zip(inputs[0].shape, scales, strict=True)]
 
 
-def _flatten(b: Builder, inputs: Inputs, attrs: Attrs) -> list[Dim]:
+def _flatten(b: BaseBuilder, inputs: Inputs, attrs: Attrs) -> list[Dim]:
     axis = attrs.get("axis", 1)
     return [product(inputs[0].shape[:axis]), product(inputs[0].shape[axis:])]
 
 
-def _depth_to_space(b: Builder, inputs: Inputs, attrs: Attrs) -> list[Dim]:
+def _depth_to_space(b: BaseBuilder, inputs: Inputs, attrs: Attrs) -> list[Dim]:
     (n, c, h, w), block = inputs[0].shape, attrs["blocksize"]
     return [n, c // block**2, h * block, w * block]
 
 
-def _space_to_depth(b: Builder, inputs: Inputs, attrs: Attrs) -> list[Dim]:
+def _space_to_depth(b: BaseBuilder, inputs: Inputs, attrs: Attrs) -> list[Dim]:
     (n, c, h, w), block = inputs[0].shape, attrs["blocksize"]
     if any(isinstance(size, int) and size % block for size in (h, w)):
         raise ShapeError(f"{describe((h, w))} cannot be cut into blocks of {block}")
     return [n, c * block**2, h // block, w // block]
 
 
-def _squeeze(b: Builder, inputs: Inputs, attrs: Attrs) -> list[Dim] | None:
+def _squeeze(b: BaseBuilder, inputs: Inputs, attrs: Attrs) -> list[Dim] | None:
     return [size for size in inputs[0].shape if size != 1] if len(inputs) == 1 else None
 
 
-def _transpose(b: Builder, inputs: Inputs, attrs: Attrs) -> list[Dim]:
+def _transpose(b: BaseBuilder, inputs: Inputs, attrs: Attrs) -> list[Dim]:
     shape = inputs[0].shape
     if sorted(attrs["perm"]) != list(range(len(shape))):
         raise ShapeError(f"{attrs['perm']} is no order of the axes of {describe(shape)}")
     return [shape[axis] for axis in attrs["perm"]]
 
 
-def _gather(b: Builder, inputs: Inputs, attrs: Attrs) -> list[Dim]:
+def _gather(b: BaseBuilder, inputs: Inputs, attrs: Attrs) -> list[Dim]:
     x, indices = inputs
     if not x.rank:
         raise ShapeError("a scalar cannot be indexed")

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -12,12 +14,11 @@ import onnx_graphsurgeon as gs
 from numpy.typing import DTypeLike
 
 from rewrites.ir.errors import UnsupportedError
-from rewrites.ir.sizes import Shape, is_static, may_be_empty, never_negative
-
-if TYPE_CHECKING:
-    from rewrites.ir.builder import Builder
+from rewrites.ir.sizes import Dim, Shape, Sym, is_static, may_be_empty, never_negative
 
 END = 2**63 - 1
+Attrs: TypeAlias = dict[str, Any]
+Typed: TypeAlias = tuple[np.dtype[Any], Shape]
 
 
 @dataclass(eq=False, frozen=True)
@@ -31,6 +32,69 @@ class Scope:
         while other is not None and other is not self:
             other = other.parent
         return other is self
+
+
+class BaseBuilder(ABC):
+    """What tensors and shape rules need of a builder. `Builder` adds shape inference and constant folding to it."""
+
+    opset: int
+    root: Scope
+    scope: Scope
+    label: str
+    ranges: dict[str, tuple[int, int]]
+
+    @abstractmethod
+    def constant(self, values: Any, dtype: DTypeLike | None = None) -> Value: ...
+    @abstractmethod
+    def unknown(self, signed: bool = False) -> Sym: ...
+    @abstractmethod
+    def dims(self, value: Value) -> list[Dim]: ...
+    @abstractmethod
+    def ops(self, op: str, inputs: Sequence[Value | None], attrs: Attrs, count: int) -> list[Value]: ...
+    @abstractmethod
+    def add_node(
+        self, op: str, args: Sequence[Value | None], attrs: Attrs, typed: list[Typed], scope: Scope
+    ) -> Node: ...
+    @abstractmethod
+    def loop(
+        self, trips: Size | None, state: Sequence[Value], step: Step, start: Value | None = None
+    ) -> list[Value]: ...
+
+    def scalar(self, size: Size) -> Value:
+        return size.cast(np.int64).reshape([]) if isinstance(size, Value) else self.constant(size, np.int64)
+
+    def vector(self, sizes: Sizes) -> Value:
+        """An int64 vector from numbers and integer scalars."""
+        if isinstance(sizes, Value):
+            return sizes.cast(np.int64)
+        listed = list(sizes)
+        if not any(isinstance(size, Value) for size in listed):
+            return self.constant(listed, np.int64)
+        return self.concat([self.scalar(size).unsqueeze(0) for size in listed])
+
+    def concat(self, values: Sequence[Value], axis: int = 0) -> Value:
+        return self.op("Concat", *values, axis=axis % max(values[0].rank, 1))
+
+    def stack(self, values: Sequence[Value], axis: int = 0) -> Value:
+        return self.concat([value.unsqueeze(axis) for value in values], axis)
+
+    def full(self, sizes: Sizes, value: Any, dtype: DTypeLike) -> Value:
+        return self.constant(value, dtype).expand(sizes)
+
+    def arange(self, stop: Size) -> Value:
+        return self.op("Range", self.scalar(0), self.scalar(stop), self.scalar(1))
+
+    def op(self, op: str, *inputs: Value | None, **attrs: Any) -> Value:
+        return self.ops(op, inputs, attrs, 1)[0]
+
+    @contextmanager
+    def inside(self, scope: Scope) -> Iterator[None]:
+        """Loops that are added meanwhile are nested in this scope."""
+        outer, self.scope = self.scope, scope
+        try:
+            yield
+        finally:
+            self.scope = outer
 
 
 class Value:
@@ -47,7 +111,7 @@ class Value:
     shape: Shape
     inputs: list[Node]
     outputs: list[Node]
-    builder: Builder
+    builder: BaseBuilder
     scope: Scope
     const: np.ndarray | None = None
     known: np.ndarray | None = None
@@ -299,7 +363,7 @@ class Value:
 
 
 class Variable(Value, gs.Variable):
-    def __init__(self, builder: Builder, name: str, dtype: DTypeLike, shape: Shape, scope: Scope) -> None:
+    def __init__(self, builder: BaseBuilder, name: str, dtype: DTypeLike, shape: Shape, scope: Scope) -> None:
         gs.Variable.__init__(self, name, np.dtype(dtype), tuple(shape))
         self.builder, self.scope = builder, scope
 
@@ -307,7 +371,7 @@ class Variable(Value, gs.Variable):
 class Constant(Value, gs.Constant):
     """The array may be shared with other graphs: never write to it."""
 
-    def __init__(self, builder: Builder, name: str, values: np.ndarray) -> None:
+    def __init__(self, builder: BaseBuilder, name: str, values: np.ndarray) -> None:
         gs.Constant.__init__(self, name, values)
         self.builder, self.scope, self.const = builder, builder.root, values
 
@@ -359,6 +423,8 @@ class Node(gs.Node):
 
 Size: TypeAlias = int | Value
 Sizes: TypeAlias = Value | Iterable[Size]
+Step: TypeAlias = Callable[[Value, list[Value]], tuple[Value | None, list[Value], list[Value]]]
+"""Takes a loop's counter and state. Returns whether to go on (or None), the next state, and the results to stack."""
 
 
 def fixed_size(size: Size) -> Size:

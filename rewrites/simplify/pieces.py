@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from rewrites.driver import Outcome, rewrite
-from rewrites.fuse.matching import cut_of
 from rewrites.ir import kinds
 from rewrites.ir.values import Node, Value
 
@@ -50,3 +49,21 @@ def _piece(value: Value, axis: int) -> tuple[Value, int, bool, range] | None:
         rest = drop.x.shape[: found[1]] + drop.x.shape[found[1] + 1 :]
         return (found[0], found[1], True, found[2]) if rest == lift.x.shape else None
     return None
+
+
+def cut_of(value: Value) -> tuple[Value, int, range] | None:
+    """The tensor as a Split's or Slice's result along one axis of a fixed size."""
+    node = value.made_by("Split", "Slice")
+    if node is None or any(x.const is None for x in node.inputs[1:]):
+        return None
+    if node.op == "Split":
+        along = node.attrs.get("axis", 0) % value.rank
+        if not isinstance(node.x.shape[along], int):
+            return None
+        start = sum(part.fixed(along) for part in node.outputs[: node.outputs.index(value)])
+        return node.x, along, range(start, start + value.fixed(along))
+    if len(node.inputs) < 5 or len(node.inputs[1].ints()) != 1:
+        return None
+    start, stop, along, step = (x.ints()[0] for x in node.inputs[1:])
+    size = node.x.shape[along]
+    return (node.x, along % value.rank, range(size)[start:stop]) if isinstance(size, int) and step == 1 else None
