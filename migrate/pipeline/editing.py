@@ -57,7 +57,7 @@ def apply_edit(edit: Callable[[Any], Any], graph: Graph, evidence: Evidence) -> 
 
 
 def _edited(edit: Callable[[Any], Any], graph: Graph, probes: Sequence[str]) -> tuple[onnx.ModelProto, list[str]]:
-    """The model after the edit, and those inner tensors that it still has. They become outputs again."""
+    """Return the edited model, and the compared inner tensors that it still has. They become outputs again."""
     editable = to_editable(graph, probes)
     try:
         returned = edit(editable)
@@ -72,14 +72,11 @@ def _edited(edit: Callable[[Any], Any], graph: Graph, probes: Sequence[str]) -> 
         tensors = editable.tensors(check_duplicates=True)
         kept = [name for name in probes if name in tensors and all(name != end.name for end in editable.outputs)]
         editable.outputs = [*editable.outputs, *(tensors[name] for name in kept)]
-        model = gs.export_onnx(editable.cleanup().toposort(), do_type_check=False, ir_version=_ir_version(graph))
+        version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", graph.opset)])
+        model = gs.export_onnx(editable.cleanup().toposort(), do_type_check=False, ir_version=version)
     except gs.OnnxGraphSurgeonException as error:
         raise InputError(f"the edited graph is not valid: {first_line(error)}", "Check the edit.") from error
     del model.graph.value_info[:]
     for output in model.graph.output:
         output.ClearField("type")
     return model, kept
-
-
-def _ir_version(graph: Graph) -> int:
-    return onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", graph.opset)])

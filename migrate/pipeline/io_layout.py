@@ -20,12 +20,11 @@ from rewrites.layout.assign import channel_axes
 
 
 def moved_shape(shape: Sequence[Any]) -> list[Any]:
-    order = _order(len(shape))
-    return [shape[axis] for axis in order]
+    return [shape[axis] for axis in _order(len(shape))]
 
 
 def _order(rank: int) -> list[int]:
-    """An image without a batch axis is the one case of rank 3 that is moved."""
+    """Return the permutation to channels-first. At rank 3, only an image without a batch axis is moved."""
     return [2, 0, 1] if rank == 3 else [0, rank - 1, *range(1, rank - 1)]
 
 

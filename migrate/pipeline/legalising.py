@@ -15,7 +15,7 @@ from rewrites.ir.values import Node, Value
 from rewrites.legalise.steps import legalise
 from rewrites.legalise.volumes import too_large
 
-FEW = 4
+MOST_CUT_TENSORS = 4
 """A cut through more tensors than this is moved further up, to where the classes have not yet parted."""
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
@@ -37,7 +37,7 @@ def _refuse_too_large(problem: str | None) -> None:
         )
 
 
-def legal_form(graph: Graph, exported: Exported, note: Callable[[str], None]) -> tuple[Graph, list[Record]]:
+def legalised(graph: Graph, exported: Exported, note: Callable[[str], None]) -> tuple[Graph, list[Record]]:
     records: list[Record] = []
     graph.builder.ranges = exported.builder.ranges
     try:
@@ -53,7 +53,7 @@ def legal_form(graph: Graph, exported: Exported, note: Callable[[str], None]) ->
 
 
 def cut_advice(exported: Exported, node: str | None = None) -> str:
-    """A line with the flags of `cut_before`, or nothing if there is no such cut."""
+    """Return a line with the flags of `cut_before`, or nothing if there is no such cut."""
     cut = cut_before(exported, node)
     flags = " ".join(f"--output {shlex.quote(name)}" for name in cut)
     what = "To get the raw boxes and scores" if exported.detections else "To stop before that"
@@ -61,41 +61,41 @@ def cut_advice(exported: Exported, node: str | None = None) -> str:
 
 
 def cut_before(exported: Exported, node: str | None = None) -> list[str]:
-    """Outputs that leave out a node of the original model; by default, the last round of suppression."""
+    """Return outputs that leave out a node of the original model; by default, the last round of suppression."""
     order = sorted_nodes(list(exported.outputs.values()))
     if node is None:
         suppressions = [n for n in order if n.op in (*kinds.PRIVATE, "NonMaxSuppression")]
         earlier = set(sorted_nodes([x for n in suppressions for x in n.inputs]))
-        spoilt = {n for n in suppressions if n not in earlier}
+        affected = {n for n in suppressions if n not in earlier}
     else:
-        spoilt = {n for n in order if _origin(n.y) == node}
+        affected = {n for n in order if _origin(n.y) == node}
     for n in order:
-        if any(x.node in spoilt for x in _operands(n)):
-            spoilt.add(n)
-    lost = [value for value in exported.outputs.values() if value.node in spoilt]
-    ends = _climb(exported, order, spoilt, lost, len(order))
-    ends = _climb(exported, order, spoilt, ends, FEW)
-    kept = [name for name, value in exported.outputs.items() if value.node not in spoilt and value not in ends]
+        if any(x.node in affected for x in _operands(n)):
+            affected.add(n)
+    lost = [value for value in exported.outputs.values() if value.node in affected]
+    ends = _climb(exported, order, affected, lost, len(order))
+    ends = _climb(exported, order, affected, ends, MOST_CUT_TENSORS)
+    kept = [name for name, value in exported.outputs.items() if value.node not in affected and value not in ends]
     names = [name for value in ends if (name := _name(exported, value))]
     return [*names, *kept] if names else []
 
 
 def _climb(
-    exported: Exported, order: Sequence[Node], spoilt: set[Node], start: Iterable[Value], most: int
+    exported: Exported, order: Sequence[Node], affected: set[Node], start: Iterable[Value], most: int
 ) -> list[Value]:
     """Walk up to tensors that a user can name. Floats of a fixed size are best, but not worth losing a layer."""
     ends = set(start)
     for node in reversed(order):
         for value in ends.intersection(node.outputs):
             is_plain = value.is_float and not value.sized_by_data and len(ends) <= most
-            if node in spoilt or _name(exported, value) is None or not (is_plain or _ends_a_layer(node)):
+            if node in affected or _name(exported, value) is None or not (is_plain or _ends_a_layer(node)):
                 ends.remove(value)
                 ends.update(x for x in _operands(node) if x.from_data and x.node is not None)
     return [value for node in order for value in node.outputs if value in ends]
 
 
 def _ends_a_layer(node: Node, depth: int = 3) -> bool:
-    """A layer with weights, or the transpose and bias after one."""
+    """Tell whether the node is a layer with weights, or the transpose or bias after one."""
     if node.op in WEIGHTED:
         return True
     inner = [x.node for x in node.inputs if x.node is not None]
@@ -111,7 +111,7 @@ def _origin(value: Value) -> str:
 
 
 def _name(exported: Exported, value: Value) -> str | None:
-    """What the original calls a tensor. It has no name for those inside a loop, or inside the conversion of an op."""
+    """Return the original's name for a tensor. Those inside a loop, or inside the conversion of an op, have none."""
     port = 0 if value.node is None else value.node.outputs.index(value)
     names = (_origin(value), f"{_origin(value)}:{port or 1}")
     return next((name for name in names if exported.find(name) is value), None)

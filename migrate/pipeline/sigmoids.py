@@ -16,9 +16,9 @@ SMALL = 1e-3
 
 
 def spell_out_small_sigmoids(graph: Graph, samples: Sequence[Sample]) -> None:
-    """ONNX Runtime's Sigmoid is off by up to 1e-7, which is all of a score of 1e-7. 1 / (1 + exp(-x)) is not.
+    """Write Sigmoid as 1 / (1 + exp(-x)) before a logarithm or a division, and for outputs of only small scores.
 
-    It is used before a logarithm or a division, and for the outputs that hold only small scores in some sample.
+    ONNX Runtime's Sigmoid is off by up to 1e-7, which is all of a score of 1e-7.
     """
     chosen = [node.y for node in graph.walk() if node.op == "Sigmoid" and is_magnified(node.y)]
     for name in samples[0].expected:
@@ -31,7 +31,7 @@ def spell_out_small_sigmoids(graph: Graph, samples: Sequence[Sample]) -> None:
 
 
 def _sigmoids_in(output: Value) -> list[Value]:
-    """The results of Sigmoid that the output is a rearrangement of."""
+    """Return the results of Sigmoid that the output is a rearrangement of."""
     sources = [output]
     for value in sources:
         if (move := value.made_by(*kinds.MOVES)) is not None:

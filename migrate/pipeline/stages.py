@@ -11,7 +11,7 @@ from migrate.frontends.model import Exported, Model, UnconvertedError
 from migrate.frontends.read import identify, read
 from migrate.pipeline import bindings, editing, io_layout, state, variants
 from migrate.pipeline.checking import check
-from migrate.pipeline.legalising import check_range, legal_form
+from migrate.pipeline.legalising import check_range, legalised
 from migrate.pipeline.precision.stage import lower
 from migrate.pipeline.reference import gather
 from migrate.pipeline.targeting import for_target, unsafe_targets
@@ -92,7 +92,7 @@ def _export(model: Model, data: list[tuple[str, Tensors]], keep_names: bool) -> 
 
 def _prove(graph: Graph, steps: list[driver.Rewrite], evidence: Evidence, exported: Exported, job: Job) -> Proven:
     """Legalise the graph, rewrite it, and check the result in fp32."""
-    legal, compulsory = legal_form(graph, exported, job.log.note if steps else lambda _: None)
+    legal, compulsory = legalised(graph, exported, job.log.note if steps else lambda _: None)
     last: list[tuple[Graph, Check]] = []
 
     def find_fault(tried: Graph) -> str | None:

@@ -27,12 +27,12 @@ def first_values(model: Model) -> Tensors:
 
 
 def fed_inputs(model: Model) -> list[Input]:
-    """The inputs that are no state."""
+    """Return the inputs that are no state."""
     return [spec for spec in model.inputs if spec.name not in first_values(model)]
 
 
 def with_state(model: Model, data: Sequence[tuple[str, Tensors]], run: bool = False) -> list[tuple[str, Tensors]]:
-    """The user's samples, each with the first state, or with `run` the state that the samples before it leave."""
+    """Add to each of the user's samples the first state or, with `run`, the state that those before it leave."""
     first, reached = first_values(model), list[Sample]()
     if run and data and first and (state := _state(model)):
         with suppress(RejectedError):  # The sampler then says which sample it was.
@@ -63,7 +63,7 @@ def record(model: Model, samples: Sequence[Sample]) -> list[Sample]:
 
 
 def _calls(state: State, feeds: Sequence[Tensors], fewest: int) -> list[Sample]:
-    """As many calls as the model accepts: one that fills a buffer may accept only so many."""
+    """Make as many calls as the model accepts: one that fills a buffer may accept only so many."""
     calls, held = list[Sample](), dict(state.first)
     try:
         for results, feed in zip(state.replay(feeds), feeds, strict=False):
@@ -88,7 +88,7 @@ def _agree(a: Sample, b: Sample) -> bool:
 
 
 def reached_samples(calls: Sequence[Sample], reference: Reference, probes: Sequence[str]) -> list[Sample]:
-    """The first and the last call as ordinary samples, so that precisions are fitted to state that really occurs."""
+    """Return the first and the last call as samples, so that precisions are fitted to state that really occurs."""
     found = []
     for call in (calls[0], calls[-1]) if calls else ():
         with suppress(RejectedError):

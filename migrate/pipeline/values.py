@@ -51,7 +51,7 @@ class Evidence:
 
     @property
     def is_discriminating(self) -> bool:
-        """Whether a check by `criteria` could fail wherever the strict one could."""
+        """Tell whether a check by `criteria` could fail wherever the strict one could."""
         names = list(self.samples[0].expected)
         return can_fail(self.samples, self.criteria, names) or not can_fail(self.samples, self.strict, names)
 

@@ -51,7 +51,7 @@ def _candidates(proven: Proven, lowered: Lowered, job: Job) -> Iterator[Variant]
 
 
 def _tuning_steps(job: Job) -> list[driver.Rewrite]:
-    """`tensorrt` times its own kernels, and nothing here was measured with it, so it gets plain convolutions."""
+    """Return the rewrites for speed. They were measured with TensorRT-RTX, and `tensorrt` times its own kernels."""
     if not job.target.is_rtx:
         return []
     return tuning.CHANNELS_FIRST if job.options.io_layout == "nchw" else tuning.TUNING

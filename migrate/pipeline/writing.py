@@ -63,7 +63,7 @@ def write(done: Conversion, job: Job) -> Report:
 
 
 def _write_models(done: Conversion, default: Variant, job: Job) -> tuple[list[VariantRecord], dict[str, Any]]:
-    """The variants of `auto` share one file of weights, and so do those of a model too large for one file."""
+    """Write each variant. Those of `auto` share one file of weights, and so do those too large for one file."""
     is_auto, shown = job.options.precision == "auto", {spec.name for spec in done.outputs}
     weights = WeightFile(job.folder / WEIGHTS)
 

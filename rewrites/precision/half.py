@@ -1,4 +1,4 @@
-"""A graph in fp16, with the inputs and outputs that it had."""
+"""Lower a graph to fp16, with the inputs and outputs that it had."""
 
 from __future__ import annotations
 
@@ -26,20 +26,20 @@ FOLLOWERS |= frozenset(
 
 
 def to_half(graph: Graph, keep_fp32: Collection[str] = (), precise: Collection[str] = ()) -> Graph:
-    """By their first outputs: `keep_fp32` names the nodes that stay as they are, `precise` those with careful sums."""
-    return _Halver(graph, frozenset(keep_fp32), frozenset(precise)).run()
+    """Lower all nodes but `keep_fp32`. Those in `precise` get more exact sums. Nodes go by their first outputs."""
+    return _Halver(graph, keep_fp32, precise).run()
 
 
 def simulate_half(graph: Graph, keep_fp32: Collection[str] = (), precise: Collection[str] = ()) -> Graph:
-    """What a GPU makes of `to_half`: every op rounds its result, and a long sum also rounds on the way.
+    """Simulate what a GPU makes of `to_half`: every op rounds its result, and a long sum also rounds on the way.
 
     A CPU runs a true fp16 graph more exactly than that.
     """
-    return _Simulator(graph, frozenset(keep_fp32), frozenset(precise)).run()
+    return _Simulator(graph, keep_fp32, precise).run()
 
 
 def with_roundings(graph: Graph) -> Graph:
-    """An fp16 graph as fp32 ops whose results are each cast to fp16, so that they round and overflow as written.
+    """Write an fp16 graph as fp32 ops whose results are cast to fp16, so that they round and overflow as written.
 
     ONNX Runtime computes a run of fp16 nodes in fp32 throughout, which hides both.
     """
@@ -47,7 +47,7 @@ def with_roundings(graph: Graph) -> Graph:
 
 
 def half_nodes(graph: Graph, keep_fp32: Collection[str] = ()) -> list[Node]:
-    """The nodes that `to_half` changes, in order."""
+    """Return the nodes that `to_half` changes, in order."""
     chosen: dict[Node, None] = {}
     for node in graph.walk():
         if node.y.name in keep_fp32 or node.y.dtype != np.float32 or node.domain:
@@ -72,7 +72,7 @@ class _Rounder(Retracer):
 
 
 class _Halver(Retracer):
-    def __init__(self, source: Graph, keep_fp32: frozenset[str], precise: frozenset[str]) -> None:
+    def __init__(self, source: Graph, keep_fp32: Collection[str], precise: Collection[str]) -> None:
         super().__init__(source)
         self.chosen = set(half_nodes(source, keep_fp32))
         self.precise = {node for node in self.chosen if node.y.name in precise and sums.can_be_precise(node)}
@@ -96,9 +96,9 @@ class _Halver(Retracer):
                 args[index] = self.lowered[new] = self.lowered[new] if new in self.lowered else self.lower(new)
             elif new is not None and node.op != "Shape":
                 args[index] = new.cast(old.dtype)
-        return self.spell(node, args)
+        return self.emit(node, args)
 
-    def spell(self, node: Node, args: list[Any]) -> Sequence[Any]:
+    def emit(self, node: Node, args: list[Any]) -> Sequence[Any]:
         if node not in self.precise:
             return super().node(node, args)
         x, w = args[:2]
@@ -112,7 +112,7 @@ class _Simulator(_Halver):
     def lower(self, value: Value) -> Value:
         return value.cast(np.float16).cast(np.float32)
 
-    def spell(self, node: Node, args: list[Any]) -> Sequence[Any]:
+    def emit(self, node: Node, args: list[Any]) -> Sequence[Any]:
         results = list(Retracer.node(self, node, args))
         if node in self.chosen:
             exact = results[0]

@@ -1,4 +1,4 @@
-"""A graph in INT8, as symmetric QuantizeLinear and DequantizeLinear pairs before each convolution and product."""
+"""Lower a graph to INT8: symmetric QuantizeLinear and DequantizeLinear pairs before convolutions and products."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ DRAWN = 8192
 
 
 def quantisable(graph: Graph, convolutions: bool = True) -> list[Node]:
-    """The nodes that have an INT8 form. Those in loops have none, because their inputs cannot be measured."""
+    """Return the nodes that can run in INT8. Those in loops cannot, because their inputs cannot be measured."""
 
-    def has_form(node: Node) -> bool:
+    def is_layer(node: Node) -> bool:
         if node.op == "MatMul":
             return node.inputs[1].rank == 2
         return convolutions and (node.op == "Conv" or (node.op == "ConvTranspose" and node.attrs.get("group", 1) == 1))
@@ -27,26 +27,26 @@ def quantisable(graph: Graph, convolutions: bool = True) -> list[Node]:
     return [
         node
         for node in graph.nodes
-        if has_form(node) and node.y.dtype == np.float32 and node.inputs[1].const is not None and node.x.from_data
+        if is_layer(node) and node.y.dtype == np.float32 and node.inputs[1].const is not None and node.x.from_data
     ]
 
 
 def draw(x: Value) -> Value:
-    """The tensor's largest magnitude, then the magnitudes of elements from all over it."""
+    """Return the tensor's largest magnitude, then the magnitudes of elements from all over it."""
     magnitudes = abs(x).reshape([-1])
     places = x.builder.constant(np.random.default_rng(0).integers(0, 2**31, DRAWN)) % x.builder.scalar(count(x.sizes))
     return x.builder.concat([magnitudes.reduce("Max", keep=True), magnitudes.gather(places)])
 
 
 def scale_from(draws: Sequence[np.ndarray]) -> float:
-    """The step with the least squared error: a smaller one clips the largest values, and resolves the others better."""
+    """Return the step with the least squared error: a smaller one clips large values, and resolves others better."""
     values = np.nan_to_num(np.concatenate(draws).astype(np.float64), posinf=0)
     steps = max(values.max(), 1e-12) * np.geomspace(1, 1 / 8, 25) / LEVELS
     return float(min(steps, key=lambda s: np.square(np.minimum(np.round(values / s), LEVELS) * s - values).sum()))
 
 
 def to_int8(graph: Graph, scales: Mapping[str, float], chosen: Collection[str]) -> Graph:
-    """`scales` has the step of each chosen node's input, by that tensor's name. Biases stay float."""
+    """Quantise the chosen nodes. `scales` has the step of each one's input, by its name. Biases stay float."""
     return _Quantiser(graph, scales, frozenset(chosen)).run()
 
 

@@ -1,4 +1,4 @@
-"""Which nodes stay in fp32. Each rule is named, so that the report can say why."""
+"""Decide which nodes stay in fp32. Each rule is named, so that the report can say why."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ SQUARING = frozenset(["InstanceNormalization", "LayerNormalization"])
 
 
 def islands(graph: Graph, peaks: Mapping[str, float], furthest: Mapping[str, float]) -> dict[str, list[str]]:
-    """The nodes to keep, by reason.
+    """Return the nodes to keep, by reason.
 
     `peaks` holds each tensor's largest magnitude on the samples, and `furthest` the same with wider ranges included.
     """
@@ -49,7 +49,7 @@ def _tail(graph: Graph) -> Iterator[Node]:
 
 
 def _deciding(graph: Graph) -> Iterator[Node]:
-    """Arithmetic on coordinates needs more than fp16's eleven bits."""
+    """Yield the arithmetic that leads to an index or a threshold, which needs more than fp16's eleven bits."""
     pending = [x for node in graph.walk() if node.op in DECIDING for x in node.inputs]
     pending += [node.x for node in graph.walk() if node.op == "Cast" and not node.y.is_float]
     pending += [node.inputs[1] for node in graph.walk() if node.op == "GridSample"]

@@ -1,4 +1,4 @@
-"""A graph that reports on its own tensors, for choosing precisions."""
+"""Make a graph report on its own tensors, for choosing precisions."""
 
 from __future__ import annotations
 
@@ -11,9 +11,11 @@ from rewrites.ir.graph import Graph
 from rewrites.ir.retrace import Retracer
 from rewrites.ir.values import Value
 
+PREFIX = "measured:"
+
 
 def measuring(graph: Graph, measure: Callable[[Value], Value], only: Collection[str] | None = None) -> Graph:
-    """Its outputs are `measure` of each computed float tensor outside loops, under that tensor's name."""
+    """Return a graph whose outputs are `measure` of each computed float tensor outside loops, under its name."""
     measured: dict[str, Value] = {}
 
     class Measurer(Retracer):
@@ -30,9 +32,6 @@ def measuring(graph: Graph, measure: Callable[[Value], Value], only: Collection[
     return Graph(tracer.b, measured)
 
 
-PREFIX = "measured:"
-
-
 def peak(x: Value) -> Value:
-    """The largest magnitude. A NaN does not count."""
+    """Return the largest magnitude. A NaN does not count."""
     return x.reduce("Max").maximum(-x.reduce("Min"))

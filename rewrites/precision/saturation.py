@@ -16,7 +16,7 @@ FAR = 16
 
 
 def saturates(graph: Graph, peaks: Mapping[str, float], usual: Mapping[str, float]) -> bool:
-    """Whether `peaks` pass some activation's bound many times over, and the `usual` ones too, which masks may raise."""
+    """Tell whether `peaks` far exceed some activation's bound, and the `usual` ones too, which masks may raise."""
     return any(
         peaks[x.name] > FAR * max(bound, usual.get(x.name, 0) / FAR**0.5)
         for node in graph.walk()
@@ -33,7 +33,7 @@ def _bound(node: Node) -> float | None:
 
 
 def _measured(value: Value, peaks: Mapping[str, float]) -> list[Value]:
-    """The value itself or, in a loop, where nothing is measured, those from outside that it comes from."""
+    """Return the value itself or, in a loop, where nothing is measured, those from outside that it comes from."""
     pending, seen, found = [value], set(), []
     while pending:
         if (value := pending.pop()).name in peaks:

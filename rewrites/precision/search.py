@@ -7,19 +7,20 @@ import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
+Names = frozenset[str]
 MOST_TRIALS = 36
 BRANCHES = 4
 
 
-def sensitive(names: Sequence[str], error: Callable[[set[str]], float], budget: float) -> set[str]:
-    """The nodes to leave in fp32, so that `error` of the rest is within the budget. In the worst case, all of them.
+def sensitive(names: Sequence[str], error: Callable[[Names], float], budget: float) -> Names:
+    """Return the nodes to leave in fp32, so that `error` of the rest is within the budget: at worst, all of them.
 
     `error` takes the nodes that are left out. Rounding errors are nearly independent, so each run of consecutive nodes
     is measured alone, the worst run is split and measured again, and runs are then left out from the worst down.
     """
-    everything = set(names)
-    if not names or error(set()) <= budget:
-        return set()
+    everything = Names(names)
+    if not names or error(Names()) <= budget:
+        return Names()
     runs, singles, trials = [(-math.inf, 0, len(names))], [], 0
     while runs and trials < MOST_TRIALS:
         negated, start, stop = heapq.heappop(runs)
@@ -35,7 +36,7 @@ def sensitive(names: Sequence[str], error: Callable[[set[str]], float], budget: 
     ranked = sorted(singles + runs)
     count = next(n for n in range(1, len(ranked) + 1) if math.hypot(*(run[0] for run in ranked[n:])) <= budget)
     while count < len(ranked):
-        left_out = {name for _, start, stop in ranked[:count] for name in names[start:stop]}
+        left_out = Names(name for _, start, stop in ranked[:count] for name in names[start:stop])
         if error(left_out) <= budget:
             return left_out
         count += (count + 2) // 3

@@ -1,4 +1,4 @@
-"""Long sums in fp16: their error, and spellings with less of it. TensorRT-RTX keeps the running sum in fp16, too."""
+"""Model the error of long sums on TensorRT-RTX, which keeps the running sum in fp16, and rewrite them for less."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from rewrites.ir.values import Node, Value
 AT_ONCE = 16
 """A matrix unit adds this many products exactly, and then rounds the running sum."""
 FEWEST_TERMS = 96
-"""A shorter sum is not worth a spelling of its own."""
+"""A shorter sum is not worth a rewrite."""
 
 
 def terms(node: Node) -> int:
-    """The products in each element of the result; 1 if the op is no sum, or its length is not fixed."""
+    """Count the products in each element of the result; 1 if the op is no sum, or its length is not fixed."""
     if node.op not in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
         return 1
     w = node.inputs[1].shape
@@ -35,13 +35,13 @@ def terms(node: Node) -> int:
 
 
 def error_growth(node: Node, is_precise: bool = False) -> float:
-    """The node's error in fp16, in roundings of its result. For 1,152 terms this gives 6.0, as an H200 does."""
+    """Return the node's error, in roundings of its result. For 1,152 terms this gives 6.0, as an H200 does."""
     count = _precise_terms(node) if is_precise else terms(node)
     return math.sqrt((math.ceil(count / AT_ONCE) + 1) / 2)
 
 
 def _precise_terms(node: Node) -> int:
-    """The length of a plain sum that has the error of the precise one."""
+    """Return the length of a plain sum that has the error of the precise one."""
     if (conv := Window.of(node)) is None:
         return 1
     of_row = 1 if _is_gathered(conv) else terms(node) // conv.kernel[0]
@@ -49,7 +49,7 @@ def _precise_terms(node: Node) -> int:
 
 
 def can_be_precise(node: Node) -> bool:
-    """Whether `precise_product` or `precise_convolution` applies, and is worth it."""
+    """Tell whether `precise_product` or `precise_convolution` applies, and is worth it."""
     if node.op == "MatMul":
         return node.inputs[1].const is not None and terms(node) >= FEWEST_TERMS
     conv = Window.of(node)
@@ -59,15 +59,15 @@ def can_be_precise(node: Node) -> bool:
 
 
 def precise_product(x: Value, w: Value) -> Value:
-    """Of an fp16 tensor and fp32 weights that hold fp16 numbers. TensorRT runs it as fast as in fp16, and sums in fp32.
+    """Multiply an fp16 tensor by fp32 weights that hold fp16 numbers. That is as fast as in fp16, and sums in fp32.
 
-    It must see both operands as casts from fp16: `to_model` writes the weights so.
+    TensorRT must see both operands as casts from fp16: `to_model` writes the weights so.
     """
     return (x.cast(np.float32) @ w).cast(np.float16)
 
 
 def precise_convolution(conv: Window) -> Value:
-    """In fp16. Casts around a convolution only make it a slow fp32 one, so it becomes a product where it can."""
+    """Write an fp16 convolution as a product where that pays. Casts around it would only make it a slow fp32 one."""
 
     def multiply(x: Value, w: np.ndarray) -> Value:
         return precise_product(x, x.builder.constant(w, np.float32))
@@ -77,5 +77,5 @@ def precise_convolution(conv: Window) -> Value:
 
 
 def _is_gathered(conv: Window) -> bool:
-    """Laying out a wide or strided window takes longer than an fp32 convolution does."""
+    """Tell whether the window is small. Laying out a wide or strided one takes longer than an fp32 convolution."""
     return max(conv.kernel) == 1 or (max(conv.kernel) <= 3 and max(conv.strides) == 1 and len(conv.kernel) <= 2)

@@ -90,7 +90,7 @@ def test_int8_needs_data(tmp_path):
         migrate.convert(graph_def(perceptron), tmp_path / "out", precision="int8")
 
 
-def test_the_candidates_of_auto_share_their_weights(tmp_path):
+def test_the_variants_of_auto_share_their_weights(tmp_path):
     result = migrate.convert(graph_def(lambda tf: perceptron(tf, 512)), tmp_path / "out", precision="auto", build=False)
     candidates = [candidate for candidate in report_of(result)["candidates"] if not candidate["reserve"]]
     assert [(c["name"], c["chosen"]) for c in candidates[:2]] == [("fp32", True), ("fp16", False)]
@@ -101,7 +101,7 @@ def test_the_candidates_of_auto_share_their_weights(tmp_path):
     assert np.abs(exact - half).max() < 1e-2 * np.abs(exact).max()
     assert onnx.TensorProto.FLOAT16 in tensor_types(result.path / candidates[1]["file"])
     assert any(
-        "form fp32, since nothing can be timed" in note or "Measured" in note
+        "variant fp32, since nothing can be timed" in note or "Measured" in note
         for note in migrate.build(result.path).notes
     )
 

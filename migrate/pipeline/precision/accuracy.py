@@ -18,7 +18,7 @@ Z_95 = 1.959964
 
 
 def wilson(share: float, count: int) -> tuple[float, float]:
-    """The 95% Wilson interval of a share that was found in `count` independent samples."""
+    """Return the 95% Wilson interval of a share that was found in `count` independent samples."""
     spread = Z_95**2 / count
     middle, half = share + spread / 2, math.sqrt(spread * share * (1 - share) + spread**2 / 4)
     return max((middle - half) / (1 + spread), 0.0), min((middle + half) / (1 + spread), 1.0)
@@ -53,7 +53,7 @@ class _Tally:
 
 
 def accuracy(graph: Graph, samples: Iterable[Sample], trials: Trials, held_out: bool) -> dict[str, dict[str, float]]:
-    """For each float output: the cosine to the reference, and how often both are largest at the same last index."""
+    """Return each float output's cosine to the reference, and how often both are largest at the same last index."""
     tallies: dict[str, _Tally] = defaultdict(_Tally)
     with session_for(graph, trials.scratch) as session:
         for sample in samples:
@@ -65,7 +65,7 @@ def accuracy(graph: Graph, samples: Iterable[Sample], trials: Trials, held_out: 
 
 
 def describe(figures: Mapping[str, float]) -> str:
-    """One output's figures, in words."""
+    """Put one output's figures into words."""
     text = f"cosine {figures['cosine']:.5f}"
     if "top1_agreement" in figures:
         interval = f"95% interval {figures['top1_low']:.1%} to {figures['top1_high']:.1%}"

@@ -18,7 +18,7 @@ from rewrites.precision import measure
 from rewrites.precision.half import HEAVY, half_nodes, simulate_half, to_half, with_roundings
 from rewrites.precision.islands import islands
 from rewrites.precision.saturation import saturates
-from rewrites.precision.search import sensitive
+from rewrites.precision.search import Names, sensitive
 from rewrites.precision.sums import can_be_precise
 
 COSTLY = "costs too much of the tolerance in fp16"
@@ -36,18 +36,18 @@ class Halved:
     layers: int
     lowered_layers: int
     """Of the convolutions and matrix products."""
-    kept: set[str]
+    kept: Names
     error: float
     """Without islands for the tolerance's sake, as a share of it."""
     trials: Trials
     """With those samples of the wider ranges that leave a GPU its share of the tolerance."""
-    held: list[Span]
-    saturated: list[Span]
+    held: Sequence[Span]
+    saturated: Sequence[Span]
     """The wider ranges on which the graph is within the tolerance, and those on which it only does not overflow."""
 
 
 def halve(graph: Graph, trials: Trials, wider: Sequence[WideSample] = ()) -> Halved:
-    """Chooses islands that hold on the samples of `trials`, and on those of the `wider` ranges."""
+    """Choose islands that hold on the samples of `trials`, and on those of the `wider` ranges."""
     measured = _peaks(graph, trials.on([*trials.samples, *wider]))
     usual = _largest(measured[: len(trials.samples)])
     reasons = islands(graph, usual, _largest(measured))
@@ -55,7 +55,7 @@ def halve(graph: Graph, trials: Trials, wider: Sequence[WideSample] = ()) -> Hal
     for sample, peaks in zip(wider, measured[len(trials.samples) :], strict=True):
         (saturating if saturates(graph, peaks, usual) else plain).append(sample)
     search, main = _Search(graph), trials.on([*trials.samples, *plain])
-    by_rule = {name for names in reasons.values() for name in names}
+    by_rule = Names(name for names in reasons.values() for name in names)
     kept, precise = search.within_tolerance(main, by_rule)
     if saturating:
         kept = search.for_saturation(trials.on(saturating), main, kept, precise)
@@ -75,7 +75,7 @@ def halve(graph: Graph, trials: Trials, wider: Sequence[WideSample] = ()) -> Hal
         sum(node.op in HEAVY and node.y.dtype == np.float32 for node in graph.walk()),
         sum(node.op in HEAVY for node in lowered),
         kept,
-        max(search.errors(main, by_rule, set())),
+        max(search.errors(main, by_rule, Names())),
         trials.on([*trials.samples, *with_room]),
         sorted({sample.span for sample in wider} - missed),
         sorted(missed),
@@ -83,15 +83,15 @@ def halve(graph: Graph, trials: Trials, wider: Sequence[WideSample] = ()) -> Hal
 
 
 def careful(graph: Graph, halved: Halved) -> Graph | None:
-    """With more islands, for a GPU whose errors are larger than the simulated ones. None if those are small."""
+    """Return the graph with more islands, for a GPU that errs more than the simulation. None if that errs little."""
     if halved.error <= CAREFUL:
         return None
     precise = _long_sums(graph, halved.kept)
     return to_half(graph, _Search(graph).with_islands(halved.trials, halved.kept, precise, CAREFUL), precise)
 
 
-def _long_sums(graph: Graph, kept: set[str]) -> set[str]:
-    return {node.y.name for node in half_nodes(graph, kept) if can_be_precise(node)}
+def _long_sums(graph: Graph, kept: Names) -> Names:
+    return Names(node.y.name for node in half_nodes(graph, kept) if can_be_precise(node))
 
 
 class _Search:
@@ -99,19 +99,19 @@ class _Search:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.known: dict[tuple[frozenset[str], frozenset[str], Tolerance], dict[int, float]] = {}
+        self.known: dict[tuple[Names, Names, Tolerance], dict[int, float]] = {}
 
-    def errors(self, trials: Trials, kept: set[str], precise: set[str]) -> list[float]:
-        known = self.known.setdefault((frozenset(kept), frozenset(precise - kept), trials.criteria.tolerance), {})
+    def errors(self, trials: Trials, kept: Names, precise: Names) -> list[float]:
+        known = self.known.setdefault((kept, precise - kept, trials.criteria.tolerance), {})
         if new := [sample for sample in trials.samples if id(sample) not in known]:
             found = trials.on(new).errors(simulate_half(self.graph, kept, precise))
             known.update(zip(map(id, new), found, strict=True))
         return [known[id(sample)] for sample in trials.samples]
 
-    def within_tolerance(self, trials: Trials, kept: set[str]) -> tuple[set[str], set[str]]:
-        """The islands and the precise sums that bring every sample within the budget."""
-        if max(self.errors(trials, kept, set())) <= BUDGET:
-            return kept, set()
+    def within_tolerance(self, trials: Trials, kept: Names) -> tuple[Names, Names]:
+        """Return the islands and the precise sums that bring every sample within the budget."""
+        if max(self.errors(trials, kept, Names())) <= BUDGET:
+            return kept, Names()
         precise = _long_sums(self.graph, kept)  # They cost less time than islands do.
         for budget in (BUDGET, BUDGET / 2, 0.0):
             kept = self.with_islands(trials, kept, precise, budget)
@@ -120,7 +120,7 @@ class _Search:
                 break
         return kept, self._needed(trials, kept, _long_sums(self.graph, kept))
 
-    def with_islands(self, trials: Trials, kept: set[str], precise: set[str], budget: float) -> set[str]:
+    def with_islands(self, trials: Trials, kept: Names, precise: Names, budget: float) -> Names:
         for _ in range(len(trials.samples)):  # Mending the worst sample usually mends the others.
             found = self.errors(trials, kept, precise)
             if max(found) <= budget or not (names := [node.y.name for node in half_nodes(self.graph, kept)]):
@@ -128,8 +128,8 @@ class _Search:
             kept = kept | sensitive(names, partial(self._error, trials.on_worst(found), kept, precise), budget)
         return kept
 
-    def for_saturation(self, trials: Trials, main: Trials, kept: set[str], precise: set[str]) -> set[str]:
-        """The islands for samples that saturate the model. Those of `main` pass with `kept`, and must still pass.
+    def for_saturation(self, trials: Trials, main: Trials, kept: Names, precise: Names) -> Names:
+        """Return the islands for samples that saturate the model. Those of `main` must still pass.
 
         There the first layers have large values, whose rounding decides which way an activation falls. So the fewest
         first layers that mend it return to fp32. A model that needs more than half is not made for such a range.
@@ -144,7 +144,7 @@ class _Search:
         if max(found) <= BUDGET or most < 1:
             return kept
 
-        def first(count: int) -> set[str]:
+        def first(count: int) -> Names:
             return kept | {node.y.name for node in nodes[: starts[count]]}
 
         best = self.errors(trials, first(most), precise)
@@ -157,25 +157,25 @@ class _Search:
                 return first(count)
         return kept
 
-    def _needed(self, trials: Trials, kept: set[str], sums: set[str]) -> set[str]:
-        """Those of the long sums that must be precise, if all of them together are enough."""
+    def _needed(self, trials: Trials, kept: Names, sums: Names) -> Names:
+        """Return those of the long sums that must be precise, if all of them together are enough."""
         floor = max(found := self.errors(trials, kept, sums))
         if not sums or floor >= BUDGET:
             return sums
 
-        def excess(precise: set[str]) -> float:
+        def excess(precise: Names) -> float:
             return math.sqrt(max(self.errors(trials.on_worst(found), kept, precise)[0] ** 2 - floor**2, 0))
 
         names = [node.y.name for node in self.graph.walk() if node.y.name in sums]
         chosen = sensitive(names, excess, math.sqrt(BUDGET**2 - floor**2))
         return chosen if max(self.errors(trials, kept, chosen)) <= BUDGET else sums
 
-    def _error(self, trials: Trials, kept: set[str], precise: set[str], more: set[str]) -> float:
+    def _error(self, trials: Trials, kept: Names, precise: Names, more: Names) -> float:
         return self.errors(trials, kept | more, precise)[0]
 
 
 def _peaks(graph: Graph, trials: Trials) -> list[dict[str, float]]:
-    """For each sample, each tensor's largest magnitude."""
+    """Measure each tensor's largest magnitude in each sample."""
     measuring = measure.measuring(graph, measure.peak)
     return [
         {name.removeprefix(measure.PREFIX): float(np.nan_to_num(x, posinf=0, neginf=0)) for name, x in outputs.items()}

@@ -24,7 +24,7 @@ SHORTEST_SOUND, LONGEST_FEATURES = 128, 4096
 
 
 def common_ranges(graph: Graph, trials: Trials, state: Collection[str] = ()) -> list[WideSample]:
-    """Samples beyond the proof's own -1..1 and 0..1, with the answers of the fp32 graph.
+    """Return samples beyond the proof's own -1..1 and 0..1, with the answers of the fp32 graph.
 
     A range is left out if the graph has no answer for it, as a logarithm has none for negative numbers.
     """
@@ -43,7 +43,7 @@ def common_ranges(graph: Graph, trials: Trials, state: Collection[str] = ()) -> 
 
 
 def _choices(graph: Graph, like: Sample, state: Collection[str]) -> Iterator[tuple[Span, list[str]]]:
-    """Each range with the inputs that take it: the largest float ones, since others may be settings, and then all."""
+    """Yield each range with its inputs: the largest float ones, since others may be settings, and then all."""
     fed = {name: value for name, value in like.inputs.items() if name not in state}
     floats = [name for name, value in like.inputs.items() if value.dtype.kind == "f"]
     sizes = {name: fed[name].size for name in floats if name in fed}
@@ -61,7 +61,7 @@ def _choices(graph: Graph, like: Sample, state: Collection[str]) -> Iterator[tup
 
 
 def _is_sound(graph: Graph, name: str, shape: tuple[int, ...]) -> bool:
-    """Whether an input is one long axis of one or two channels, and neither features, a flat picture nor indices."""
+    """Tell whether an input is one long axis of one or two channels, and no features, flat picture or indices."""
     length = max(shape, default=0)
     rest = shape[1:] if shape and shape[0] != length else shape
     if length < SHORTEST_SOUND or math.prod(rest) > 2 * length:
@@ -79,11 +79,7 @@ def _is_sound(graph: Graph, name: str, shape: tuple[int, ...]) -> bool:
             return length > LONGEST_FEATURES and (length % 100 == 0 or not is_square)
         if node.op in ("Gemm", "MatMul") and length in node.y.shape and node.x.rank == 2:
             return False  # The long axis is the batch.
-        if (
-            node.op == "Conv"
-            and node.x.rank == 4
-            and all(isinstance(size, int) and size > 2 for size in node.x.shape[2:])
-        ):
+        if node.op == "Conv" and node.x.rank == 4 and all(isinstance(n, int) and n > 2 for n in node.x.shape[2:]):
             return False
         if node.op in kinds.ELEMENTWISE | kinds.RESHAPES | {"Concat", "Pad", "Transpose"}:
             views.add(node.y)
@@ -91,7 +87,7 @@ def _is_sound(graph: Graph, name: str, shape: tuple[int, ...]) -> bool:
 
 
 def _drawn(rng: np.random.Generator, span: Span, like: np.ndarray) -> np.ndarray:
-    """Part noise and part even patches, in which a filter's terms add up and do not cancel."""
+    """Draw part noise and part even patches, in which a filter's terms add up and do not cancel."""
     noise, patches, choice = (rng.random(like.shape, np.float32) for _ in range(3))
     unit = np.where(in_patches(choice, rng) < 0.5, noise, in_patches(patches, rng))
     return np.asarray(span[0] + unit * (span[1] - span[0])).astype(like.dtype)

@@ -85,8 +85,7 @@ def _explain_fp16(halved: fp16.Halved, job: Job) -> None:
 def _quantised(proven: Proven, model: Model, trials: Trials, job: Job) -> Variant:
     is_for_later = not job.options.build and job.options.precision == "int8"
     convolutions = not job.target.is_rtx or is_for_later or int8.builds_convolutions(job.folder)
-    found = int8.quantise(proven.plain.graph, trials, proven.evidence.real, convolutions, _unused(proven, model, job))
-    return Variant("int8", "int8", found.graph, [found.record], accuracy=found.accuracy)
+    return int8.quantise(proven.plain.graph, trials, proven.evidence.real, convolutions, _unused(proven, model, job))
 
 
 def _unused(proven: Proven, model: Model, job: Job) -> Iterator[tuple[str, Tensors]]:
@@ -105,12 +104,12 @@ def _explained(variant: Variant, job: Job) -> Variant:
         raise ConversionError(
             "no layer of this model can run in INT8.",
             *(f"{number} layer(s): {reason}." for reason, number in record.skipped.items()),
-            better if int8.NO_FORM in record.skipped else "",
+            better if int8.UNSUPPORTED in record.skipped else "",
             "Use --precision fp16" + (", or a wider --rtol and --atol." if int8.COSTLY in record.skipped else "."),
         )
     log.note(f"{record.applied} layers run in INT8, and {record.skipped.get(int8.COSTLY, 0)} are too sensitive.")
-    if left := record.skipped.get(int8.NO_FORM):
-        log.warn(f"{left} convolutions stay in fp32, because {int8.NO_FORM}. {better}")
+    if left := record.skipped.get(int8.UNSUPPORTED):
+        log.warn(f"{left} convolutions stay in fp32, because {int8.UNSUPPORTED}. {better}")
     for name, figures in variant.accuracy.items():
         log.note(f"INT8 {name!r}: {describe(figures)}.")
     return variant

@@ -35,7 +35,7 @@ class WideSample(Sample):
 
 
 def answered(session: CpuSession, feed: Tensors, like: Sample) -> Sample:
-    """A sample with the session's answers, for the tensors that `like` has."""
+    """Return a sample with the session's answers, for the tensors that `like` has."""
     got = session.run(feed)
     outputs, probes = (
         {name: trimmed(got, name, like.expected).astype(value.dtype) for name, value in side.items()}
@@ -55,14 +55,14 @@ class Trials:
             yield from (session.run(sample.inputs) for sample in self.samples)
 
     def errors(self, graph: Graph) -> list[float]:
-        """For each sample; 1 is the limit of the tolerance."""
+        """Return each sample's error, as a share of the tolerance."""
         return [self._error(got, sample) for got, sample in zip(self.outputs(graph), self.samples, strict=True)]
 
     def on(self, samples: Sequence[Sample]) -> Trials:
         return replace(self, samples=samples)
 
     def on_worst(self, found: Sequence[float]) -> Trials:
-        """A search runs many trials, so it looks only at the sample that did worst."""
+        """Keep only the sample that did worst, since a search runs many trials."""
         return self.on([self.samples[int(np.argmax(found))]])
 
     def _error(self, got: Tensors, sample: Sample) -> float:
