@@ -6,18 +6,20 @@ Every click command in the modules that are listed below is a subcommand.
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import Any
 
 import click
 
 import migrate
+from migrate.cli.shared import fail
 from migrate.system import supervisor
 
 
 class _Program(click.Group):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """As a program, but not through `main.main(...)`, a command runs under a supervisor."""
-        supervisor.split()
+        supervisor.split(lambda message, status: fail(message, status, "--json" in sys.argv))
         return super().__call__(*args, **kwargs)
 
 

@@ -10,7 +10,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
@@ -64,7 +64,7 @@ def _library_logs_hidden() -> Iterator[None]:
     """Native code writes straight to descriptor 2. Point that at the hidden log, and `sys.stderr` at where it led."""
     original, kept = sys.stderr, os.dup(2)
     with open(os.devnull, "w") as nothing, open(kept, "w", errors="backslashreplace") as shown:
-        os.dup2((supervisor.hidden_log() or nothing).fileno(), 2)
+        os.dup2(supervisor.hidden_log() or nothing.fileno(), 2)
         sys.stderr = shown if original is sys.__stderr__ else original
         try:
             yield
@@ -105,33 +105,20 @@ def running(as_json: bool, verbose: bool) -> Iterator[Terminal]:
             with Terminal() as terminal:
                 yield terminal
         except MigrateError as error:
-            _fail(f"Error: {error}", error.exit_status, as_json, error.failed_dir)
+            fail(f"Error: {error}", error.exit_status, as_json, error.failed_dir)
         except KeyboardInterrupt:
-            _fail("Interrupted. Nothing was left half-written.", 130, as_json)
+            fail("Interrupted. Nothing was left half-written.", 130, as_json)
         except MemoryError:
-            _fail("Error: out of memory.\n  Try a smaller shape range, or fewer samples.", 3, as_json)
+            fail("Error: out of memory.\n  Try a smaller shape range, or fewer samples.", 3, as_json)
         except Exception:
-            _fail(
-                f"{traceback.format_exc()}This is a bug in trt-migrate. Please report it with the lines above.",
-                3,
-                as_json,
-            )
+            advice = "This is a bug in trt-migrate. Please report it with the lines above."
+            fail(traceback.format_exc() + advice, 3, as_json)
 
 
-def _fail(message: str, status: int, as_json: bool, failed_dir: os.PathLike[str] | None = None) -> None:
-    print(
-        printable(message + (f"\n  The report of this run is in {failed_dir}" if failed_dir else "")),
-        file=sys.stderr,
-        flush=True,
-    )
+def fail(message: str, status: int, as_json: bool, failed_dir: os.PathLike[str] | None = None) -> NoReturn:
+    where = f"\n  The report of this run is in {failed_dir}" if failed_dir else ""
+    print(printable(message + where), file=sys.stderr, flush=True)
     if as_json:
-        print(
-            json.dumps(
-                {
-                    "error": message.removeprefix("Error: "),
-                    "exit_status": status,
-                    "failed_dir": failed_dir and str(failed_dir),
-                }
-            )
-        )
+        error, folder = message.removeprefix("Error: "), failed_dir and str(failed_dir)
+        print(json.dumps({"error": error, "exit_status": status, "failed_dir": folder}))
     sys.exit(status)

@@ -16,11 +16,11 @@ from pathlib import Path
 from distributed import Client, Future
 
 from migrate.errors import ConversionError, InputError, MigrateError, first_line
+from migrate.system.processes import Tell
 from migrate.zoo import ledger, machine, remote
 from migrate.zoo.jobs import ModelResult
 from migrate.zoo.local import Done
 from migrate.zoo.machine import Machine
-from migrate.zoo.pool import Tell
 from migrate.zoo.steps import LOST, Step
 
 CONNECT_SECONDS, PATIENCE = 15, 120

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from migrate.runtime.backends.packages import int8_depends_on_build
+
 SUMMARIES = ("summary.html", "summary.json", "summary.csv", "junit.xml")
 FAILED = re.compile(r"\.failed(-\d+)?$")
 SUCCESSES = ("validated", "built", "checked")
@@ -36,9 +38,9 @@ class Job:
         return str(self.path) if self.member is None else f"{self.path}/{self.member}"
 
     def builds_while_converting(self, versions: Mapping[str, str]) -> bool:
-        """Which layers become INT8 depends on what TensorRT-RTX can build, so the conversion must know of the build."""
-        is_rtx = "tensorrt-rtx" in versions and "tensorrt" not in versions
-        return is_rtx and self.options.get("precision") == "int8" and self.options.get("build", True)
+        """Tell whether the conversion must know of the build, since that decides which layers become INT8."""
+        builds_int8 = self.options.get("precision") == "int8" and self.options.get("build", True)
+        return builds_int8 and int8_depends_on_build(versions)
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
+from migrate.system.processes import Tell
 from migrate.versions import require_converter
 from migrate.zoo import machine
 from migrate.zoo.jobs import ModelResult
 from migrate.zoo.machine import Machine
-from migrate.zoo.pool import Tell
-from migrate.zoo.steps import Bench, Step
+from migrate.zoo.pool import Pool
+from migrate.zoo.steps import Step
 
 Done = Callable[[ModelResult | BaseException], None]
 
@@ -34,7 +35,7 @@ class Executor(Protocol):
 
 class Local:
     def __init__(self, jobs: int) -> None:
-        self._jobs, self._machine, self._bench = jobs, machine.describe(), Bench()
+        self._jobs, self._machine, self._pool = jobs, machine.describe(), Pool()
         self._threads = ThreadPoolExecutor(jobs)
 
     def machines(self, kind: str) -> list[Machine]:
@@ -47,12 +48,12 @@ class Local:
     def submit(self, step: Step, tell: Tell, done: Done) -> None:
         if step.kind == "convert":
             require_converter()
-        future = self._threads.submit(self._bench.perform, step, tell)
+        future = self._threads.submit(self._pool.perform, step, tell)
         future.add_done_callback(lambda ended: done(ended.exception() or ended.result()))
 
     def check(self, running: dict[str, int]) -> None:
         pass
 
     def close(self) -> None:
-        self._bench.close()
+        self._pool.close()
         self._threads.shutdown()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import importlib.util
+import itertools
 import math
 import os
 import time
@@ -56,6 +57,19 @@ def total_memory() -> int:
 
 def default_memory_limit() -> int:
     return total_memory() * 4 // 5
+
+
+def memory_in_use(pid: int) -> Iterator[int]:
+    """Yield the resident bytes of a process and its descendants. To list those reads all of /proc, so that is rare."""
+    family = [psutil.Process(pid)]
+    for count in itertools.count(1):
+        total = 0
+        with suppress(psutil.Error):
+            family = family if count % 5 else [family[0], *family[0].children(recursive=True)]
+        for process in family:
+            with suppress(psutil.Error):
+                total += process.memory_info().rss
+        yield total
 
 
 def default_jobs(memory_each: int | None) -> int:

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from migrate.zoo import machine
 from migrate.zoo.jobs import ModelResult
-from migrate.zoo.steps import Bench, Step
+from migrate.zoo.pool import Pool
+from migrate.zoo.steps import Step
 
 IDLE_SECONDS = 60
 """After this long without work the processes end, in case their batch was killed."""
@@ -16,7 +17,7 @@ IDLE_SECONDS = 60
 
 @dataclass
 class _Use:
-    bench: Bench = field(default_factory=Bench)
+    pool: Pool = field(default_factory=Pool)
     started: int = 0
     ended: int = 0
 
@@ -35,7 +36,7 @@ def perform(batch: str, step: Step) -> ModelResult:
         use = _uses[batch] = _uses.get(batch) or _Use()
         use.started += 1
     try:
-        return use.bench.perform(step, lambda stage: None)
+        return use.pool.perform(step)
     finally:
         with _lock:
             use.ended += 1
@@ -50,4 +51,4 @@ def release(batch: str, steps: int | None = None) -> None:
         if batch not in _uses or steps not in (None, _uses[batch].started):
             return
         use = _uses.pop(batch)
-    use.bench.close()
+    use.pool.close()

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from migrate.bundle.folder import REPORT, WEIGHTS
+from migrate.runtime.backends.packages import TENSORRT_PACKAGES
 from migrate.zoo import archives, summary
 from migrate.zoo.jobs import Job, ModelResult, digest
 from migrate.zoo.ledger import Fingerprints
@@ -21,7 +22,7 @@ from migrate.zoo.steps import Step, build_options
 
 BUILD_ONLY = ("build", "runs", "require_gpu")
 """Options whose change does not call for a new conversion."""
-TARGET_PACKAGES = ("trt-migrate", "tensorrt", "tensorrt-rtx")
+TARGET_PACKAGES = ("trt-migrate", *TENSORRT_PACKAGES)
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""What runs in a model's own process."""
+"""These functions run in a model's own process."""
 
 from __future__ import annotations
 
@@ -10,29 +10,27 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import migrate
 from migrate.bundle import ownership
 from migrate.bundle.folder import Bundle
 from migrate.bundle.report import Report
+from migrate.bundle.result import Result
 from migrate.bundle.staging import Outcome, publish
+from migrate.commands.build import build as build_bundle
+from migrate.commands.convert import convert as convert_model
+from migrate.commands.inspect import inspect as inspect_model
 from migrate.errors import InputError, MigrateError, MismatchError, suggest
 from migrate.report import html
-from migrate.system import processes as child
+from migrate.system.processes import tell
 from migrate.versions import installed_versions
 from migrate.zoo import archives, discover
 from migrate.zoo.jobs import ModelResult
-from migrate.zoo.pool import Tell
+from migrate.zoo.steps import Step, build_options
 
-if TYPE_CHECKING:
-    from migrate.zoo.steps import Step
-
-FOR_BUILDING = ("migrate.commands.build", "migrate.report.html:warm_up", __name__)
+FOR_BUILDING = ("migrate.report.html:warm_up", __name__)
 FOR_CONVERTING = (
     *FOR_BUILDING,
-    "migrate.commands.convert",
-    "migrate.commands.inspect",
     "migrate.pipeline.stages",
     "migrate.frontends.tensorflow.prepare",
     "migrate.frontends.tensorflow.export.export",
@@ -40,31 +38,31 @@ FOR_CONVERTING = (
     "migrate.frontends.tensorflow.export.tf2onnx_ops:handlers",
     "onnxruntime",
 )
+PRELOAD = {"build": FOR_BUILDING, "convert": FOR_CONVERTING}
 INSPECT_OPTIONS = ("inputs", "outputs", "pins", "signature", "allow_code")
 BAD_INPUT, DIFFERENT, NO_CONVERSION, NO_ENGINE = "bad input", "values differ", "does not convert", "does not build"
 NO_DISK = "cannot read or write"
 
 
-def convert(step: Step, tell: Tell) -> ModelResult:
-    def work() -> migrate.Result:
+def convert(step: Step) -> ModelResult:
+    def work() -> Result:
         with _model(step) as model:
             if builds := step.job.builds_while_converting(installed_versions()):
-                os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Only the step "build" waits its turn for a GPU.
+                os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Only the step "build" waits for a GPU.
             options = {**step.job.options, "build": builds, "require_gpu": False}
-            return migrate.convert(model, step.bundle, progress=_stages(tell), **options)
+            return convert_model(model, step.bundle, progress=_tell_stage, **options)
 
     return _outcome(step, work, NO_CONVERSION)
 
 
-def build(step: Step, tell: Tell) -> ModelResult:
-    child.FORK = True
-    if step.gpu is not None:
-        os.environ["CUDA_VISIBLE_DEVICES"] = step.gpu
+def build(step: Step, gpu: str | None) -> ModelResult:
+    if gpu is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpu
 
-    def work() -> migrate.Result:
+    def work() -> Result:
         if step.job.is_bundle and step.job.path.resolve() != step.bundle.resolve():
             _copy(Bundle.open(step.job.path), step.bundle)
-        return migrate.build(step.bundle, progress=_stages(tell), **step.build_options)
+        return build_bundle(step.bundle, progress=_tell_stage, **build_options(step.job.options))
 
     return _outcome(step, work, NO_ENGINE)
 
@@ -84,18 +82,19 @@ def _copy(source: Bundle, destination: Path) -> None:
     publish(destination, fill, inputs=[source.path])
 
 
-def inspect(step: Step, tell: Tell) -> dict[str, Any] | str:
-    """What `inspect` finds, or why it cannot read the model."""
+def inspect(step: Step) -> dict[str, Any] | str:
+    """Return what `inspect` finds, or why it cannot read the model."""
     try:
         with _model(step) as model:
             options = {key: value for key, value in step.job.options.items() if key in INSPECT_OPTIONS}
-            return dict(json.loads(migrate.inspect(model, progress=_stages(tell), **options).to_json()))
+            return dict(json.loads(inspect_model(model, progress=_tell_stage, **options).to_json()))
     except MigrateError as error:
         return _as_the_user_knows_it(str(error), step)
 
 
-def _stages(tell: Tell) -> Callable[[str, str], None]:
-    return lambda kind, text: tell(text) if kind == "stage" else None
+def _tell_stage(kind: str, text: str) -> None:
+    if kind == "stage":
+        tell(text)
 
 
 @contextmanager
@@ -123,7 +122,7 @@ def _as_the_user_knows_it(message: str, step: Step) -> str:
     return message.replace(str(step.scratch / "archive"), str(step.job.path))
 
 
-def _outcome(step: Step, work: Callable[[], migrate.Result], refusal: str) -> ModelResult:
+def _outcome(step: Step, work: Callable[[], Result], refusal: str) -> ModelResult:
     try:
         return _described(step, Bundle.open(work().path).report, step.bundle)
     except MigrateError as error:

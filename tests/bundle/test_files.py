@@ -11,7 +11,7 @@ import pytest
 import migrate
 from migrate.bundle import ownership
 from migrate.bundle.folder import Bundle
-from migrate.bundle.staging import staged
+from migrate.bundle.staging import Outcome, publish
 from migrate.legacy import uff
 from tests.diagnosis.faults import deep, spoil_convolution
 from tests.helpers import cli, graph_def, save, weights
@@ -97,12 +97,16 @@ def test_what_is_saved_during_an_update_stays():
     write("out/notes.txt").write_text("first")
     write("out/gone.txt")
     write("out/model.engine")
-    with staged(Path("out"), Bundle.open("out").report, update=True) as work:
-        work.engine_path.unlink()
-        work.engine_path.write_text("built")
+
+    def fill(folder):
+        (folder / "model.engine").unlink()
+        (folder / "model.engine").write_text("built")
         os.unlink("out/gone.txt")
         for name in ("notes.txt", "model.onnx", "new.txt"):
             write("edited").replace(f"out/{name}")
+        return Outcome(Bundle.open(folder).report, lambda bundle: "page")
+
+    publish(Path("out"), fill, update=True)
     assert {Path("out", n).read_text() for n in ("notes.txt", "model.onnx", "new.txt", "model.engine.old")} == {"mine"}
     assert Path("out/model.engine").read_text() == "built"
     foreign = ownership.entries(Path("out")) - ownership.of_bundle(Path("out"))

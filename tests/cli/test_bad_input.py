@@ -15,9 +15,8 @@ import pytest
 from google.protobuf import text_format
 
 import migrate
-from migrate.bundle import staging
+from migrate.bundle import replacing, staging
 from migrate.bundle.folder import Bundle
-from migrate.bundle.report import Report
 from tests.helpers import cli, graph_def, save, small_cnn, weights
 
 IMAGE = weights(1, 6, 8, 3)
@@ -186,10 +185,10 @@ def test_a_full_disk(here):
 
 
 def test_a_disk_that_fills_at_the_last_file(here, monkeypatch):
-    def full(bundle):
+    def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(Bundle, "write_report", full)
+    monkeypatch.setattr(staging, "write_report", full)
     run = cli("convert", "model.pb", "-o", "out", "--no-build")
     assert run.exit_code == 2
     assert "No space left on device" in run.stderr
@@ -197,17 +196,17 @@ def test_a_disk_that_fills_at_the_last_file(here, monkeypatch):
 
 # The real program, in which the long work is replaced by something quicker that ends the same way.
 PROGRAM = """
-import os, signal, time, types
-import migrate
+import os, signal, time
+from migrate.commands import convert
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-def run(source, bundle, *_):
-    bundle.onnx_path.write_text("half")
+def fill(folder):
+    (folder / "model.onnx").write_text("half")
     print("working", flush=True)
     {work}
 
-migrate.pipeline.stages = types.SimpleNamespace(run=run)
+convert.publish = lambda destination, *_, publish=convert.publish, **more: publish(destination, fill, **more)
 from migrate.cli import main
 main(["convert", "model.pb", "-o", "out"])
 """
@@ -282,9 +281,9 @@ def test_a_native_crash_becomes_a_message(here, work, words):
 def test_what_a_killed_run_left_behind_goes_with_the_next(tmp_path):
     (left := tmp_path / ".out.partial-abc").mkdir()
     (left / "locked").touch()
-    with staging.staged(tmp_path / "out", Report()), staging.staged(tmp_path / "out", Report()):
-        assert len(list(tmp_path.iterdir())) == 2
-    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+    with replacing.work_folder(tmp_path / "out") as first, replacing.work_folder(tmp_path / "out") as second:
+        assert set(tmp_path.iterdir()) == {first.parent, second.parent}
+    assert not os.listdir(tmp_path)
 
 
 def test_an_interrupt_waits_until_the_new_bundle_is_in_place(prepared, tmp_path, monkeypatch):
