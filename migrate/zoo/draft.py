@@ -19,8 +19,9 @@ from migrate.events import Progress
 from migrate.versions import require_converter
 from migrate.zoo import discover, ledger, machine, manifest, plan, settings
 from migrate.zoo.jobs import Job, assign_folders
+from migrate.zoo.pool import Pool
 from migrate.zoo.run import MAX_UNPACKED, read_defaults
-from migrate.zoo.steps import Bench, Step
+from migrate.zoo.steps import Step
 from migrate.zoo.summary import spreadsheet_text
 
 Entry = dict[str, Any]
@@ -62,11 +63,11 @@ def write_manifest(
         with (
             tempfile.TemporaryDirectory() as scratch,
             ThreadPoolExecutor(jobs or machine.default_jobs(None)) as threads,
-            closing(Bench()) as bench,
+            closing(Pool()) as pool,
         ):
             steps = [Step("convert", job, Path(scratch), "", job.timeout or 0, most_unpacked) for job in found]
             entries: list[Entry] = []
-            for job, seen in zip(found, threads.map(lambda s: bench.inspect(s, lambda _: None), steps), strict=True):
+            for job, seen in zip(found, threads.map(pool.inspect, steps), strict=True):
                 tell("stage", f"Inspected {len(entries) + 1} of {len(found)}: {job.name}")
                 entries.append(_entry(job, seen, target.resolve().parent))
         shared = {key: _typed(key, value, target) for key, value in defaults.items() if value is not None}
