@@ -48,9 +48,13 @@ def _open(model: Any, options: Options, log: Log) -> tuple[Model, dict[str, str]
     """Return the model, and what reading it has added to its origin."""
     kind, path = detect(Path(model)) if isinstance(model, str | os.PathLike) else ("live", None)
     if kind.startswith("uff") or isinstance(model, bytes | UffGraph):
-        from migrate.frontends.uff.model import open_uff
+        from migrate.frontends.uff.file import read_uff
+        from migrate.frontends.uff.model import UffModel
 
-        uff = open_uff(model if path is None else path, kind == "uff_text", options, log)
+        graph = model if isinstance(model, UffGraph) else read_uff(path or model, kind == "uff_text")
+        uff = UffModel(graph, options, log)
+        if options.reference is not None:
+            uff.open_frozen(read)
         return uff, {f"reference_{key}": value for key, value in (uff.frozen.origin if uff.frozen else {}).items()}
     if options.reference is not None or options.plugins:
         raise InputError(

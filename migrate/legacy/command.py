@@ -17,7 +17,7 @@ from migrate.versions import require_converter
 
 
 def bundle_for(path: Path) -> Path:
-    """Where the bundle goes that takes the place of a .uff file."""
+    """Return the path of the bundle that takes the place of a .uff file."""
     return path.with_name(f"{path.stem}-trt")
 
 
@@ -50,7 +50,7 @@ def convert_to_uff(
     is_edited_graph = "path" not in earlier and earlier.get("format") == "uff"  # As an earlier run with -p leaves it.
     if output is None and not is_edited_graph:
         ownership.require_same_model(folder, {"path": str(named), "sha256": sha256([named] * named.is_file())})
-    graph = preprocessing.preprocessed(input_file, preprocessor)
+    graph = uff.preprocessed(input_file, preprocessor)
     edits = preprocessor is not None or input_node
     outputs = preprocessing.output_names(graph, output_node) if output_node or edits else None
     inputs = preprocessing.placeholders(graph, input_node)
@@ -76,9 +76,9 @@ def convert_to_uff(
 
 
 def list_nodes(input_file: str | os.PathLike[str], preprocessor: str | os.PathLike[str] | None = None) -> list[str]:
-    """What -l prints."""
+    """Return the lines that -l prints."""
     detect(Path(input_file))
     require_converter()
-    from migrate.legacy import preprocessing
+    from migrate.legacy import preprocessing, uff
 
-    return preprocessing.listing(preprocessing.preprocessed(input_file, preprocessor))
+    return preprocessing.listing(uff.preprocessed(input_file, preprocessor))

@@ -116,7 +116,7 @@ class StaticGraph:
     """Finds nodes. `node_map`, `node_outputs`, `graph_inputs` and `graph_outputs` do not follow direct edits."""
 
     def __init__(self, graphdef: Any = None) -> None:
-        """From a path, a GraphDef (which is shared, not copied), a tf.Graph or another such graph."""
+        """Take a path, a GraphDef (which is shared, not copied), a tf.Graph or another such graph."""
         if isinstance(graphdef, str | os.PathLike):
             self.read(graphdef)
             return
@@ -166,7 +166,7 @@ class StaticGraph:
         return [node for node in self if node.op in ops]
 
     def find_nodes_by_name(self, name: str | Iterable[str]) -> list[v1.NodeDef]:
-        """By the part after the last slash, as text or as a regular expression."""
+        """Match the part after the last slash, as text or as a regular expression."""
         patterns = _listed(name)
         return [node for node in self if _matches(node.name.rpartition("/")[2], patterns)]
 
@@ -175,7 +175,7 @@ class StaticGraph:
         return [node for node in self if _matches(node.name, patterns)]
 
     def find_node_chains_by_op(self, chain: Sequence[str]) -> list[list[v1.NodeDef]]:
-        """Producer first."""
+        """Return each chain with its producer first."""
         chains = [[node] for node in self.find_nodes_by_op(chain[-1])]
         for op in reversed(chain[:-1]):
             chains = [[source, *rest] for rest in chains for source in self.find_node_inputs_by_op(rest[0], op)]
@@ -232,18 +232,18 @@ class DynamicGraph(StaticGraph):
 
     def remove(self, nodes: Any, remove_exclusive_dependencies: bool = False) -> None:
         """Consumers lose the input and are not reconnected. One that was written with `:n` stays behind."""
-        doomed = set(_names(nodes))
+        removed = set(_names(nodes))
         if remove_exclusive_dependencies:
             self._index()
-            pending = list(doomed & self.node_map.keys())
+            pending = list(removed & self.node_map.keys())
             while pending:
                 for source in self.find_node_inputs(self.node_map[pending.pop()]):
-                    if source.name not in doomed and all(n.name in doomed for n in self.node_outputs[source.name]):
-                        doomed.add(source.name)
+                    if source.name not in removed and all(n.name in removed for n in self.node_outputs[source.name]):
+                        removed.add(source.name)
                         pending.append(source.name)
         for node in self:
-            node.input[:] = [text for text in node.input if text.lstrip("^") not in doomed]
-        self._delete(doomed)
+            node.input[:] = [text for text in node.input if text.lstrip("^") not in removed]
+        self._delete(removed)
 
     def forward_inputs(self, nodes: Any) -> None:
         """Put all of each node's inputs in its place. A node with a control input stays."""
@@ -280,7 +280,7 @@ class DynamicGraph(StaticGraph):
         def renamed(text: str) -> str:
             return text if (new := owner(text)) is None else str(new.name)
 
-        swallowed, read_from_outside = defaultdict(list), defaultdict(set)
+        replaced, read_from_outside = defaultdict(list), defaultdict(set)
         for node in self:
             home = owner(node.name)
             for text in node.input:
@@ -289,15 +289,15 @@ class DynamicGraph(StaticGraph):
                 if home is not None and (source is None or source.name != home.name):
                     home.input.extend([] if unique_inputs and renamed(text) in home.input else [renamed(text)])
             if home is not None:
-                swallowed[home.name].append(node)
+                replaced[home.name].append(node)
         added = {new.name: new for new in namespace_map.values()}
         for name, new in added.items():
-            originals.remember(new, swallowed[name], read_from_outside[name], renamed)
+            originals.remember(new, replaced[name], read_from_outside[name], renamed)
         for node in (node for node in self if owner(node.name) is None):
             firsts: dict[str, str] = {}  # Several tensors of one namespace become one input; x * x keeps both.
             kept = [text for text in node.input if firsts.setdefault(renamed(text), text) == text]
             node.input[:] = map(renamed, kept)
-        self._delete({node.name for nodes in swallowed.values() for node in nodes} | added.keys())
+        self._delete({node.name for nodes in replaced.values() for node in nodes} | added.keys())
         self.extend(added.values())
         self._index()
 

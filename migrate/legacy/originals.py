@@ -17,16 +17,16 @@ def node_of(text: str) -> str:
 
 
 def remember(
-    plugin: v1.NodeDef, swallowed: Sequence[v1.NodeDef], results: Collection[str], renamed: Callable[[str], str]
+    plugin: v1.NodeDef, replaced: Sequence[v1.NodeDef], results: Collection[str], renamed: Callable[[str], str]
 ) -> None:
-    """`results` are the swallowed tensors that others read. Only ops with one result can stand in for a plugin."""
+    """Store the replaced ops in the plugin, if they have one result. `results` are their tensors that others read."""
     if plugin.op in PLAIN_STAND_INS or f"_{plugin.op}" in PLUGINS:
         return
     is_tensorflow_op = op_def_registry.get(plugin.op) is not None and not any(map(PLUGIN_SUFFIX.search, plugin.attr))
-    if is_tensorflow_op and all(node.op != plugin.op for node in swallowed):
+    if is_tensorflow_op and all(node.op != plugin.op for node in replaced):
         return  # Another op was chosen on purpose, such as an Identity for a dropout.
-    inside = {node.name for node in swallowed}
-    unread = inside - {node_of(text) for node in swallowed for text in node.input}
+    inside = {node.name for node in replaced}
+    unread = inside - {node_of(text) for node in replaced for text in node.input}
     ends = {text.removesuffix(":0") for text in results if text[0] != "^"} or unread
     if len(ends) != 1:
         return
@@ -37,14 +37,14 @@ def remember(
     part = v1.GraphDef()
     part.node.add(name="what the plugin reads", input=plugin.input)
     part.node.add(name="what it gives", input=map(moved, ends))
-    for node in swallowed:
+    for node in replaced:
         part.node.append(node)
         part.node[-1].name, part.node[-1].input[:] = moved(node.name), [moved(t) for t in node.input if t[0] != "^"]
     plugin.attr[ORIGINAL].s = part.SerializeToString()
 
 
 def recall(plugin: v1.NodeDef, present: Collection[str]) -> tuple[str | None, list[v1.NodeDef]]:
-    """The result and the nodes, unless later edits have taken away what they read."""
+    """Return the stored result and nodes, unless later edits have taken away what they read."""
     if ORIGINAL not in plugin.attr:
         return None, []
     read_then, result, *nodes = v1.GraphDef.FromString(plugin.attr[ORIGINAL].s).node

@@ -16,6 +16,7 @@ from migrate.commands.convert import convert
 from migrate.errors import ConversionError, InputError, MigrateError
 from migrate.frontends.detect import detect
 from migrate.frontends.model import engine_name
+from migrate.frontends.uff.graph import REGISTERED_ORDER
 from migrate.legacy.command import bundle_for
 from migrate.runtime.backends.installed import target_of
 
@@ -71,7 +72,7 @@ class UffParser:
         self.error, trt = None, importlib.import_module(type(network).__module__)
         try:
             if isinstance(source, Path) and source.is_dir():
-                self._fill(trt, network, self._fitting(Bundle.open(source)))
+                self._fill(trt, network, self._checked(Bundle.open(source)))
                 return True
             options = {"precision": "fp16"} if getattr(weights_type, "name", "") == "HALF" else {}
             options["target"] = target_of(trt).name
@@ -88,9 +89,8 @@ class UffParser:
         return self.error is None
 
     def _with_orders(self, source: Path | bytes) -> bytes:
-        """The file with the registered orders written into its inputs, so that none has to be deduced."""
+        """Return the file with the registered orders written into its inputs, so that none has to be deduced."""
         from migrate.frontends.uff.file import read_message
-        from migrate.frontends.uff.graph import REGISTERED_ORDER
 
         kind = detect(source)[0] if isinstance(source, Path) else "uff"
         if not kind.startswith("uff"):
@@ -100,8 +100,8 @@ class UffParser:
             node.fields[REGISTERED_ORDER].s = self._inputs[node.id][1].name
         return bytes(meta.SerializeToString(deterministic=True))
 
-    def _fitting(self, bundle: Bundle) -> Bundle:
-        """A bundle's inputs and outputs are settled, so they must be those that the script expects."""
+    def _checked(self, bundle: Bundle) -> Bundle:
+        """Return the bundle, if its inputs and outputs are those that the script has registered."""
         report = bundle.report
         if report.failed or bundle.model_hash() != report.onnx_sha256:
             raise InputError(f"{bundle.path} does not hold a proven model.", "Convert the model again.")

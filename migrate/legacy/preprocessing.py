@@ -1,14 +1,14 @@
-"""What the old converter did to a graph before writing it: run config.py, cut at -I, and settle the outputs."""
+"""Edit a graph as the old converter did before writing it: run config.py, cut at -I, and choose the outputs."""
 
 from __future__ import annotations
 
 import builtins
-import os
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -21,19 +21,10 @@ from migrate.runtime.backends.installed import backend
 
 
 class UffException(InputError):
-    """What the old package raised for a name that is not in the graph."""
+    """The old package raised this for a name that is not in the graph."""
 
 
-def preprocessed(graph: Any, config: str | os.PathLike[str] | None) -> gs.DynamicGraph:
-    """A GraphDef is changed in place, as it always was."""
-    dynamic = gs.DynamicGraph(graph)
-    dynamic.remove(dynamic.find_nodes_by_op("Assert"), remove_exclusive_dependencies=True)
-    if config is not None:
-        _run_config(Path(config), dynamic)
-    return gs.DynamicGraph(dynamic)
-
-
-def _run_config(path: Path, graph: gs.DynamicGraph) -> None:
+def run_config(path: Path, graph: gs.DynamicGraph, uff: ModuleType) -> None:
     try:
         source = path.read_bytes()
     except OSError as error:
@@ -41,7 +32,7 @@ def _run_config(path: Path, graph: gs.DynamicGraph) -> None:
     scope: dict[str, Any] = {"__name__": path.stem, "__file__": str(path), "__builtins__": {**vars(builtins)}}
     scope["__builtins__"]["__import__"] = _old_import
     try:
-        with _old_packages(path.resolve().parent):
+        with _old_packages(path.resolve().parent, {"graphsurgeon": gs, "uff": uff}):
             exec(compile(source, str(path), "exec"), scope)
             # The configs that descend from the Jetson SSD demo call it add_plugin.
             if callable(edit := scope.get("preprocess", scope.get("add_plugin"))):
@@ -71,10 +62,7 @@ class _InstalledTensorRT:
 
 
 @contextmanager
-def _old_packages(folder: Path) -> Iterator[None]:
-    from migrate.legacy import uff
-
-    stand_ins = {"graphsurgeon": gs, "uff": uff}
+def _old_packages(folder: Path, stand_ins: dict[str, ModuleType]) -> Iterator[None]:
     modules, search_path, writes = dict(sys.modules), list(sys.path), sys.dont_write_bytecode
     sys.modules.update(stand_ins)
     sys.path[:], sys.dont_write_bytecode = [str(folder), *search_path], True
@@ -93,7 +81,7 @@ def listing(graph: gs.StaticGraph) -> list[str]:
 
 
 def resolve(graph: gs.StaticGraph, typed: str | int) -> str:
-    """A tensor's name, from itself or from its node's position in the listing."""
+    """Return a tensor's name, given that name or its node's position in the listing."""
     text = str(typed).strip().removesuffix(":0")
     if node_of(text) in graph.node_map:
         return text
@@ -112,7 +100,7 @@ def output_names(graph: gs.StaticGraph, typed: Sequence[str | int] | str | None)
 
 
 def placeholders(graph: gs.StaticGraph, texts: Sequence[str]) -> dict[str, v1.NodeDef]:
-    """For each `name,new_name,dtype,d1,d2,...`, the node's name and the input that takes its place."""
+    """For each `name,new_name,dtype,d1,d2,...`, return the node's name and the input that takes its place."""
     found = {}
     for text in texts:
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from migrate.bundle.ownership import spare_name
 from migrate.bundle.replacing import copy_permissions
 from migrate.errors import InputError
 from migrate.frontends.uff.schema import OWN_DESCRIPTOR, MetaGraph
+from migrate.legacy import graphsurgeon as gs
 from migrate.legacy import preprocessing, writer
 from migrate.legacy.preprocessing import UffException
 
@@ -42,10 +44,10 @@ def from_tensorflow(
     debug_mode: bool = False,
     **ignored: Any,
 ) -> Any:
-    """The graph as UFF bytes, for `UffParser.parse_buffer` or `migrate.convert`. `preprocessor` is run as Python."""
+    """Return UFF bytes for `UffParser.parse_buffer` or `migrate.convert`. `preprocessor` is run as Python."""
     if ignored and not quiet:
         _log.warning("from_tensorflow ignores %s, as it always did.", ", ".join(ignored))
-    graph = preprocessing.preprocessed(graphdef, preprocessor)
+    graph = preprocessed(graphdef, preprocessor)
     if list_nodes:
         print("\n".join(preprocessing.listing(graph)))
         return None
@@ -76,6 +78,15 @@ def from_tensorflow_frozen_model(
     **options: Any,
 ) -> Any:
     return from_tensorflow(frozen_file, output_nodes, preprocessor, **options)
+
+
+def preprocessed(graph: Any, config: str | os.PathLike[str] | None) -> gs.DynamicGraph:
+    """Remove the assertions and run config.py. A GraphDef is changed in place, as by NVIDIA's package."""
+    dynamic = gs.DynamicGraph(graph)
+    dynamic.remove(dynamic.find_nodes_by_op("Assert"), remove_exclusive_dependencies=True)
+    if config is not None:
+        preprocessing.run_config(Path(config), dynamic, sys.modules[__name__])
+    return gs.DynamicGraph(dynamic)
 
 
 def _dump(serialised: bytes) -> str:

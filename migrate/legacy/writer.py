@@ -17,7 +17,7 @@ OPERATIONS = {"Placeholder": "Input", "PlaceholderWithDefault": "Identity", "Con
 
 
 def write(graph: v1.GraphDef, outputs: Sequence[str]) -> Any:
-    """The MetaGraph of what the outputs reach."""
+    """Return a MetaGraph with the nodes that the outputs depend on."""
     meta = MetaGraph(version=1, descriptor_core_version=1)
     meta.descriptors.add(id=OWN_DESCRIPTOR, version=OWN_VERSION)
     written, nodes = meta.graphs.add(id="main").nodes, {node.name: node for node in graph.node}

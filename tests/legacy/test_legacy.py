@@ -7,7 +7,7 @@ import pytest
 
 from migrate.legacy import UffInputOrder, UffParser, uff
 from migrate.legacy import graphsurgeon as gs
-from migrate.runtime.backends.installed import logger, trt
+from migrate.runtime.backends.installed import backend
 from tests.helpers import cli, graph_def, save, small_cnn, weights
 from tests.pipeline.graphs import assert_close, noise, run_onnx, run_tensorflow
 
@@ -66,7 +66,7 @@ def test_a_config_runs_only_when_it_is_named(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("order", "shape"), [(UffInputOrder.NCHW, (3, 6, 8)), (UffInputOrder.NHWC, (6, 8, 3))])
 def test_the_parser_fills_a_real_network(order, shape):
-    builder = trt.Builder(logger())
+    builder = backend().trt.Builder(backend().logger)
     network = builder.create_network(0)
     with UffParser(batch_size=2) as parser:
         parser.register_input("image", shape, order)
@@ -77,7 +77,7 @@ def test_the_parser_fills_a_real_network(order, shape):
 
 
 def test_the_parser_says_why_it_failed():
-    builder, parser = trt.Builder(logger()), UffParser()
+    builder, parser = backend().trt.Builder(backend().logger), UffParser()
     parser.register_output("score")
     assert not parser.parse_buffer(uff.from_tensorflow(graph_def(small_cnn)), builder.create_network(0))
     assert "Did you mean 'scores'" in str(parser.error)

@@ -16,11 +16,9 @@ from rewrites.ir.builder import Builder
 from rewrites.ir.errors import UnsupportedError
 from rewrites.ir.values import Value
 
-LOST_TYPE = "its attribute {!r} is a type that UFF could not store, such as bool or uint8"
-
 
 def is_tensorflow_op(node: UffNode) -> bool:
-    """Some plugins, such as CropAndResize, have an op's name and fields of their own."""
+    """Tell an op from a plugin that has an op's name and fields of its own, such as CropAndResize."""
     signature = op_def_registry.get(node.op[1:])
     return signature is not None and node.plugin_fields <= {attr.name for attr in signature.attr}
 
@@ -31,7 +29,7 @@ def most_inputs(node: UffNode) -> int | None:
 
 
 def _restored(node: UffNode, types: Sequence[np.dtype[Any]]) -> TfNode:
-    """The TensorFlow node. Types and counts come from the actual inputs, since edits leave the stored ones stale."""
+    """Rebuild the TensorFlow node. Types and counts come from its inputs: edits leave the stored ones stale."""
     signature = op_def_registry.get(node.op[1:])
     if signature.is_stateful or node.op[1:] in ("Switch", "Merge", "Enter", "Exit", "NextIteration"):
         raise UnsupportedError("UFF cannot hold state or control flow; convert the frozen graph instead")
@@ -59,7 +57,7 @@ def _store(target: Any, name: str, declared: str, value: Any) -> None:
         return
     items = [value] if kind == declared else list(value)
     if kind == "type" and "unknown" in items:
-        raise UnsupportedError(LOST_TYPE.format(name))
+        raise UnsupportedError(f"its attribute {name!r} is a type that UFF could not store, such as bool or uint8")
     converters: dict[str, tuple[str, Callable[[Any], Any]]] = {
         "int": ("i", int),
         "float": ("f", float),
@@ -86,7 +84,7 @@ def lower(node: UffNode, b: Builder, inputs: list[Value], remark: Callable[[str]
 
 
 def evaluate(node: UffNode, arrays: list[np.ndarray]) -> list[np.ndarray]:
-    """By TensorFlow's own kernel."""
+    """Run TensorFlow's own kernel."""
     if node.op == "_Squeeze":
         return [arrays[0].squeeze(tuple(node.integers("squeeze_dims", [])) or None)]
     results = eager.compute(_restored(node, [array.dtype for array in arrays]), arrays)

@@ -68,7 +68,7 @@ def _margins(node: UffNode, sizes: Sequence[int], kernel: Sequence[int]) -> list
 
 
 def _taps(node: UffNode, padded: np.ndarray, kernel: Sequence[int]) -> Iterator[tuple[tuple[int, int], np.ndarray]]:
-    """Each place in the window, with a view of what all the windows hold there."""
+    """Yield each place in the window, with a view of what all the windows hold there."""
     (sh, sw), (dh, dw) = node.pair("strides", 1), node.pair("dilation", 1)
     rows, columns = padded.shape[1] - (kernel[0] - 1) * dh, padded.shape[2] - (kernel[1] - 1) * dw
     if min(rows, columns) < 1:

@@ -56,7 +56,7 @@ def _decode(nms: Nms, t: np.ndarray, priors: np.ndarray, variances: np.ndarray) 
 
 
 def _overlaps(boxes: np.ndarray, extra: int) -> np.ndarray:
-    """The IoU of each pair."""
+    """Return the IoU of each pair."""
     areas = (boxes[:, 2:] - boxes[:, :2] + extra).clip(min=0).prod(1)
     sides = np.minimum(boxes[:, None, 2:], boxes[:, 2:]) - np.maximum(boxes[:, None, :2], boxes[:, :2]) + extra
     common = sides.clip(min=0).prod(2)

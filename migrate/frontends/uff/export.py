@@ -6,7 +6,7 @@ import math
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -18,23 +18,21 @@ from migrate.frontends.uff import feeds
 from migrate.frontends.uff.graph import Edge, UffNode, damaged
 from migrate.frontends.uff.lower import OPERATIONS
 from migrate.frontends.uff.lower_plugins import PLUGINS
+from migrate.frontends.uff.subgraph import Subgraph
 from migrate.frontends.uff.walk import operands
 from rewrites.ir.builder import Builder
 from rewrites.ir.errors import ShapeError, UnsupportedError
 from rewrites.ir.values import Value
 
-if TYPE_CHECKING:
-    from migrate.frontends.uff.model import UffModel
-
 MOST_LISTED = 6
-MISFITS = (ShapeError, ArithmeticError, LookupError, TypeError, ValueError)
+SHAPE_ERRORS = (ShapeError, ArithmeticError, LookupError, TypeError, ValueError)
 
 
 class NoWeightsError(InputError, ConversionError):
-    """Bad input to `convert`. For `inspect` it is only what stops a conversion."""
+    """`convert` treats it as bad input, and `inspect` as an obstacle to report."""
 
 
-def export(model: UffModel, keep_names: bool) -> Exported:
+def export(model: Subgraph, keep_names: bool) -> Exported:
     _refuse_unknown(model)
     _refuse_absent_weights(model)
 
@@ -50,7 +48,7 @@ def export(model: UffModel, keep_names: bool) -> Exported:
     return exported
 
 
-def _export(model: UffModel, inputs: Sequence[Input], squeeze: Lowering, keep_names: bool) -> Exported:
+def _export(model: Subgraph, inputs: Sequence[Input], squeeze: Lowering, keep_names: bool) -> Exported:
     lowerings = {"Squeeze": squeeze, **model.lowerings}
     b, graph = Builder(), model.graph
     results = {spec.name: [feeds.adapted(graph, graph.nodes[spec.name], spec.declare(b))] for spec in inputs}
@@ -60,7 +58,7 @@ def _export(model: UffModel, inputs: Sequence[Input], squeeze: Lowering, keep_na
         try:
             with np.errstate(all="ignore"):
                 values = lower(node, b, operands(graph, node, results), lowerings, model.log.warn)
-        except MISFITS as error:
+        except SHAPE_ERRORS as error:
             shapes = " ".join(f"--input {shlex.quote(f'{spec.name}={spec.range}')}" for spec in model.inputs)
             raise InputError(
                 f"node {node.name!r} ({node.op}) does not fit its inputs: {first_line(error)}.",
@@ -108,7 +106,7 @@ def lower(
     return [value if isinstance(value, Value) else b.constant(value) for value in listed]
 
 
-def _refuse_unknown(model: UffModel) -> None:
+def _refuse_unknown(model: Subgraph) -> None:
     if not (nodes := model.unknown):
         return
     lines = []
@@ -125,7 +123,7 @@ def _refuse_unknown(model: UffModel) -> None:
     ).at([{"node": node.name, "op": node.op, "reason": "an unknown plugin"} for node in nodes])
 
 
-def _refuse_absent_weights(model: UffModel) -> None:
+def _refuse_absent_weights(model: Subgraph) -> None:
     absent = [node for node in model.order if node.absent and node.name not in model.pins]
     if skipped := [node for node in absent if node.absent == "skipped"]:
         raise NoWeightsError(

@@ -15,7 +15,7 @@ from migrate.frontends.uff.graph import UffGraph, UffNode
 from migrate.options import ShapeRange
 
 LARGEST_DECLARED = 1 << 27
-"""Elements. A larger input is believed only if the user gives it."""
+"""An input with more elements is accepted only if the user gives its shape."""
 
 
 def describe(graph: UffGraph, node: UffNode, given: ShapeRange | None) -> Input:
@@ -35,7 +35,7 @@ def describe(graph: UffGraph, node: UffNode, given: ShapeRange | None) -> Input:
 
 
 def adapted(graph: UffGraph, node: UffNode, x: Any) -> Any:
-    """An array or a `Value`, as the layers take it: planar images become NHWC, and [n, 1, 1] becomes a vector."""
+    """Adapt an array or a `Value` to the layers: planar images become NHWC, and [n, 1, 1] becomes a vector."""
     shape = [size if isinstance(size, int) else -1 for size in x.shape]
     if layouts.is_planar(graph, node, shape):
         return x.transpose([0, 2, 3, 1])

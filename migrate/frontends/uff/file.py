@@ -106,7 +106,7 @@ def _order(orders: Any, index: int) -> str:
 
 
 def element_type(node: UffNode) -> np.dtype[Any] | None:
-    """None where the writer had no name for it."""
+    """Return the node's type, or None where the writer had no name for it."""
     name = node.fields.get("dtype", "float32")
     known = (*(dtype.name for dtype in TYPES.values()), *NAMED_TYPES)
     return np.dtype(name) if isinstance(name, str) and name in known else None

@@ -25,7 +25,7 @@ ORIGINAL = "trt_migrate_original"
 class Edge(NamedTuple):
     node: str
     port: int | None = None
-    """NVIDIA's writer dropped it."""
+    """It is None in files from NVIDIA's writer, which dropped it."""
 
     @classmethod
     def parse(cls, text: str) -> Edge:
@@ -80,14 +80,14 @@ class UffNode:
         return str(self._field(key, default, isinstance(found, str) and found in choices, " or ".join(choices)))
 
     def pair(self, key: str, usual: int) -> list[int]:
-        """A height and a width. `usual` is both the default and the smallest value."""
+        """Return a height and a width. `usual` is both the default and the smallest value."""
         found = self.integers(key, []) or [usual, usual]
         if len(found) != 2 or not all(usual <= size <= LARGEST_WINDOW for size in found):
             raise damaged(f"field {key!r} of node {self.name!r} ({self.op}) is {found[:8]}, not a height and a width")
         return found
 
     def order(self, index: int, choices: Collection[str]) -> str:
-        """How an input's axes are arranged, as in "N+C". The first choice is the default."""
+        """Return how an input's axes are arranged, as in "N+C". The first choice is the default."""
         orders = self.fields.get("inputs_orders")
         found = orders[index] if isinstance(orders, list) and index < len(orders) else next(iter(choices))
         if not isinstance(found, str) or found not in choices:
@@ -111,8 +111,16 @@ class UffGraph:
                 found[name].append(node)
         return found
 
+    def with_originals(self, names: Iterable[str]) -> UffGraph:
+        """Return a copy in which these plugins give way to the TensorFlow ops that they replaced, where known."""
+        nodes = dict(self.nodes)
+        for name in names:
+            if isinstance(original := nodes[name].fields.get(ORIGINAL), str):
+                nodes[name] = UffNode(name, "Identity", [Edge.parse(original)])
+        return UffGraph(nodes)
+
     def needed(self, ends: Iterable[str], cuts: Collection[str] = ()) -> list[UffNode]:
-        """The nodes that the ends depend on, producers first, not looking past the cuts."""
+        """Return the nodes between the cuts and the ends, producers first."""
         sources: dict[str, list[str]] = {}
         pending = list(ends)
         while pending:

@@ -1,4 +1,4 @@
-"""What a UFF file leaves unsaid, deduced from a node's neighbours: input shapes, channel order, kept axes."""
+"""Deduce from a node's neighbours what a UFF file lacks: input shapes, channel order and kept axes."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ KEEPS_AXES = ELEMENTWISE | SPATIAL | {"Pad", "LRN", "_Pad", "_MirrorPad", "_LRN"
 
 
 def _around(graph: UffGraph, start: UffNode, forward: bool, through: frozenset[str]) -> Iterator[UffNode]:
-    """Neighbours, nearest first, looking through some ops."""
+    """Yield the neighbours, nearest first, and look past the ops in `through`."""
     seen, queue = {start.name}, deque([start])
     while queue:
         node = queue.popleft()
@@ -39,7 +39,7 @@ def _is_channels_last(node: UffNode) -> bool:
 
 
 def channels_last(graph: UffGraph, node: UffNode) -> bool | None:
-    """Whether the images at a node are NHWC, going by the nearest layer that says."""
+    """Return whether the images at a node are NHWC, going by the nearest layer that says."""
     for forward in (False, True):
         for other in _around(graph, node, forward, KEEPS_AXES | {"Concat"}):
             if other.op in SPATIAL:
@@ -56,13 +56,13 @@ def _weight_shape(graph: UffGraph, layer: UffNode) -> list[int]:
 
 
 def _channels(graph: UffGraph, node: UffNode) -> int | None:
-    """How many channels the first convolution after a node takes."""
+    """Return how many channels the first convolution after a node takes."""
     layers = (other for other in _around(graph, node, True, KEEPS_AXES) if other.op in CONVOLUTIONS)
     return next((shape[2] for layer in layers if len(shape := _weight_shape(graph, layer)) == 4), None)
 
 
 def is_planar(graph: UffGraph, node: UffNode, shape: Sequence[int]) -> bool:
-    """Whether an input of this shape is NCHW in front of NHWC layers. The old parser transposed such an input."""
+    """Return whether an input of this shape is NCHW in front of NHWC layers, as the old parser allowed."""
     if len(shape) != 4 or (is_last := channels_last(graph, node)) is False:
         return False
     if (order := node.fields.get(REGISTERED_ORDER)) in ("NHWC", "NC") or (is_last and order == "NCHW"):
@@ -74,7 +74,7 @@ def is_planar(graph: UffGraph, node: UffNode, shape: Sequence[int]) -> bool:
 
 
 def likely_shape(graph: UffGraph, node: UffNode) -> list[int] | None:
-    """An Input's own shape is often empty or lacks the batch, since the old parser never read it."""
+    """Deduce an input's shape. The stored one is often empty or lacks the batch: the old parser never read it."""
     stored = [max(size, -1) or -1 for size in node.integers("shape", [])] if node.op == "Input" else []
     if (channels := _channels(graph, node)) is not None and len(stored) != 4:
         if len(stored) == 3 and channels in (stored[0], stored[2]):
@@ -87,7 +87,7 @@ def likely_shape(graph: UffGraph, node: UffNode) -> list[int] | None:
 
 
 def kept_axes(graph: UffGraph, reduce: UffNode) -> bool:
-    """For a Reduce from before `keepdims` was written: whether what follows needs the reduced axes."""
+    """Return whether the readers of a Reduce need the reduced axes. Old files have no `keepdims`."""
     if any(other.op in SPATIAL | {"Squeeze"} for other in _around(graph, reduce, True, ELEMENTWISE)):
         return True
     readers = (other for other in _around(graph, reduce, True, ELEMENTWISE) if other.op == "Binary")

@@ -24,7 +24,7 @@ def _axis(axis: int, rank: int) -> int:
 
 
 def _channels_first(node: UffNode, x: Value) -> tuple[Value, Callable[[Value], Value]]:
-    """The image as NCHW, and the way back."""
+    """Return the image as NCHW, and a function that restores the order."""
     if x.rank != 4:
         raise ShapeError(f"it takes a batch of images, of rank 4, and gets rank {x.rank}")
     if node.order(0, ("N+C", "NC+")) == "NC+":
@@ -32,7 +32,7 @@ def _channels_first(node: UffNode, x: Value) -> tuple[Value, Callable[[Value], V
     return x.move_axis(3, 1), lambda y: y.move_axis(1, 3)
 
 
-def _amounts(node: UffNode, sizes: Sequence[Size], extents: Sequence[int]) -> list[tuple[Size, Size]]:
+def _padding(node: UffNode, sizes: Sequence[Size], extents: Sequence[int]) -> list[tuple[Size, Size]]:
     if node.is_same_padded:
         return [same_padding(*parts) for parts in zip(sizes, extents, node.pair("strides", 1), strict=True)]
     return [(amount, amount) for amount in node.pair("padding", 0)]
@@ -51,7 +51,7 @@ def _conv(node: UffNode, x: Value, w: Value) -> Value:
     w = w.transpose([3, 2, 0, 1])
     if groups < 1 or w.fixed(0) % groups:
         raise ShapeError(f"{w.fixed(0)} filters do not make {groups} groups")
-    amounts = _amounts(node, x.sizes[2:], _extents(node, w))
+    amounts = _padding(node, x.sizes[2:], _extents(node, w))
     if (pads := onnx_pads(amounts)) is None:
         x, pads = x.pad([(0, 0), (0, 0), *amounts]), [0] * 4
     geometry = {"strides": node.pair("strides", 1), "dilations": node.pair("dilation", 1), "pads": pads}
@@ -59,12 +59,12 @@ def _conv(node: UffNode, x: Value, w: Value) -> Value:
 
 
 def _conv_transpose(node: UffNode, x: Value, w: Value, shape: Value) -> Value:
-    """The full result, less the padding of the convolution that this is the gradient of."""
+    """Compute the full result, and crop the padding of the convolution that this is the gradient of."""
     x, back = _channels_first(node, x)
     w = w.transpose([3, 2, 0, 1] if node.order(1, ("+KC", "+CK")) == "+KC" else [2, 3, 0, 1]).cast(x.dtype)
     sizes = shape.items()[1:3] if node.order(0, ("N+C", "NC+")) == "N+C" else shape.items()[2:]
     strides, extents = node.pair("strides", 1), _extents(node, w)
-    starts = [before for before, _ in _amounts(node, sizes, extents)]
+    starts = [before for before, _ in _padding(node, sizes, extents)]
     ends = [
         fixed_size((x.size(2 + i) - 1) * strides[i] + extents[i] - starts[i] - sizes[i]) for i in range(len(strides))
     ]
@@ -81,7 +81,7 @@ def _pool(node: UffNode, x: Value) -> Value:
     is_max = node.choice("func", ("max", "avg")) == "max"
     op, kernel = "MaxPool" if is_max else "AveragePool", node.pair("kernel", 1)
     attrs = {"kernel_shape": kernel, "strides": node.pair("strides", 1)}
-    amounts = _amounts(node, x.sizes[2:], kernel)
+    amounts = _padding(node, x.sizes[2:], kernel)
     around = [(0, 0), (0, 0), *amounts]
     if not node.is_same_padded:  # Stored padding was a Pad node once, so its zeros count.
         return back(x.pad(around).apply(op, **attrs))
@@ -101,7 +101,7 @@ def _fully_connected(node: UffNode, a: Value, w: Value) -> Value:
 
 
 def _lrn(node: UffNode, x: Value) -> Value:
-    """Always over the last axis: the stored order says NC+ of data that is NHWC. The window is a band matrix."""
+    """Sum the last axis through a band matrix. The stored order says NC+, although the data is NHWC."""
     channels = np.arange(min(x.fixed(-1, "the number of channels"), 1 << 14))
     band = np.abs(channels[:, None] - channels) <= node.integer("window_size")
     return x / (((x * x) @ band) * node.number("alpha") + node.number("k")).apply("Pow", x.like(node.number("beta")))
@@ -183,7 +183,7 @@ def _gather(node: UffNode, x: Value, indices: Value) -> Value:
 
 
 def _arg_extreme(node: UffNode, x: Value) -> Value:
-    """int32, as every index in a UFF engine was."""
+    """Return int32 indices, as a UFF engine did."""
     return x.apply(node.op, axis=_axis(node.integer("axis", 0), x.rank), keepdims=0).cast(np.int32)
 
 

@@ -16,7 +16,7 @@ from rewrites.legalise.suppression import suppress
 
 
 def grid_anchors(node: UffNode) -> list[np.ndarray]:
-    """For each feature map [1, 2, anchors * 4, 1]: the corners, then the variances."""
+    """Return [1, 2, anchors * 4, 1] for each feature map: the corners, then the variances."""
     grid = Grid.of(node)
     scales = [*np.linspace(grid.min_size, grid.max_size, len(grid.maps)), 1.0]
     results = []
@@ -60,7 +60,7 @@ def _count_priors(nms: Nms, inputs: Sequence[Value]) -> int:
 
 
 def _decoded(nms: Nms, offsets: Value, priors: Value) -> Value:
-    """[images, 1 or classes, priors, 4] as xmin, ymin, xmax, ymax."""
+    """Return the boxes as [images, 1 or classes, priors, 4]: xmin, ymin, xmax, ymax."""
     b, (corners, variances) = offsets.builder, priors.split([1, 1], 1)
     low, high = corners.split([2, 2], 3)
     offsets = offsets.gather([1, 0, 3, 2], 3) if nms.code == TF_CENTER else offsets
@@ -73,7 +73,7 @@ def _decoded(nms: Nms, offsets: Value, priors: Value) -> Value:
 
 
 def _nms(node: UffNode, *inputs: Value) -> list[Value]:
-    """Rows of image, class, score, xmin, ymin, xmax, ymax, and their number."""
+    """Return the rows of image, class, score, xmin, ymin, xmax, ymax, and their number."""
     nms = Nms.of(node)
     number = _count_priors(nms, inputs)
     locations, scores, priors = (x.cast(np.float32) for x in nms.pick(inputs))
@@ -108,7 +108,7 @@ def _nms(node: UffNode, *inputs: Value) -> list[Value]:
 
 
 def _rows(boxes: Value, indices: Value) -> Value:
-    """[images, n, 4] at [images, k]."""
+    """Gather from [images, n, 4] at the indices [images, k]."""
     return boxes.apply("GatherElements", indices.unsqueeze(2).expand([*indices.sizes, 4]), axis=1)
 
 

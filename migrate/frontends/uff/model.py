@@ -1,142 +1,67 @@
-"""A UFF graph as a `Model`: settle its inputs and outputs, and what the file leaves unsaid."""
+"""A UFF graph as a `Model`. Its reference is the frozen graph, or else its own nodes, evaluated one by one."""
 
 from __future__ import annotations
 
+import os
 from collections import Counter
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from migrate.errors import InputError
+from migrate.errors import ConversionError, InputError, first_line
 from migrate.events import Log
 from migrate.frontends.earlier import walk_back
-from migrate.frontends.model import (
-    Exported,
-    Model,
-    Reference,
-    check_distinct,
-    engine_name,
-    no_such_tensor,
-    pinned_value,
-)
-from migrate.frontends.uff import feeds, layouts
-from migrate.frontends.uff.export import export
-from migrate.frontends.uff.file import element_type, read_uff
-from migrate.frontends.uff.graph import ORIGINAL, Edge, UffGraph, UffNode, damaged
-from migrate.frontends.uff.lower import OPERATIONS
-from migrate.frontends.uff.lower_plugins import PLUGINS
-from migrate.frontends.uff.reference import Evaluation, Frozen, open_frozen, with_originals
-from migrate.frontends.uff.walk import ARITY, drop_control_edges
+from migrate.frontends.model import Exported, Model, Reference, RejectedError, engine_name, jittered
+from migrate.frontends.uff import feeds
+from migrate.frontends.uff.evaluate import OPERATIONS
+from migrate.frontends.uff.evaluate_plugins import PLUGINS
+from migrate.frontends.uff.export import SHAPE_ERRORS, export, lower
+from migrate.frontends.uff.graph import Edge, UffGraph, UffNode
+from migrate.frontends.uff.subgraph import Subgraph
+from migrate.frontends.uff.walk import operands
 from migrate.options import Options
+from migrate.validation.arrays import Tensors
+from migrate.validation.cpu import CpuSession
+from rewrites.ir.builder import Builder
+from rewrites.ir.errors import UnsupportedError
+from rewrites.ir.graph import Graph
+from rewrites.ir.serialise import to_model
 
 TENSORFLOW_NAMES = {"Activation": "Relu", "Binary": "Add", "Stack": "Pack"}
-"""Ops that `walk_back` treats as it should treat these."""
+"""`walk_back` knows only TensorFlow's names for these operations."""
 
 
-def open_uff(source: Path | bytes | UffGraph, text: bool, options: Options, log: Log) -> UffModel:
-    return UffModel(source if isinstance(source, UffGraph) else read_uff(source, text), options, log)
-
-
-class UffModel:
+class UffModel(Subgraph):
     origin: Mapping[str, str]
+    frozen: Model | None = None
 
-    def __init__(self, graph: UffGraph, options: Options, log: Log) -> None:
-        self.options, self.log = options, log
-        self.lowerings = {f"_{op.removeprefix('_')}": lower for op, lower in (options.lowerings or {}).items()}
-        self.graph = graph = self._without_needless_plugins(graph)
-        given = {self._node(name).name: shape for name, shape in options.input_ranges().items()}
-        self.pins = {self._node(name).name: self._pin(name, value) for name, value in (options.pins or {}).items()}
-        self.cuts = {*given, *self.pins}
-        self.outputs = self._outputs(options.output_names())
-        self.order = self._settled_order()
-        found = [node.name for node in self.order if node.op == "Input" and node.name not in self.cuts]
-        self.inputs = [feeds.describe(graph, graph.nodes[name], given.get(name)) for name in (*given, *sorted(found))]
-        self.unknown = [node for node in self.order if node.name not in self.cuts and not self._knows(node)]
-        if all(node.op in ("Input", "Const", "Identity") for node in self.order) and not options.output_names():
+    def open_frozen(self, read: Callable[[Any, Options, Log], Model]) -> None:
+        """Read the model that --reference names, and cut it at the same tensors."""
+        options, log, inputs = self.options, self.log, [spec.name for spec in self.inputs]
+        pins = {name: value for name, value in self.pins.items() if not self.graph.nodes[name].absent}
+        same_cuts = Options(
+            inputs=dict.fromkeys(inputs),
+            outputs=list(self.outputs.values()),
+            pins=pins,
+            signature=options.signature,
+            allow_code=options.allow_code,
+        )
+        is_file = isinstance(options.reference, str | os.PathLike)
+        named = f"--reference {options.reference}" if is_file else "the frozen graph"
+        own = Log(lambda kind, text: log.warn(text) if kind == "warning" else None)
+        try:
+            frozen = read(options.reference, same_cuts, own)
+        except InputError as error:
             raise InputError(
-                f"the UFF graph computes nothing: its output {next(iter(self.outputs))!r} is an input or a constant.",
-                "It was written with the wrong output node. Convert the frozen graph instead.",
-            )
-        check_distinct(self.inputs, self.outputs, list(self.pins))
-        self.frozen: Model | None = None
-        if options.reference is not None:
-            self.frozen = open_frozen(self, [spec.name for spec in self.inputs], list(self.outputs.values()))
-
-    def _without_needless_plugins(self, graph: UffGraph) -> UffGraph:
-        replacing = [] if self.options.plugins else [node for node in graph.nodes.values() if ORIGINAL in node.fields]
-        needless = [node for node in replacing if node.op not in self.lowerings]
-        for op in sorted({node.op[1:] for node in needless}):
-            self.log.note(f"The plugin {op} is not needed: the TensorFlow ops that it replaced are converted instead.")
-        return with_originals(graph, [node.name for node in needless])
-
-    def _knows(self, node: UffNode) -> bool:
-        if node.op in ("Input", "Const", *OPERATIONS, *PLUGINS, *self.lowerings):
-            return True
-        if not node.op.startswith("_") or ORIGINAL in node.fields:
-            return False
-        from migrate.frontends.uff import custom
-
-        return custom.is_tensorflow_op(node)
-
-    def _node(self, typed: str) -> UffNode:
-        if (node := self.graph.nodes.get(engine_name(typed))) is None:
-            raise no_such_tensor(typed, list(self.graph.nodes))
-        return node
-
-    def _pin(self, name: str, value: object) -> np.ndarray:
-        node = self._node(name)
-        dtype = element_type(node) if node.op in ("Input", "Const") else None
-        if dtype is None:  # The file does not say, so the value does.
-            dtype = np.dtype(bool if isinstance(value, bool) else np.int32 if isinstance(value, int) else np.float32)
-        return pinned_value(name, value, dtype, None if node.array is None else node.array.shape)
-
-    def _outputs(self, names: list[str]) -> dict[str, str]:
-        """By the names of the old engine's bindings: a node's id, with _1 for the second output of NMS_TRT."""
-        nodes, outputs = self.graph.nodes, {}
-        if not names:
-            names = sorted((name for name, node in nodes.items() if node.op == "MarkOutput"), key=lambda n: (len(n), n))
-            if not names:
-                raise InputError("the UFF file marks no output: it may be cut short.", "Name one with --output.")
-        for name in map(engine_name, names):
-            if name not in nodes and name.endswith("_1") and name[:-2] in nodes and nodes[name[:-2]].op == "_NMS_TRT":
-                name = name[:-2]
-            edge = Edge(name, 0) if name in nodes else Edge.parse(name)
-            node = self._node(edge.node)
-            if node.op == "MarkOutput" and not (node.inputs and all(edge.node in nodes for edge in node.inputs)):
-                raise damaged(f"{node.name!r} marks nothing that is in the graph")
-            for source, port in node.inputs if node.op == "MarkOutput" else [edge]:
-                if nodes[source].op == "_NMS_TRT":
-                    outputs.update({source: source, f"{source}_1": f"{source}:1"})
-                else:
-                    tensor = f"{source}:{port}" if port else source
-                    outputs[tensor] = tensor
-        return outputs
-
-    def _settled_order(self) -> list[UffNode]:
-        """The nodes to compute, without their control edges and with the fields that must be deduced."""
-        graph, ends = self.graph, [Edge.parse(tensor).node for tensor in self.outputs.values()]
-        nodes = [node for node in graph.needed(ends, self.cuts) if node.name not in self.cuts]
-        for node in (node for node in nodes if node.op not in self.lowerings):
-            if node.op in OPERATIONS or node.op in PLUGINS:
-                drop_control_edges(node, ARITY.get(node.op, 1))
-            elif node.op.startswith("_") and self._knows(node):
-                from migrate.frontends.uff import custom
-
-                drop_control_edges(node, custom.most_inputs(node))
-        computes_in_half = any(n.op == "_Cast" or (n.op == "Input" and element_type(n) == np.float16) for n in nodes)
-        for node in nodes:
-            if node.array is not None and node.array.dtype == np.float16 and not computes_in_half:
-                node.array = node.array.astype(np.float32)
-            elif node.op == "_ResizeNearest_TRT":
-                node.fields["channels_last"] = int(bool(layouts.channels_last(graph, node)))
-            elif node.op == "Reduce" and "keepdims" not in node.fields:
-                node.fields["keepdims"] = keeps = layouts.kept_axes(graph, node)
-                self.log.note(
-                    f"The file does not say whether {node.name!r} keeps its axes. Going by what reads it, it does"
-                    + ("." if keeps else " not.")
-                )
-        return graph.needed(ends, self.cuts)
+                f"{named} does not fit the UFF file: {error}",
+                "It must have tensors of the same names. For a plugin's, name those before it with --output.",
+            ) from error
+        if frozen.origin["format"].startswith(("uff", "onnx")):
+            raise InputError(f"{named} is not a TensorFlow model.", "Name the frozen graph.")
+        if extra := [spec.name for spec in frozen.inputs if spec.name not in inputs]:
+            raise InputError(f"{named} needs the input {extra[0]!r}, which the UFF file lacks.")
+        self.frozen = frozen
 
     def op_counts(self) -> dict[str, int]:
         return dict(Counter(node.op for node in self.order if node.op not in ("Const", "Identity")).most_common())
@@ -157,3 +82,71 @@ class UffModel:
             return TENSORFLOW_NAMES.get(node.op, node.op.removeprefix("_")), [e.node for e in edges if not e.port]
 
         return walk_back(Edge.parse(self.outputs[output]).node, producer)
+
+
+class Evaluation:
+    """UFF's operations and the stock plugins run in NumPy, and embedded TensorFlow ops in TensorFlow's kernels."""
+
+    name = "the UFF graph evaluated on the CPU"
+
+    def __init__(self, model: Subgraph) -> None:
+        self.model = model
+        self.graph = model.graph.with_originals(model.graph.nodes)
+        self.order = self.graph.needed((Edge.parse(tensor).node for tensor in model.outputs.values()), model.cuts)
+        for op in sorted({node.op for node in self.order if node.op in model.lowerings}):
+            model.log.warn(f"Your lowering of {op[1:]} is its own reference, so nothing checks it. --reference would.")
+
+    def run(self, feed: Tensors, inner: Sequence[str] = (), jitter: int | None = None) -> Tensors:
+        graph, rng = self.graph, np.random.default_rng(jitter)
+        fed = {name: value if jitter is None else jittered(value, rng) for name, value in feed.items()}
+        results = {name: [feeds.adapted(graph, graph.nodes[name], value)] for name, value in fed.items()}
+        results.update({name: [value] for name, value in self.model.pins.items()})
+        wanted = {name: Edge.parse(tensor) for name, tensor in (*self.model.outputs.items(), *((n, n) for n in inner))}
+        nodes = [node for node in self.order if node.name not in results]
+        readers = Counter(edge.node for edge in (*wanted.values(), *(e for node in nodes for e in node.inputs)))
+        for node in nodes:
+            try:
+                with np.errstate(all="ignore"):
+                    results[node.name] = self._evaluate(node, operands(graph, node, results))
+            except (*SHAPE_ERRORS, UnsupportedError, ConversionError) as error:
+                raise RejectedError(f"at node {node.name!r}: {first_line(error)}") from error
+            for edge in node.inputs:
+                readers[edge.node] -= 1
+                if not readers[edge.node]:
+                    del results[edge.node]
+        return {name: np.asarray(results[node][port or 0], order="C") for name, (node, port) in wanted.items()}
+
+    def _evaluate(self, node: UffNode, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        if node.op == "Const":
+            if node.array is None:
+                raise ValueError("its value is not in the file")
+            return [node.array]
+        if node.op in self.model.lowerings:
+            b = Builder()
+            inputs = [b.input(f"x{index}", array.dtype, array.shape) for index, array in enumerate(arrays)]
+            values = lower(node, b, inputs, self.model.lowerings, self.model.log.warn)
+            session = CpuSession(to_model(Graph(b, {f"y{i}": y for i, y in enumerate(values)})).SerializeToString())
+            return list(session.run({x.name: array for x, array in zip(inputs, arrays, strict=True)}).values())
+        if (function := OPERATIONS.get(node.op) or PLUGINS.get(node.op)) is None:
+            from migrate.frontends.uff import custom
+
+            return custom.evaluate(node, arrays)
+        is_half = {array.dtype.name for array in arrays if array.dtype.kind == "f"} == {"float16"}
+        result = function(node, *(array.astype(np.float32) if array.dtype == np.float16 else array for array in arrays))
+        if isinstance(result, list):
+            return result
+        return [np.asarray(result, np.float16 if is_half and result.dtype.kind == "f" else None)]
+
+
+class Frozen:
+    """TensorFlow runs the graph that the file was made from."""
+
+    def __init__(self, graph: UffGraph, frozen: Model, outputs: dict[str, str]) -> None:
+        self.graph, self.outputs, self._reference = graph, outputs, frozen.reference()
+        self.name = self._reference.name
+
+    def run(self, feed: Tensors, inner: Sequence[str] = (), jitter: int | None = None) -> Tensors:
+        fed = {name: feeds.adapted(self.graph, self.graph.nodes[name], value) for name, value in feed.items()}
+        tensors = {name: "{}:{}".format(*Edge.parse(name)) for name in inner}
+        results = self._reference.run(fed, list(tensors.values()), jitter)
+        return {name: results[tensor] for name, tensor in (*self.outputs.items(), *tensors.items())}

@@ -15,7 +15,7 @@ MOST_ANCHORS = 1 << 22
 
 @dataclass(frozen=True)
 class Grid:
-    """GridAnchor_TRT and GridAnchorRect_TRT."""
+    """The fields of GridAnchor_TRT and GridAnchorRect_TRT."""
 
     maps: list[tuple[int, int]]
     min_size: float
@@ -47,7 +47,7 @@ class Grid:
 
 @dataclass(frozen=True)
 class Nms:
-    """NMS_TRT."""
+    """The fields of NMS_TRT."""
 
     classes: int
     background: int
@@ -93,5 +93,5 @@ class Nms:
         return nms
 
     def pick(self, inputs: Sequence[Any]) -> list[Any]:
-        """The locations, the confidences and the priors."""
+        """Return the locations, the confidences and the priors."""
         return [inputs[index] for index in self.order]

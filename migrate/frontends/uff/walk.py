@@ -21,7 +21,7 @@ ARITY = {
 
 
 def drop_control_edges(node: UffNode, wanted: int | None) -> None:
-    """The writer dropped the `^` of a control edge, which then stands after the real inputs."""
+    """Keep only the first inputs. The writer dropped the `^` of control edges, which stand after them."""
     if len(node.inputs) < (1 if wanted is None else wanted):
         raise damaged(f"node {node.name!r} ({node.op}) has {len(node.inputs)} inputs, and needs {wanted or 1}")
     node.inputs = node.inputs[:wanted]

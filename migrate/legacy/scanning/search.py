@@ -1,4 +1,4 @@
-"""Walk a folder and hold each file against the table."""
+"""Walk a folder and look in each file for the entries of the table."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Finding:
 
 
 def scan(path: str | os.PathLike[str], *, progress: Progress | None = None) -> list[Finding]:
-    """The removed calls, flags and keys in a file or a folder tree. Nothing in it is run or changed.
+    """Find the removed calls, flags and keys in a file or a folder tree. Nothing in it is run or changed.
 
     `progress` is called with ("warning", text) for each file that cannot be read.
     """
@@ -92,7 +92,7 @@ def _in_file(path: Path, is_named: bool) -> Iterator[Finding]:
 
 
 def _searches(text: str, kind: str) -> Iterator[tuple[list[table.Rule], str]]:
-    """Rules, each with the view of the text to which they apply."""
+    """Return the rules, each with the view of the text to which they apply."""
     with_strings, code = views(text, kind)
     yield table.ANYWHERE, with_strings
     if "trtexec" in with_strings.lower():
@@ -112,7 +112,7 @@ def _searches(text: str, kind: str) -> Iterator[tuple[list[table.Rule], str]]:
 
 
 def _trtexec_commands(text: str, kind: str) -> str:
-    """The text, with everything blanked that is not part of a command with trtexec."""
+    """Return the text, with everything blanked that is not part of a command with trtexec."""
     command = r"(?i)trtexec(?:[\\^`]\n|[^\n|;&])*" if kind in ("shell", "config") else r"(?i)trtexec[^\])]{0,2000}"
     kept, end = [], 0
     for match in re.finditer(command, text):

@@ -32,7 +32,7 @@ def language(path: Path, head: str) -> str | None:
 
 
 def views(text: str, kind: str) -> tuple[str, str]:
-    """The text without comments and docstrings, and the text without strings as well."""
+    """Return the text without comments and docstrings, and the text without strings as well."""
 
     def blank(match: re.Match[str]) -> str:
         return re.sub(r"[^\n]", " ", match[0])
@@ -47,7 +47,7 @@ def views(text: str, kind: str) -> tuple[str, str]:
 
 
 def notebook_code(text: str) -> str:
-    """The code cells, with each line on the line that it has in the file."""
+    """Return the code cells, with each line on the line that it has in the file."""
     lines, cursor, number = [""] * (text.count("\n") + 1), 0, 0
     for cell in json.loads(text)["cells"]:
         for line in [cell["source"]] if isinstance(cell["source"], str) else cell["source"]:
