@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -215,6 +216,15 @@ def _load(path: Path) -> onnx.ModelProto:
             f"cannot read the weights of {path}: {first_line(error)}", "Put its data file beside it."
         ) from error
     return model
+
+
+def weight_files(path: Path) -> list[str]:
+    """List the files that a model's tensors point to. A damaged model has none."""
+    with suppress(DecodeError):
+        tensors = _tensors_in(onnx.load(path, format="protobuf", load_external_data=False))
+        places = (entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location")
+        return sorted({os.fsdecode(place).replace("\0", "") for place in places})
+    return []
 
 
 def _tensors_in(message: Any) -> Iterator[onnx.TensorProto]:
