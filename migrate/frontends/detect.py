@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 import zipfile
+from codecs import BOM_UTF8
 from pathlib import Path
+
+from charset_normalizer import from_bytes
 
 from migrate.errors import InputError
 from migrate.frontends.packed import check_packed
 
 SUPPORTED = "trt-migrate reads frozen graphs, SavedModels, checkpoints, Keras, UFF and ONNX files."
+MODEL_SUFFIXES = (".pb", ".onnx", ".uff", ".h5", ".hdf5", ".keras")
 FOREIGN = {
-    b"\x1f\x8b": "a gzip archive; unpack it and name the model inside",
-    b"\x89PNG": "an image",
-    b"\xff\xd8\xff": "an image",
-    b"%PDF": "a PDF document",
-    b"\x93NUMPY": "a NumPy array; pass it with --data",
-    b"ftrt": "a TensorRT engine, which cannot be converted; use the model that it was built from",
-    b"ptrt": "a TensorRT engine, which cannot be converted; use the model that it was built from",
-    b"\x80\x02": "a pickle, probably from PyTorch; export it to ONNX first",
+    rb"\x1f\x8b": "a gzip archive; unpack it and name the model inside",
+    rb"\x89PNG|\xff\xd8\xff": "an image",
+    rb"%PDF": "a PDF document",
+    rb"\x93NUMPY": "a NumPy array; pass it with --data",
+    rb"[fp]trt": "a TensorRT engine, which cannot be converted; use the model that it was built from",
+    rb"\x80\x02": "a pickle, probably from PyTorch; export it to ONNX first",
+    rb"(?s)....TFL3": "a TensorFlow Lite model; use the graph that it was made from",
 }
 
 
 def detect(path: Path) -> tuple[str, Path]:
-    """The format, and the file or folder that its reader takes."""
+    """Return the format, and the file or folder that its reader takes."""
     try:
         return _folder(path) if path.is_dir() else _file(path)
     except OSError as error:
@@ -39,24 +41,24 @@ def _folder(path: Path) -> tuple[str, Path]:
                 return "saved_model", folder
     metas = sorted(path.glob("*.meta"))
     if len(metas) > 1 and (path / "checkpoint").is_file():
-        latest = re.search(
-            r'model_checkpoint_path: "(?:.*[/\\])?(.*)"', (path / "checkpoint").read_text(errors="replace")
-        )
-        metas = [meta for meta in metas if latest and meta.stem == latest[1]] or metas
+        latest = latest_checkpoint((path / "checkpoint").read_bytes())
+        metas = [meta for meta in metas if meta.stem == latest] or metas
     if len(metas) == 1:
         _head(metas[0])
         return "checkpoint", metas[0]
-    inside = [
-        p.name
-        for p in sorted(path.iterdir())
-        if p.suffix in (".pb", ".pbtxt", ".onnx", ".meta", ".h5", ".keras", ".uff")
-    ]
+    inside = [p.name for p in sorted(path.iterdir()) if p.suffix in (*MODEL_SUFFIXES, ".pbtxt", ".meta")]
     advice = f"Name one of its files: {', '.join(inside[:5])}" if inside else SUPPORTED
     if not inside and any(path.glob("*.index")):
         advice = (
             "A checkpoint without a .meta file holds weights but no graph. Export a SavedModel from the model's code."
         )
     raise InputError(f"the folder {path} is neither a SavedModel nor one checkpoint.", advice)
+
+
+def latest_checkpoint(state: bytes) -> str | None:
+    """Return the name of the newest checkpoint, given the content of the file `checkpoint`."""
+    found = re.search(r'model_checkpoint_path: "(?:.*[/\\])?(.*)"', decode(state))
+    return found[1] if found else None
 
 
 def _head(path: Path) -> bytes:
@@ -70,37 +72,30 @@ def _head(path: Path) -> bytes:
 
 
 def decode(raw: bytes) -> str:
-    """Text as editors and shells save it, with or without a byte-order mark."""
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return raw.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    """Decode text, or its start. No sample is judged, as that misreads short texts: the first encoding to fit wins."""
+    encodings = ["utf_8", "utf_16", "cp1252", "latin_1"]
+    return str(from_bytes(raw.removeprefix(BOM_UTF8), steps=1, chunk_size=1, cp_isolation=encodings).best())
 
 
 def _file(path: Path) -> tuple[str, Path]:
-    meta = Path(re.sub(r"\.(index|data-\d+-of-\d+)$", "", str(path)) + ".meta")
-    if meta.is_file() and (not path.exists() or re.search(r"\.(index|data-\d+-of-\d+)$", path.name)):
+    prefix = re.sub(r"\.(index|data-\d+-of-\d+)$", "", str(path))
+    if (meta := Path(f"{prefix}.meta")).is_file() and (not path.exists() or prefix != str(path)):
         return "checkpoint", meta
     if not path.exists():
         raise InputError(f"{path} does not exist.", "Check the path.")
     head = _head(path)
-    if kind := _uff(path, head):
+    text = re.sub(r"(?m)^\s*#.*", "", decode(head)).strip()
+    if kind := _uff(path, head, text):
         return kind, path
-    if head.startswith(b"\x89HDF"):
+    is_zip = head.startswith(b"PK")
+    if is_zip and not (zipfile.is_zipfile(path) and "config.json" in zipfile.ZipFile(path).namelist()):
+        advice = "Unpack it and name the model inside."
+        raise InputError(f"{path} is a zip archive that is not a Keras model, or is cut short.", advice)
+    if is_zip or head.startswith(b"\x89HDF"):
         check_packed(path)
         return "keras", path
-    if head.startswith(b"PK"):
-        if zipfile.is_zipfile(path) and "config.json" in zipfile.ZipFile(path).namelist():
-            check_packed(path)
-            return "keras", path
-        raise InputError(
-            f"{path} is a zip archive that is not a Keras model, or is cut short.",
-            "Unpack it and name the model inside.",
-        )
-    what = next((what for magic, what in FOREIGN.items() if head.startswith(magic)), None)
-    if what or head[4:8] == b"TFL3":
-        raise InputError(
-            f"{path} is {what or 'a TensorFlow Lite model; use the graph that it was made from'}.", SUPPORTED
-        )
-    text = re.sub(r"(?m)^\s*#.*", "", decode(head)).strip()
+    if what := next((what for magic, what in FOREIGN.items() if re.match(magic, head)), None):
+        raise InputError(f"{path} is {what}.", SUPPORTED)
     if re.match(r"(node|versions|library)\s*:?\s*[{<]", text):
         return "graphdef_text", path
     if path.name in ("saved_model.pb", "saved_model.pbtxt") and (
@@ -118,9 +113,9 @@ def _file(path: Path) -> tuple[str, Path]:
     raise InputError(f"{path} is not a model in a known format.", SUPPORTED)
 
 
-def _uff(path: Path, head: bytes) -> str | None:
-    """The form of a UFF file. Raises for the other things that people have in its place."""
-    suffix, text = path.suffix.lower(), re.sub(r"(?m)^\s*#.*", "", decode(head)).strip()
+def _uff(path: Path, head: bytes, text: str) -> str | None:
+    """Tell binary UFF from text, and refuse the other things that people have in its place."""
+    suffix = path.suffix.lower()
     if re.match(rb"(?s)\x08.\x10", head):  # ONNX and SavedModels have no number in field 2.
         return "uff"
     if re.match(r"version\s*:\s*\d+\s*descriptor_core_version", text):

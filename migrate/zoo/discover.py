@@ -11,14 +11,12 @@ from pathlib import Path, PurePosixPath
 
 from migrate.bundle.folder import ONNX, REPORT
 from migrate.errors import InputError
-from migrate.frontends.detect import decode
+from migrate.frontends.detect import MODEL_SUFFIXES, decode, latest_checkpoint
 from migrate.zoo import archives, unread
 from migrate.zoo.jobs import FAILED, Job
 from migrate.zoo.ledger import STATE, Fingerprints
 
 HEAD = 512
-MODEL_SUFFIXES = (".pb", ".onnx", ".uff", ".h5", ".hdf5", ".keras")
-"""Files that count as models whatever they hold, so that a damaged one is reported and not overlooked."""
 BINARY_GRAPH = re.compile(rb"\n[\x80-\xff]{0,4}[\x00-\x7f]\n[\x01-\x7f][\w./-]+\x12[\x01-\x3f][A-Z]\w+[\x1a\"*\n]")
 TEXT_GRAPH = re.compile(r"(\s*#.*\n)*\s*(node|graphs)\s*:?\s*[{<]|version: \d+\s+descriptor_core_version")
 PLAIN_NAMES = re.compile(r"model|graph|frozen(_(inference_)?(graph|model))?|saved_model|checkpoint|model\.ckpt(-\d+)?")
@@ -26,7 +24,7 @@ Note = Callable[[str], None]
 
 
 def find_jobs(root: Path, output: Path | None, note: Note) -> list[Job]:
-    """The tree's models and archives or, if it has none, its bundles."""
+    """List the tree's models and archives or, if it has none, its bundles."""
     files: dict[PurePosixPath, bytes] = {}
     packed, bundles, seen = [], [], set()
 
@@ -58,7 +56,7 @@ def find_jobs(root: Path, output: Path | None, note: Note) -> list[Job]:
 
 
 def is_bundle(folder: Path) -> bool:
-    """One whose report is damaged counts too, so that its job can say so."""
+    """Tell whether the folder is a bundle. One whose report is damaged counts too, so that its job can say so."""
     has_parts = all(os.path.exists(folder / name) for name in (REPORT, ONNX, "samples"))
     return has_parts or b'"format_version"' in _head(folder / REPORT)
 
@@ -72,7 +70,7 @@ def _head(path: Path) -> bytes:
 
 
 def choose(files: Mapping[PurePosixPath, bytes], packed: bool, note: Note) -> list[PurePosixPath]:
-    """The models among these files. Of several forms of one model, only the frozen graph is taken."""
+    """Pick the models among these files. Of several formats of one model, only the frozen graph is taken."""
     saved = {path.parent for path in files if path.name in ("saved_model.pb", "saved_model.pbtxt")}
     by_folder = defaultdict(list)
     for path in files:
@@ -92,18 +90,19 @@ def choose(files: Mapping[PurePosixPath, bytes], packed: bool, note: Note) -> li
             spare.append(folder / "saved_model")
         metas = [p for p in metas if p not in spare]
         if len(metas) > 1 and folder / "checkpoint" in files:
-            latest = re.search(r'model_checkpoint_path: "(?:.*[/\\])?(.*)"', decode(files[folder / "checkpoint"]))
-            spare += [p for p in metas if latest and folder / f"{latest[1]}.meta" in metas and p.stem != latest[1]]
+            latest = folder / f"{latest_checkpoint(files[folder / 'checkpoint'])}.meta"
+            spare += [p for p in metas if latest in metas and p != latest]
         unused += sorted(set(paths) - {*whole, *texts, *metas, *spare})
         found = (found | {*whole, *texts, *metas}) - set(spare)
         if spare:
-            note(f"Left out as other forms of a model that is converted: {', '.join(map(str, spare))}.")
+            note(f"Left out as other formats of a model that is converted: {', '.join(map(str, spare))}.")
     for text in unread.notes(files, unused):
         note(text)
     return sorted(found)
 
 
 def _is_whole_model(path: PurePosixPath, head: bytes) -> bool:
+    """Count a file with a model's suffix whatever it holds, so that a damaged one is reported and not overlooked."""
     if path.name.lower().endswith(".weights.h5"):
         return False
     return path.suffix.lower() in MODEL_SUFFIXES or (path.suffix != ".meta" and BINARY_GRAPH.match(head) is not None)
@@ -115,7 +114,7 @@ def _same_model(a: PurePosixPath, b: PurePosixPath) -> bool:
 
 
 def name_for(path: Path, root: Path) -> str:
-    """The path below the root, without the parts that say nothing."""
+    """Name a model after its path below the root, without the parts that say nothing."""
     parts = list(path.relative_to(root).parts if path.is_relative_to(root) else path.parts[-2:])
     if parts and not path.is_dir():
         parts[-1] = archives.SUFFIX.sub("", parts[-1]) if archives.SUFFIX.search(path.name) else path.stem
@@ -127,7 +126,7 @@ def _joined(parts: Iterable[str]) -> str:
 
 
 def open_archives(jobs: list[Job], most_bytes: int, prints: Fingerprints, note: Note, listed: bool) -> list[Job]:
-    """A job for each model in each archive. One that cannot be read stays as it is, and its job says why.
+    """Make a job for each model in each archive. One that cannot be read stays as it is, and its job says why.
 
     An archive without a model is a failure only if the user `listed` it.
     """
@@ -156,4 +155,5 @@ def open_archives(jobs: list[Job], most_bytes: int, prints: Fingerprints, note: 
 
 def list_models(archive: Path, most_bytes: int) -> tuple[list[str], list[str]]:
     notes: list[str] = []
-    return list(map(str, choose(archives.heads(archive, most_bytes, HEAD), True, notes.append))), notes
+    heads = archives.read(archive, most_bytes, lambda _, file: file.read(HEAD))
+    return list(map(str, choose(heads, True, notes.append))), notes

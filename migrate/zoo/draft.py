@@ -86,7 +86,7 @@ def _require_new(target: Path) -> None:
 
 
 def _typed(key: str, value: Any, target: Path) -> Any:
-    if settings.READERS[settings.plain_key(key)] is settings.path:
+    if settings.plain_key(key) in ("data", "reference"):
         return os.path.relpath(value, target.resolve().parent)
     return list(value) if isinstance(value, tuple) else value
 

@@ -1,4 +1,4 @@
-"""From what the user names to a list of jobs."""
+"""Turn what the user names into a list of jobs."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def is_listed(zoo: Path) -> bool:
 
 
 def plan(zoo: Path, output: Path | None, given: dict[str, Any], note: Callable[[str], None]) -> list[Job]:
-    """`given` overrides a manifest's defaults, and a model's own options override both."""
+    """List the jobs. `given` overrides a manifest's defaults, and a model's own options override both."""
     if not zoo.exists():
         raise InputError(f"{zoo} does not exist.", "Name a folder of models, or a manifest.")
     if zoo.is_dir():
@@ -42,9 +42,8 @@ def plan(zoo: Path, output: Path | None, given: dict[str, Any], note: Callable[[
 
 
 def _from_manifest(path: Path, given: dict[str, Any]) -> list[Job]:
-    listed, jobs = manifest.read(path), []
-    for entry in listed.entries:
-        values = {**listed.defaults, **given, **entry.values}
+    jobs = []
+    for line, values in manifest.read(path, given):
         model = Path(os.path.abspath(values.pop("model")))
         name = values.pop("name", None) or discover.name_for(model, path.parent)
         try:
@@ -53,7 +52,7 @@ def _from_manifest(path: Path, given: dict[str, Any]) -> list[Job]:
                 raise InputError(f"`member` is for archives, and {model.name} is none.")
             jobs.append(_with_settings(job, values))
         except InputError as error:
-            raise InputError(f"{path}, line {entry.line}: {error}") from None
+            raise InputError(f"{path}, line {line}: {error}") from None
     return jobs
 
 
@@ -65,6 +64,6 @@ def _with_settings(job: Job, values: dict[str, Any]) -> Job:
         raise InputError("a plugin library is code.", "If you trust it, pass --allow-code.")
     if job.is_bundle and not values.get("build", True):
         raise InputError(f"{job.path} is a bundle already, so --no-build leaves nothing to do.")
-    # An option that is spelled out at its default is the same work as one that is left out.
+    # An option that is written out at its default is the same work as one that is left out.
     job.options = {key: value for key, value in values.items() if value != getattr(Options, key)}
     return job

@@ -1,4 +1,4 @@
-"""The result of a batch, and its four files: HTML, JSON, CSV and JUnit XML."""
+"""Hold the result of a batch, and write its four files: HTML, JSON, CSV and JUnit XML."""
 
 from __future__ import annotations
 
@@ -26,12 +26,12 @@ MARKS = (
     rb'\A\xef\xbb\xbf"name","status","causes",.*"reused"\r?\n',
     rb'<testsuites name="trt-migrate"',
 )
-"""What shows that each of SUMMARIES came from a batch."""
+"""These patterns show that each of SUMMARIES came from a batch."""
 
 
 @dataclass(frozen=True)
 class BatchResult:
-    """What `migrate.batch` returns, whether or not models failed."""
+    """`migrate.batch` returns this, whether or not models failed."""
 
     path: Path
     models: list[ModelResult]
@@ -43,7 +43,7 @@ class BatchResult:
 
     @property
     def failures(self) -> dict[str, list[ModelResult]]:
-        """By cause: first the ops, then the rest, each with the one that blocks most models first."""
+        """Group the failed models by cause. Ops come before other causes, and what blocks most models comes first."""
         groups = defaultdict(list)
         for model in self.models:
             for cause in model.causes:
@@ -53,7 +53,7 @@ class BatchResult:
 
     @property
     def exit_status(self) -> int:
-        """0 if no model failed, 1 if the values of any differ, and otherwise 3."""
+        """Return 0 if no model failed, 1 if the values of any differ, and otherwise 3."""
         statuses = {model.status for model in self.models}
         return 1 if "mismatch" in statuses else 3 if "failed" in statuses else 0
 
@@ -71,7 +71,7 @@ class BatchResult:
         return f"{len(self.models)} model{'s' * (len(self.models) != 1)}: {parts}"
 
     def to_json(self) -> str:
-        """As in summary.json."""
+        """Return the content of summary.json."""
         content = {
             "format_version": FORMAT_VERSION,
             "verdict": self.verdict,
@@ -87,12 +87,8 @@ class BatchResult:
 
 def foreign(folder: Path) -> list[Path]:
     """List the files that have a summary's name, but are not as a batch wrote them."""
-    found = []
-    for name, mark in zip(SUMMARIES, MARKS, strict=True):
-        path = folder / name
-        if os.path.lexists(path) and not (path.is_file() and re.search(mark, path.read_bytes())):
-            found.append(path)
-    return found
+    marks = {folder / name: mark for name, mark in zip(SUMMARIES, MARKS, strict=True) if os.path.lexists(folder / name)}
+    return [path for path, mark in marks.items() if not (path.is_file() and re.search(mark, path.read_bytes()))]
 
 
 def remove(folder: Path) -> None:
@@ -113,7 +109,7 @@ def write(result: BatchResult) -> None:
 
 
 def spreadsheet_text(value: Any) -> Any:
-    """Text that a spreadsheet would run as a formula gets the mark that keeps it text."""
+    """Mark text that a spreadsheet would run as a formula, so that it stays text."""
     return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+@-]|[\t\r]", value) else value
 
 
