@@ -8,6 +8,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,8 @@ NO_MODEL = re.compile(r"(?i)```.*|(grand |sub-?)?(totals?|totale|sum|summe|gesam
 
 Document = tuple[Any, Callable[..., int]]
 """A loader returns the content, and a function that finds the line for a path of keys and indices."""
+Entry = tuple[dict[str, Any], Callable[[], int]]
+"""A model has its settings, and a function that finds its line."""
 
 
 class _LineError(InputError):
@@ -39,8 +42,8 @@ class _LineError(InputError):
         super().__init__(f"line {line}: {problem}", *details)
 
 
-def read(path: Path, given: dict[str, Any]) -> list[tuple[int, dict[str, Any]]]:
-    """Return each model's line and settings. Its own override those `given`, which override the defaults."""
+def read(path: Path, given: dict[str, Any]) -> list[Entry]:
+    """List the models. A model's own settings override those `given`, which override the defaults."""
     load = {"yaml": _yaml, "toml": _toml, "csv": _csv}[SUFFIXES.get(path.suffix.lower(), "csv")]
     try:
         content = re.sub(r"\r+\n|\r", "\n", decode(path.read_bytes())).lstrip("\ufeff").rstrip("\x1a")
@@ -58,7 +61,7 @@ def read(path: Path, given: dict[str, Any]) -> list[tuple[int, dict[str, Any]]]:
     return entries
 
 
-def _entries(top: Any, line: Callable[..., int], base: Path, given: dict[str, Any]) -> Iterator[tuple[int, Any]]:
+def _entries(top: Any, line: Callable[..., int], base: Path, given: dict[str, Any]) -> Iterator[Entry]:
     def table(content: Any, *where: Any) -> dict[Any, Any]:
         if not isinstance(content, dict | None):
             raise _LineError(line(*where), "keys and their values belong here.")
@@ -87,18 +90,18 @@ def _entries(top: Any, line: Callable[..., int], base: Path, given: dict[str, An
             raise _LineError(line(key), f"{key!r} is no section, or is given twice.", hint)
         sections[name] = content
     if (version := str(sections.get("version", FORMAT_VERSION)).removesuffix(".0")) != str(FORMAT_VERSION):
-        raise _LineError(
-            line("version"), f"this trt-migrate reads manifests of version {FORMAT_VERSION}, not {version}."
-        )
+        raise _LineError(line("version"), f"this release reads manifests of version {FORMAT_VERSION}, not {version}.")
     defaults, models = values(sections.get("defaults"), "defaults"), sections.get("models")
     for key, content in enumerate(models) if isinstance(models, list) else table(models, "models").items():
-        own = ({"name": key} if isinstance(key, str) else {}) | values(content, "models", key)
-        if "model" not in own:
-            raise _LineError(line("models", key), "this entry names no model.", "Give the path of its file as `model`.")
-        label = next(filter(NO_MODEL.fullmatch, (own["model"].name, own.get("name", ""))), None)
-        if label and not own["model"].suffix and not os.path.exists(own["model"]):
-            raise _LineError(line("models", key), f"{label!r} is no model.", "Delete the line, or correct the path.")
-        yield line("models", key), defaults | given | own
+        own, here = values(content, "models", key), partial(line, "models", key)
+        if isinstance(key, str):
+            own.setdefault("name", key.strip())
+        if (model := own.get("model")) is None:
+            raise _LineError(here(), "this entry names no model.", "Give the path of its file as `model`.")
+        label = NO_MODEL.fullmatch(model.name) or NO_MODEL.fullmatch(own.get("name", ""))
+        if label and not model.suffix and not os.path.exists(model):
+            raise _LineError(here(), f"{label[0]!r} is no model.", "Delete the line, or correct the path.")
+        yield defaults | given | own, here
 
 
 class _AsTyped(yaml.SafeLoader):
@@ -106,7 +109,7 @@ class _AsTyped(yaml.SafeLoader):
 
 
 for _kind in ("bool", "int", "float", "timestamp", "value"):
-    _AsTyped.add_constructor(f"tag:yaml.org,2002:{_kind}", _AsTyped.construct_scalar)
+    _AsTyped.add_constructor(f"tag:yaml.org,2002:{_kind}", _AsTyped.yaml_constructors["tag:yaml.org,2002:str"])
 
 
 def _yaml(content: str) -> Document:
@@ -121,7 +124,7 @@ def _yaml(content: str) -> Document:
         return int(start.start_mark.line) + 1
 
     try:
-        root = yaml.compose(content, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        root: Any = yaml.compose(content, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
         for node in (nodes := [root]):
             if len(nodes) > MOST_VALUES:
                 raise _LineError(node.start_mark.line + 1, "its aliases make the manifest too large.")
@@ -132,11 +135,11 @@ def _yaml(content: str) -> Document:
                 for key, value in node.value:
                     if key.value != "<<" and isinstance(key.value, str) and seen.setdefault(key.value, key) is not key:
                         raise _LineError(key.start_mark.line + 1, f"{key.value!r} is given twice.", "Keep one.")
-                    nodes.append(value)
+                    nodes += key, value
         return root and _AsTyped("").construct_document(root), line
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", first_line(error))
-        advice = "Indent with spaces, not tabs." if "\t" in content else ""
+        advice = "Indent with spaces, not tabs." if "\t" in content else "Check its indentation and quotes."
         raise _LineError(mark.line + 1 if mark else 1, f"it is not valid YAML: {problem}.", advice) from None
 
 

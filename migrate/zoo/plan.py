@@ -43,7 +43,7 @@ def plan(zoo: Path, output: Path | None, given: dict[str, Any], note: Callable[[
 
 def _from_manifest(path: Path, given: dict[str, Any]) -> list[Job]:
     jobs = []
-    for line, values in manifest.read(path, given):
+    for values, line in manifest.read(path, given):
         model = Path(os.path.abspath(values.pop("model")))
         name = values.pop("name", None) or discover.name_for(model, path.parent)
         try:
@@ -52,7 +52,7 @@ def _from_manifest(path: Path, given: dict[str, Any]) -> list[Job]:
                 raise InputError(f"`member` is for archives, and {model.name} is none.")
             jobs.append(_with_settings(job, values))
         except InputError as error:
-            raise InputError(f"{path}, line {line}: {error}") from None
+            raise InputError(f"{path}, line {line()}: {error}") from None
     return jobs
 
 

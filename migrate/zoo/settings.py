@@ -160,8 +160,9 @@ def read(typed: str, value: Any) -> tuple[str, Any]:
     """Check one setting, and return its key and value as `migrate.convert` and `Job` call them."""
     key = known_key(typed)
     try:
-        result = getattr(Settings.model_validate({key: value}), key)
-        key, result = ("build", not result) if key == "no_build" else ("pins" if key == "set" else key, result)
+        result: Any = getattr(Settings.model_validate({key: value}), key)
+        result = not result if key == "no_build" else result
+        key = {"no_build": "build", "set": "pins"}.get(key, key)
         if key in Options.__dataclass_fields__:
             Options(**{"data": Path(), key: result})  # What depends on other keys is checked once all are merged.
     except ValidationError as error:
