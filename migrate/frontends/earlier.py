@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
-
-if TYPE_CHECKING:
-    from migrate.frontends.tensorflow.graph import Ref, TfGraph
+from typing import TypeVar
 
 T = TypeVar("T", bound=Hashable)
 MOST_TENSORS = 24
@@ -42,26 +39,3 @@ def walk_back(output: T, producer: Callable[[T], tuple[str, Sequence[T]]]) -> li
         elif operands and (op in SQUASHING | REARRANGING or (op in BINARY and len(operands) == 1)):
             pending.append((operands[0], op not in REARRANGING))
     return list(found)
-
-
-def in_tensorflow(graph: TfGraph, output: Ref) -> list[str]:
-    def producer(ref: Ref) -> tuple[str, list[Ref]]:
-        node = graph.nodes[ref.node]
-        return node.op, [operand for operand in node.inputs if graph.source_of(operand).op != "Const"]
-
-    return [str(ref) for ref in walk_back(output, producer) if graph.dtype(ref).is_floating]
-
-
-def in_onnx(tensors: dict[str, Any], output: str) -> list[str]:
-    """`tensors` are graphsurgeon's, by name."""
-
-    def is_constant(tensor: Any) -> bool:
-        return not tensor.name or hasattr(tensor, "values") or any(node.op == "Constant" for node in tensor.inputs)
-
-    def producer(name: str) -> tuple[str, list[str]]:
-        if not tensors[name].inputs:
-            return "", []
-        node = tensors[name].inputs[0]
-        return node.op, [operand.name for operand in node.inputs if not is_constant(operand)]
-
-    return walk_back(output, producer)

@@ -93,6 +93,8 @@ class Model(Protocol):
     outputs: dict[str, str]
     """The engine's name for each output, and the model's."""
     pins: dict[str, np.ndarray]
+    state: State | None
+    """None for a model that assigns no variable."""
 
     def op_counts(self) -> dict[str, int]: ...
 

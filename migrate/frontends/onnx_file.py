@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 import os
-import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -18,86 +16,27 @@ from google.protobuf.message import DecodeError, EncodeError, Message
 
 from migrate.errors import ConversionError, InputError, first_line
 from migrate.events import Log
-from migrate.frontends import earlier, onnx_loops
 from migrate.frontends.detect import SUPPORTED
+from migrate.frontends.earlier import walk_back
 from migrate.frontends.model import (
     Exported,
     Input,
     Reference,
-    RejectedError,
+    State,
     check_distinct,
     engine_name,
-    jittered,
     no_such_tensor,
     pinned_value,
 )
-from migrate.frontends.step_limit import OutOfStepsError, StepLimit
+from migrate.frontends.onnx_reference import OnnxReference
 from migrate.options import Options
-from migrate.validation.arrays import Tensors
-from migrate.validation.cpu import CpuSession
 from rewrites.ir.errors import UnsupportedError
 from rewrites.ir.retrace import Retracer, import_model
-from rewrites.ir.serialise import LARGEST_INLINE, SMALLEST_EXTERNAL, WeightFile
-
-
-class OnnxReference:
-    def __init__(self, model: onnx.ModelProto, name: str, renamed: dict[str, str] | None = None) -> None:
-        """`renamed` gives the model's own name for each of the engine's names that differs."""
-        self.model, self.name, self._renamed = model, name, renamed or {}
-        self._sessions: dict[tuple[str, ...], CpuSession] = {}
-        self._folder: tempfile.TemporaryDirectory[str] | None = None
-        if sum(math.prod(tensor.dims) * 4 for tensor in model.graph.initializer) > LARGEST_INLINE:
-            self._folder = tempfile.TemporaryDirectory(prefix="trt-migrate-")
-            self.model = _with_weights_in(Path(self._folder.name, "weights"), model)
-        self.model, self._limit = onnx_loops.with_step_limit(self.model) or self.model, StepLimit()
-
-    def _session(self) -> CpuSession:
-        if self._folder is None:
-            return CpuSession(self.model.SerializeToString())
-        (path := Path(self._folder.name, "model.onnx")).write_bytes(self.model.SerializeToString())
-        return CpuSession(path)
-
-    def run(self, feed: Tensors, inner: Sequence[str] = (), jitter: int | None = None) -> Tensors:
-        if tuple(inner) not in self._sessions:
-            declared = len(self.model.graph.output)
-            self.model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, inner))
-            self._sessions[tuple(inner)] = self._session()
-            del self.model.graph.output[declared:]
-        rng = np.random.default_rng(jitter)
-        fed = {
-            self._renamed.get(name, name): value if jitter is None else jittered(value, rng)
-            for name, value in feed.items()
-        }
-
-        def attempt(steps: int) -> Tensors:
-            try:
-                return self._sessions[tuple(inner)].run({**fed, onnx_loops.STEPS: np.array(steps)})
-            except ConversionError as error:
-                if onnx_loops.STEPS in str(error.__cause__):
-                    raise OutOfStepsError from error
-                raise RejectedError(str(error)) from error
-
-        results = self._limit.run(attempt)
-        names = {own: name for name, own in self._renamed.items()}
-        return {names.get(name, name): value for name, value in results.items()}
-
-
-def _with_weights_in(path: Path, model: onnx.ModelProto) -> onnx.ModelProto:
-    graph, weights = model.graph, WeightFile(path)
-    light = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions)
-    light.graph.CopyFrom(onnx.helper.make_graph(graph.node, "model", graph.input, graph.output))
-    for tensor in graph.initializer:
-        if (array := onnx.numpy_helper.to_array(tensor)).nbytes < SMALLEST_EXTERNAL:
-            light.graph.initializer.append(tensor)
-        else:
-            weights.store(
-                light.graph.initializer.add(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type), array
-            )
-    return light
 
 
 class OnnxModel:
     origin: Mapping[str, str]
+    state: State | None = None
 
     def __init__(self, path: Path, options: Options, log: Log) -> None:
         model = _load(path)
@@ -119,10 +58,8 @@ class OnnxModel:
         cuts = [tensors[name].to_variable(_dtype(tensors[name]), tensors[name].shape) for name in (*ranges, *self.pins)]
         for tensor in cuts:
             if tensor.inputs:
-                producer = tensor.inputs[0]
-                producer.outputs[[t.name for t in producer.outputs].index(tensor.name)] = gs.Variable(
-                    f"{tensor.name}/unused"
-                )
+                made = tensor.inputs[0].outputs
+                made[[t.name for t in made].index(tensor.name)] = gs.Variable(f"{tensor.name}/unused")
             if tensor.name in self.pins:
                 tensor.to_constant(self.pins[tensor.name])
         graph.inputs = [t for t in {t.name: t for t in (*graph.inputs, *cuts)}.values() if t.name not in self.pins]
@@ -138,9 +75,7 @@ class OnnxModel:
             output.type.tensor_type.ClearField("shape")
 
     def op_counts(self) -> dict[str, int]:
-        return dict(
-            Counter(node.op_type for node in self._model.graph.node if node.op_type != "Constant").most_common()
-        )
+        return dict(Counter(n.op_type for n in self._model.graph.node if n.op_type != "Constant").most_common())
 
     def export(self, keep_names: bool = False) -> Exported:
         specs = {spec.tensor: spec for spec in self.inputs}
@@ -195,7 +130,13 @@ class OnnxModel:
         )
 
     def earlier(self, output: str) -> list[str]:
-        return earlier.in_onnx(self._tensors, self.outputs[output])
+        def producer(name: str) -> tuple[str, list[str]]:
+            for node in self._tensors[name].inputs:
+                variables = (t for t in node.inputs if t.name and not isinstance(t, gs.Constant))
+                return node.op, [t.name for t in variables if all(maker.op != "Constant" for maker in t.inputs)]
+            return "", []
+
+        return walk_back(self.outputs[output], producer)
 
 
 def _load(path: Path) -> onnx.ModelProto:
@@ -254,12 +195,9 @@ def _load_weights(tensor: onnx.TensorProto, model: Path) -> None:
 def _dtype(tensor: Any) -> np.dtype[Any]:
     if tensor.dtype is None:
         raise InputError(f"the type of {tensor.name!r} is not known.", "Cut at another tensor.")
-    return (
-        onnx.helper.tensor_dtype_to_np_dtype(tensor.dtype) if isinstance(tensor.dtype, int) else np.dtype(tensor.dtype)
-    )
+    dtype = tensor.dtype
+    return onnx.helper.tensor_dtype_to_np_dtype(dtype) if isinstance(dtype, int) else np.dtype(dtype)
 
 
 def _declared(tensor: Any) -> list[int] | None:
-    return (
-        None if tensor.shape is None else [size if isinstance(size, int) and size > 0 else -1 for size in tensor.shape]
-    )
+    return None if tensor.shape is None else [n if isinstance(n, int) and n > 0 else -1 for n in tensor.shape]

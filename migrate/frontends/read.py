@@ -5,28 +5,23 @@ from __future__ import annotations
 import hashlib
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from migrate.bundle.folder import sha256
 from migrate.errors import InputError
 from migrate.events import Log
 from migrate.frontends.detect import detect
+from migrate.frontends.model import Model
 from migrate.frontends.uff.graph import UffGraph
 from migrate.options import Options
-
-if TYPE_CHECKING:
-    from migrate.frontends.model import Model
-    from migrate.frontends.tensorflow.source import Source
 
 
 def identify(model: Any, options: Options) -> dict[str, str]:
     """Return the name, format and hash of a model's files or bytes. A live model has them once it is read."""
+    if isinstance(model, bytes):
+        return {"name": "bytes", "format": "uff", "sha256": hashlib.sha256(model).hexdigest()}
     if not isinstance(model, str | os.PathLike):
-        return (
-            {"name": "bytes", "format": "uff", "sha256": hashlib.sha256(model).hexdigest()}
-            if isinstance(model, bytes)
-            else {}
-        )
+        return {}
     kind, path = detect(Path(model))
     return {
         "name": Path(model).resolve().name,
@@ -67,8 +62,9 @@ def _open(model: Any, options: Options, log: Log) -> tuple[Model, dict[str, str]
         return OnnxModel(path, options, log), {}
 
     from migrate.frontends.tensorflow.prepare import prepare
+    from migrate.frontends.tensorflow.readers import formats
 
-    source = _read_tensorflow(kind, model if path is None else path, options, log)
+    source = formats.read(kind, model if path is None else path, options, log)
     found = {"format": source.kind}
     if path is None:
         digest = hashlib.sha256()
@@ -84,23 +80,5 @@ def model_files(kind: str, path: Path) -> list[Path]:
     """The files that make up a model, in a fixed order."""
     if kind == "saved_model":
         return sorted([*path.glob("saved_model.pb*"), *path.glob("variables/variables.*")])
-    stem = path.name.removesuffix(".meta")
-    parts = (f"{stem}.index", f"{stem}.data-")
-    return [
-        path,
-        *sorted(other for other in path.parent.iterdir() if path.suffix == ".meta" and other.name.startswith(parts)),
-    ]
-
-
-def _read_tensorflow(kind: str, model: Any, options: Options, log: Log) -> Source:
-    from migrate.frontends.tensorflow.readers import checkpoint, graphdef, keras_model, live, saved_model
-
-    if kind == "saved_model":
-        return saved_model.read(model, options, log)
-    if kind == "checkpoint":
-        return checkpoint.read(model)
-    if kind == "keras":
-        return keras_model.read(model, options)
-    if kind == "live":
-        return live.read(model, options)
-    return graphdef.read(model, text=kind == "graphdef_text")
+    parts = tuple(f"{path.stem}{ending}" for ending in (".index", ".data-") if path.suffix == ".meta")
+    return [path, *sorted(other for other in path.parent.iterdir() if other.name.startswith(parts))]

@@ -12,7 +12,7 @@ import migrate
 from migrate.frontends import step_limit
 from migrate.frontends.detect import detect
 from migrate.frontends.model import RejectedError
-from migrate.frontends.onnx_file import OnnxReference
+from migrate.frontends.onnx_reference import OnnxReference
 from migrate.frontends.tensorflow.export import eager
 from migrate.frontends.tensorflow.graph import TfGraph
 from tests.frontends.tensorflow.test_training import control_flow  # noqa: F401

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from migrate.events import Log
+from migrate.frontends.model import Input
 from migrate.frontends.tensorflow.analysis.endpoints import is_feed
-from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode
-from migrate.frontends.tensorflow.library import tf, v1
+from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode, depth_first
+from migrate.frontends.tensorflow.library import v1
+from migrate.frontends.tensorflow.nodes import make_node, with_nodes
 from migrate.frontends.tensorflow.safety.allowed import has_side_effect
 from migrate.frontends.tensorflow.variables import VARIABLES
+from migrate.options import Options
+from migrate.validation.arrays import Tensors
 
 PLAIN_OPS = {
-    "RefSwitch": "Switch",
-    "RefMerge": "Merge",
-    "RefEnter": "Enter",
-    "RefExit": "Exit",
-    "RefIdentity": "Identity",
-    "RefNextIteration": "NextIteration",
+    **{f"Ref{op}": op for op in ("Switch", "Merge", "Enter", "Exit", "Identity", "NextIteration")},
     "AssignSub": "Sub",
     "AssignAdd": "Add",
     "Assign": "Identity",
@@ -28,17 +28,27 @@ PLAIN_OPS = {
 TABLE_FILLERS = ("LookupTableImport", "LookupTableImportV2", "InitializeTable", "InitializeTableV2")
 
 
+@dataclass
+class CutGraph:
+    """A graph that is cut to an engine's inputs and outputs. The keys of the mappings are the engine's names."""
+
+    graph_def: v1.GraphDef
+    inputs: list[Input]
+    results: dict[str, Ref]
+    placeholders: dict[str, str]
+    pins: dict[str, np.ndarray]
+    options: Options
+    log: Log
+    unfrozen: Callable[[Tensors], Tensors] | None
+    """The model before it was frozen, if it takes the same inputs."""
+
+    def __post_init__(self) -> None:
+        self.graph, self.outputs = TfGraph.of(self.graph_def), {name: str(ref) for name, ref in self.results.items()}
+
+
 def stand_in(graph: TfGraph, ref: Ref) -> str:
     """The name of the node that takes the place of a cut tensor."""
     return ref.node if len(graph.nodes[ref.node].output_types) == 1 else f"{ref.node}/cut_{ref.port}"
-
-
-def constant_node(name: str, value: np.ndarray, dtype: tf.DType) -> v1.NodeDef:
-    attr = {
-        "dtype": v1.AttrValue(type=dtype.as_datatype_enum),
-        "value": v1.AttrValue(tensor=tf.make_tensor_proto(value, dtype)),
-    }
-    return v1.NodeDef(name=name, op="Const", attr=attr)
 
 
 def cut(
@@ -49,20 +59,16 @@ def cut(
     pins: Mapping[Ref, np.ndarray],
     keep_variables: bool = False,
 ) -> v1.GraphDef:
-    result = v1.GraphDef(library=whole.library, versions=whole.versions)
     cuts = {ref: stand_in(graph, ref) for ref in (*inputs, *pins)}
-    for ref in inputs:
-        node = result.node.add(name=cuts[ref], op="Placeholder")
-        node.attr["dtype"].type = graph.dtype(ref).as_datatype_enum
+    result = with_nodes(whole, [make_node(cuts[ref], "Placeholder", dtype=graph.dtype(ref)) for ref in inputs])
     for ref, value in pins.items():
-        result.node.append(constant_node(cuts[ref], value, graph.dtype(ref)))
-        result.node[-1].input.extend(f"^{name}" for name in graph.nodes[ref.node].controls if _is_pivot(graph, name))
+        pivots = [f"^{name}" for name in graph.nodes[ref.node].controls if _is_pivot(graph, name)]
+        result.node.append(make_node(cuts[ref], "Const", *pivots, dtype=graph.dtype(ref), value=np.asarray(value)))
 
     useless, plain = _needing_more(graph, cuts, keep_variables), {} if keep_variables else PLAIN_OPS
     made = set(cuts.values())
-    pending = [ref.node for ref in outputs if ref not in cuts] + [
-        text[1:] for node in result.node for text in node.input
-    ]
+    pending = [ref.node for ref in outputs if ref not in cuts]
+    pending += [text[1:] for node in result.node for text in node.input]
     while pending:
         if (name := pending.pop()) in made:
             continue
@@ -74,11 +80,8 @@ def cut(
         node.CopyFrom(original.proto)
         node.op, node.device = plain.get(node.op, node.op), ""
         node.input[:] = [*(cuts.get(ref, ref.short) for ref in data), *(f"^{control}" for control in controls)]
-        for key in (
-            "_class",
-            "_output_shapes",
-            *(("use_locking", "validate_shape") if original.op in plain else ()),
-        ):
+        of_variables = ("use_locking", "validate_shape") if original.op in plain else ()
+        for key in ("_class", "_output_shapes", *of_variables):
             node.attr.pop(key, None)
         pending += [ref.node for ref in data if ref not in cuts] + controls
         if original.op.startswith("HashTable"):
@@ -94,26 +97,13 @@ def _needing_more(graph: TfGraph, cuts: Mapping[Ref, str], keep_variables: bool)
     """Nodes that need a variable or an input that is not given, or that write files. Nothing need wait for them."""
 
     def is_root(node: TfNode) -> bool:
-        is_given = all(Ref(node.name, port) in cuts for port in range(len(node.output_types))) and node.output_types
-        lacks = (
-            is_feed(node)
-            or (not keep_variables and (node.op in VARIABLES or node.op.startswith("Assign")))
-            or node.op.startswith("Print")
-            or has_side_effect(node.proto)
-        )
-        return bool(
-            lacks and not is_given and not (node.op in ("Print", *PLAIN_OPS) and graph.consumers.get(node.name))
-        )
+        is_given = bool(node.outputs) and all(ref in cuts for ref in node.outputs)
+        needs_variable = not keep_variables and (node.op in VARIABLES or node.op.startswith("Assign"))
+        lacks = is_feed(node) or needs_variable or node.op.startswith("Print") or has_side_effect(node.proto)
+        return lacks and not is_given and not (node.op in ("Print", *PLAIN_OPS) and graph.consumers.get(node.name))
 
-    readers = defaultdict(list)
-    for node in graph.nodes.values():
-        for ref in node.inputs:
-            if ref not in cuts:
-                readers[ref.node].append(node.name)
-    found = {node.name for node in graph.nodes.values() if is_root(node)}
-    pending = list(found)
-    while pending:
-        fresh = set(readers[pending.pop()]) - found - set(cuts.values())
-        found |= fresh
-        pending += fresh
-    return found
+    def readers(name: str) -> list[str]:
+        uncut = (node for node in graph.consumers.get(name, ()) if node.name not in cuts.values())
+        return [node.name for node in uncut if any(ref.node == name and ref not in cuts for ref in node.inputs)]
+
+    return set(depth_first((node.name for node in graph.nodes.values() if is_root(node)), readers))

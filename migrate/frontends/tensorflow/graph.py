@@ -3,11 +3,41 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from migrate.frontends.tensorflow.library import op_def_registry, tf, v1
+
+T = TypeVar("T", bound=Hashable)
+CALLS, LOOPS = ("PartitionedCall", "StatefulPartitionedCall"), ("While", "StatelessWhile")
+IFS, CASES = ("If", "StatelessIf"), ("Case", "StatelessCase")
+SWITCHES, MERGES, SELECTS = ("Switch", "RefSwitch"), ("Merge", "RefMerge"), ("Select", "SelectV2")
+
+
+def depth_first(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]], after: bool = False) -> Iterator[T]:
+    """Yield all that the starts lead to, the last neighbour first. With `after`, each comes after its neighbours."""
+    seen, pending = set(), [(item, False) for item in starts]
+    while pending:
+        item, is_due = pending.pop()
+        if is_due:
+            yield item
+        elif item not in seen:
+            seen.add(item)
+            others = [(other, False) for other in neighbours(item)]
+            pending += [(item, True), *others] if after else [*others, (item, True)]
+
+
+def callees(node: v1.NodeDef) -> list[str]:
+    """List the node's op, which may be a function, and then each function that its attributes name."""
+
+    def named(attrs: Any) -> list[str]:
+        functions = (function for attr in attrs.values() for function in (attr.func, *attr.list.func) if function.name)
+        return [name for function in functions for name in (function.name, *named(function.attr))]
+
+    return [node.op, *named(node.attr)]
 
 
 class Ref(NamedTuple):
@@ -57,6 +87,13 @@ class TfNode:
         if self.signature is None:
             return [self.attrs.get("T", tf.float32)]
         return [dtype for argument in self.signature.output_arg for dtype in self.argument_types(argument)]
+
+    @property
+    def outputs(self) -> list[Ref]:
+        return [Ref(self.name, port) for port in range(len(self.output_types))]
+
+    def constant(self) -> np.ndarray | None:
+        return tf.make_ndarray(self.attrs["value"]) if self.op == "Const" else None
 
 
 def _plain(attr: v1.AttrValue) -> Any:
@@ -108,6 +145,11 @@ class TfGraph:
             node.inputs = [resolve(text) for text in node.proto.input if not text.startswith("^")]
         return graph, arguments, [resolve(definition.ret[result.name]) for result in definition.signature.output_arg]
 
+    def unchanged(self, body: str) -> list[bool]:
+        """Tell for each argument of a loop's body whether the body returns it as it is."""
+        graph, arguments, results = self.function(body)
+        return [graph.source_of(ref).name == name for ref, name in zip(results, arguments, strict=False)]
+
     @cached_property
     def consumers(self) -> dict[str, list[TfNode]]:
         found = defaultdict(list)
@@ -131,22 +173,13 @@ class TfGraph:
 
     def upstream(self, tensors: Iterable[Ref], cuts: Iterable[Ref] = ()) -> dict[str, TfNode]:
         """The nodes whose results flow into these tensors, not looking past the cuts."""
-        stops, found = set(cuts), {}
-        pending = list(tensors)
-        while pending:
-            ref = pending.pop()
-            if ref not in stops and ref.node not in found and ref.node in self.nodes:
-                found[ref.node] = self.nodes[ref.node]
-                pending.extend(found[ref.node].inputs)
-        return found
+        stops = set(cuts)
+
+        def producers(refs: Iterable[Ref]) -> list[str]:
+            return [ref.node for ref in refs if ref not in stops and ref.node in self.nodes]
+
+        return {n: self.nodes[n] for n in depth_first(producers(tensors), lambda n: producers(self.nodes[n].inputs))}
 
     def downstream(self, names: Iterable[str], passes: Callable[[TfNode], bool] = lambda node: True) -> set[str]:
         """These nodes, and those that their results flow into through nodes that pass."""
-        found = set(names)
-        pending = list(found)
-        while pending:
-            for node in self.consumers.get(pending.pop(), ()):
-                if node.name not in found and passes(node):
-                    found.add(node.name)
-                    pending.append(node.name)
-        return found
+        return set(depth_first(names, lambda name: (n.name for n in self.consumers.get(name, ()) if passes(n))))

@@ -1,4 +1,4 @@
-"""Import TensorFlow, and the two of its inner modules that have no public equal."""
+"""Import TensorFlow, and those of its private names that have no public equal. No other module imports one."""
 
 from __future__ import annotations
 
@@ -13,9 +13,12 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import tensorflow as tf
 from tensorflow.python.eager.context import eager_mode
+from tensorflow.python.framework import convert_to_constants as freezer
 from tensorflow.python.framework import op_def_registry
+from tensorflow.python.grappler import tf_optimizer
+from tensorflow.python.util.tf_export import get_symbol_from_name
 
-__all__ = ["eager_mode", "float_content", "op_def_registry", "session", "tf", "v1"]
+__all__ = ["eager_mode", "freezer", "get_symbol_from_name", "op_def_registry", "tf", "tf_optimizer", "v1"]
 
 v1 = tf.compat.v1
 if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "3":
@@ -27,6 +30,19 @@ def float_content(tensor: Any) -> np.ndarray | None:
     shape = [dim.size for dim in tensor.tensor_shape.dim]
     content = tensor.tensor_content if tensor.dtype == tf.float32 else b""
     return np.frombuffer(content, np.float32).reshape(shape) if 0 < len(content) == 4 * math.prod(shape) else None
+
+
+def plain_array(value: Any) -> np.ndarray:
+    """Convert to an array of NumPy's own types: quantised values become their codes, and bfloat16 float32."""
+    array = np.asarray(value)
+    array = array[array.dtype.names[0]] if array.dtype.names else array
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+
+
+def imported(graph_def: Any) -> tf.Graph:
+    with tf.Graph().as_default() as graph:
+        tf.import_graph_def(graph_def, name="")
+    return graph
 
 
 def session(graph: tf.Graph) -> tf.compat.v1.Session:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from collections.abc import Callable
 
 import numpy as np
 
@@ -14,12 +15,14 @@ from migrate.frontends.tensorflow.analysis import endpoints, training
 from migrate.frontends.tensorflow.cut import cut, stand_in
 from migrate.frontends.tensorflow.graph import Ref, TfGraph
 from migrate.frontends.tensorflow.library import v1
+from migrate.frontends.tensorflow.nodes import with_nodes
 from migrate.frontends.tensorflow.reference.replay import FunctionReplay, GraphReplay
 from migrate.frontends.tensorflow.source import Source
 from migrate.frontends.tensorflow.state import stateful
 from migrate.frontends.tensorflow.tf_model import TfModel
 from migrate.frontends.tensorflow.variables import VARIABLES
 from migrate.options import Options, ShapeRange
+from migrate.validation.arrays import Tensors
 
 MOST_DEDUCED_OUTPUTS = 32
 
@@ -46,17 +49,14 @@ def prepare(source: Source, options: Options, log: Log) -> TfModel:
         whole = source.freeze([ref.node for ref in (*ends, *given.values(), *pinned.values())])
         graph = TfGraph.of(whole)
     pins = {}
-    for name, ref in pinned.items():
-        shape = declared(ref)
-        pins[ref] = pinned_value(
-            name, (options.pins or {})[name], _numpy_type(graph, ref), shape if shape or not _is_old(whole) else None
-        )
+    for name, value in (options.pins or {}).items():
+        shape = declared(ref := pinned[name])
+        pins[ref] = pinned_value(name, value, _numpy_type(graph, ref), shape if shape or not _is_old(whole) else None)
 
     needed = graph.upstream(ends, [*given.values(), *pins])
     for node, value, what in training.inference_values(graph, needed, {ref.node for ref in (*given.values(), *pins)}):
-        pins[Ref(node.name)] = pinned_value(
-            node.name, value, _numpy_type(graph, Ref(node.name)), node.attrs.get("shape")
-        )
+        ref = Ref(node.name)
+        pins[ref] = pinned_value(node.name, value, _numpy_type(graph, ref), node.attrs.get("shape"))
         log.note(f"{node.name!r} is {what}: pinned to {json.dumps(value)}. Override it with --set or --input.")
     as_given = whole
     whole, graph = _without_dropout(whole, graph, ends, [*given.values(), *pins], log)
@@ -86,9 +86,13 @@ def prepare(source: Source, options: Options, log: Log) -> TfModel:
         found, defaults = defaults, []
     for ref in defaults:
         log.note(f"{ref.short!r} keeps its default value. Override it with --set or --input.")
-    _refuse_variables([node.name for node in needed.values() if node.op in VARIABLES])
+    if names := [node.name for node in needed.values() if node.op in VARIABLES]:
+        raise InputError(
+            f"the graph is not frozen: it still has {len(names)} variable(s), such as {names[0]!r}, without values.",
+            "Convert the checkpoint (its .meta file) or the SavedModel instead; trt-migrate freezes those itself.",
+        )
 
-    keys = {Ref.parse(tensor): key for key, tensor in source.inputs.items()}
+    keys = _by_tensor(source.inputs)
     used = {*ends, *(ref for node in needed.values() for ref in node.inputs)}
     inputs = []
     for name, ref in (*given.items(), *((keys.get(ref, ref.short), ref) for ref in found)):
@@ -123,15 +127,16 @@ def prepare(source: Source, options: Options, log: Log) -> TfModel:
     check_distinct(inputs, dict.fromkeys(outputs, ""), list(map(str, pins)))
 
     cuts = [Ref.parse(spec.tensor) for spec in inputs]
+    results = {name: Ref(stand_in(graph, ref)) if ref in (*cuts, *pins) else ref for name, ref in outputs.items()}
     return TfModel(
         cut(whole, graph, ends, cuts, pins),
         inputs,
-        {name: Ref(stand_in(graph, ref)) if ref in (*cuts, *pins) else ref for name, ref in outputs.items()},
+        results,
         {spec.name: stand_in(graph, ref) for spec, ref in zip(inputs, cuts, strict=True)},
         {ref.short: value for ref, value in pins.items()},
-        source,
         options,
         log,
+        None if pins else _unfrozen(source, inputs, results),
         carried,
     )
 
@@ -158,9 +163,26 @@ def _effects(
     return effects
 
 
+def _by_tensor(signature: dict[str, str]) -> dict[Ref, str]:
+    return {Ref.parse(tensor): key for key, tensor in signature.items()}
+
+
+def _unfrozen(source: Source, inputs: list[Input], results: dict[str, Ref]) -> Callable[[Tensors], Tensors] | None:
+    """Return the model before it was frozen, under the engine's names, unless its inputs are cut."""
+    takes, gives, original = _by_tensor(source.inputs), _by_tensor(source.outputs), source.original
+    if original is None or {Ref.parse(spec.tensor) for spec in inputs} != set(takes):
+        return None
+
+    def run(feed: Tensors) -> Tensors:
+        found = original({takes[Ref.parse(spec.tensor)]: feed[spec.name] for spec in inputs})
+        return {name: found[gives[ref]] for name, ref in results.items() if ref in gives}
+
+    return run
+
+
 def _own_calls(source: Source, replay: GraphReplay) -> FunctionReplay | None:
     """The user's function, unless the model is cut inside it."""
-    takes, gives = ({Ref.parse(t): key for key, t in side.items()} for side in (source.inputs, source.outputs))
+    takes, gives = _by_tensor(source.inputs), _by_tensor(source.outputs)
     if source.calls is None or {*replay.inputs.values(), *replay.pins} != set(takes):
         return None
     if not set(replay.outputs.values()) <= set(gives):
@@ -241,14 +263,5 @@ def _without_dropout(
         "To keep it, feed the mask with --input."
     )
     added = {node.name: node for nodes in replacements.values() for node in nodes}
-    nodes = [*(node for node in whole.node if node.name not in added), *added.values()]
-    changed = v1.GraphDef(node=nodes, library=whole.library, versions=whole.versions)
+    changed = with_nodes(whole, [*(node for node in whole.node if node.name not in added), *added.values()])
     return changed, TfGraph.of(changed)
-
-
-def _refuse_variables(names: list[str]) -> None:
-    if names:
-        raise InputError(
-            f"the graph is not frozen: it still has {len(names)} variable(s), such as {names[0]!r}, without values.",
-            "Convert the checkpoint (its .meta file) or the SavedModel instead; trt-migrate freezes those itself.",
-        )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -9,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode
+from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode, callees, depth_first
 from migrate.frontends.tensorflow.library import tf, v1
+from migrate.frontends.tensorflow.nodes import make_node, replaced
 
 VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 UPDATE = re.compile(
@@ -28,37 +30,19 @@ def target_of(graph: TfGraph, update: TfNode) -> TfNode:
 
 def assigning_nodes(graph: TfGraph, nodes: Iterable[TfNode]) -> Iterator[TfNode]:
     """Those of the nodes that change a variable, themselves or in a function that they call."""
-    functions: dict[str, bool] = {}
 
-    def assigns(node: v1.NodeDef) -> bool:
-        named = (function.name for attr in node.attr.values() for function in (attr.func, *attr.list.func))
-        called = [name for name in (node.op, *named) if name in graph.functions] if graph.functions else []
-        for name in (name for name in called if name not in functions):
-            functions[name] = False
-            functions[name] = any(map(assigns, graph.functions[name].node_def))
-        return bool(UPDATE.fullmatch(node.op)) or any(functions[name] for name in called)
+    def inside(name: str) -> list[str]:
+        return [c for node in graph.functions[name].node_def for c in callees(node)] if name in graph.functions else []
 
-    return (node for node in nodes if assigns(node.proto))
+    @functools.cache
+    def assigns(name: str) -> bool:
+        return any(UPDATE.fullmatch(op) and op not in graph.functions for op in depth_first([name], inside))
+
+    return (node for node in nodes if any(map(assigns, callees(node.proto) if graph.functions else [node.op])))
 
 
-def make_node(name: str, op: str, *inputs: Ref | str, **attrs: Any) -> v1.NodeDef:
-    node = v1.NodeDef(name=name, op=op, input=[ref.short if isinstance(ref, Ref) else ref for ref in inputs])
-    for key, value in attrs.items():
-        if isinstance(value, tf.DType):
-            node.attr[key].type = value.as_datatype_enum
-        elif isinstance(value, tf.TensorShape):
-            node.attr[key].shape.CopyFrom(value.as_proto())
-        elif isinstance(value, np.ndarray):
-            node.attr[key].tensor.CopyFrom(tf.make_tensor_proto(value))
-        elif isinstance(value, str):
-            node.attr[key].s = value.encode()
-        else:
-            node.attr[key].i = value
-    return node
-
-
-def make_constant(name: str, value: np.ndarray, *controls: str) -> v1.NodeDef:
-    return make_node(name, "Const", *controls, dtype=tf.as_dtype(value.dtype), value=value)
+def updates_in(graph: TfGraph) -> list[TfNode]:
+    return [node for node in graph.nodes.values() if UPDATE.fullmatch(node.op) and node.inputs]
 
 
 def make_variable(name: str, op: str, value: np.ndarray) -> v1.NodeDef:
@@ -111,9 +95,8 @@ class Emitter:
         if node.op == "VariableShape":
             return self.add("Shape", *inputs, T=dtype, out_type=node.attrs["out_type"])
         if node.op in ("VarIsInitializedOp", "IsVariableInitialized"):
-            return self.add(
-                "Const", f"^{self.add('Identity', *inputs, T=dtype).node}", dtype=tf.bool, value=np.array(True)
-            )
+            value = self.add("Identity", *inputs, T=dtype)
+            return self.add("Const", f"^{value.node}", dtype=tf.bool, value=np.array(True))
         return inputs[0] if node.op in ("ReadVariableOp", "DisableCopyOnRead") else None
 
     def update(self, node: TfNode, kind: str, inputs: list[Ref], like: np.ndarray) -> Ref | None:
@@ -149,7 +132,7 @@ def thawed(frozen: v1.GraphDef, graph: TfGraph) -> tuple[v1.GraphDef, dict[str, 
     """A frozen graph in which the constants that it still assigns to are variables again, and their values."""
     changed: dict[str, v1.NodeDef] = {}
     values = {}
-    for update in (node for node in graph.nodes.values() if UPDATE.fullmatch(node.op) and node.inputs):
+    for update in updates_in(graph):
         root = target_of(graph, update)
         if root.op != "Const" or root.name in values:
             continue
@@ -164,7 +147,4 @@ def thawed(frozen: v1.GraphDef, graph: TfGraph) -> tuple[v1.GraphDef, dict[str, 
                 changed[name].attr["T"].type = tf.resource.as_datatype_enum
             for read in (reader for reader in graph.consumers[name] if reader.op == "Identity"):
                 changed[read.name] = make_node(read.name, "ReadVariableOp", *read.proto.input, dtype=read.attrs["T"])
-    if not values:
-        return frozen, values
-    nodes = [changed.get(node.name, node) for node in frozen.node]
-    return v1.GraphDef(node=nodes, library=frozen.library, versions=frozen.versions), values
+    return replaced(frozen, {name: [node] for name, node in changed.items()}), values

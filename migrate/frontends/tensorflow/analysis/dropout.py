@@ -6,9 +6,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from migrate.frontends.tensorflow.analysis.scalars import SWITCHES, Scalars
-from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode
-from migrate.frontends.tensorflow.library import tf
+from migrate.frontends.tensorflow.analysis.scalars import Scalars
+from migrate.frontends.tensorflow.graph import SELECTS, SWITCHES, Ref, TfGraph, TfNode
 from migrate.frontends.tensorflow.variables import target_of
 
 UNIFORM = ("RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2")
@@ -80,12 +79,12 @@ def _uniform(graph: TfGraph, ref: Ref) -> TfNode | None:
 
 def is_zero(graph: TfGraph, ref: Ref) -> bool:
     node = graph.source_of(ref)
-    return node.op == "ZerosLike" or (node.op == "Const" and not tf.make_ndarray(node.attrs["value"]).any())
+    return node.op == "ZerosLike" or ((value := node.constant()) is not None and not value.any())
 
 
 def _factors(graph: TfGraph, reader: TfNode, trial: Scalars) -> Iterator[tuple[str, float]]:
     """The scalar factors just before and after the place where the mask is applied, each with its node."""
-    if reader.op in ("Select", "SelectV2") and is_zero(graph, reader.inputs[2]):
+    if reader.op in SELECTS and is_zero(graph, reader.inputs[2]):
         products = [reader]
     elif reader.op in ("Floor", "Cast"):
         products = [node for node in graph.consumers.get(reader.name, ()) if node.op in SCALING]

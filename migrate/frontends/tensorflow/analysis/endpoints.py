@@ -6,8 +6,9 @@ import re
 from collections import defaultdict
 
 from migrate.frontends.tensorflow.analysis.scalars import Scalars
-from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode
-from migrate.frontends.tensorflow.library import tf, v1
+from migrate.frontends.tensorflow.graph import LOOPS, Ref, TfGraph, TfNode, depth_first
+from migrate.frontends.tensorflow.library import imported, tf, v1
+from migrate.frontends.tensorflow.nodes import with_nodes, with_ranks
 
 PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
 FEEDS = re.compile(r"QueueDequeue(Many|UpTo)?(V2)?|IteratorGetNext(Sync)?")
@@ -38,10 +39,8 @@ def likely_outputs(graph: TfGraph, cuts: list[Ref]) -> list[Ref]:
     backward = _backward_pass(graph)
     training = backward | {node.name for node in nodes.values() if TRAINING.fullmatch(node.op)}
     # A moving average's update flows back into the model through a Merge, which is no reason to drop the model.
-    dropped = (
-        graph.downstream((name for name in training if not nodes[name].op.startswith(("Assign", "Print"))), _not_merge)
-        | training
-    )
+    spreading = (name for name in training if not nodes[name].op.startswith(("Assign", "Print")))
+    dropped = graph.downstream(spreading, lambda node: node.op != "Merge") | training
     if backward or any("Apply" in nodes[name].op or "CrossEntropy" in nodes[name].op for name in training):
         dropped |= graph.downstream(_labels(graph, feeds, dropped))
     alive = graph.downstream(starts, lambda node: node.op not in ("Shape", "ShapeN", "Size", "Rank", "ZerosLike"))
@@ -50,9 +49,7 @@ def likely_outputs(graph: TfGraph, cuts: list[Ref]) -> list[Ref]:
         name for node in nodes.values() for name in node.controls if node.op != "NoOp" or node.name in graph.consumers
     }
     found = []
-    for node in (
-        node for node in nodes.values() if node.name in alive and node.name not in starts and node.output_types
-    ):
+    for node in (n for n in nodes.values() if n.name in alive and n.name not in starts and n.outputs):
         readers = graph.consumers.get(node.name, ())
         if all(reader.name in dropped for reader in readers) and node.name not in awaited:
             only_checked = readers and all(reader.op.startswith(("Assert", "Assign")) for reader in readers)
@@ -62,12 +59,8 @@ def likely_outputs(graph: TfGraph, cuts: list[Ref]) -> list[Ref]:
     found = [node for node in found if node.output_types[0] not in (tf.variant, tf.resource)]
     found = [node for node in found if not _is_loop_state(graph, node)] or found
     unread = [node for node in found if not graph.consumers.get(node.name)]
-    chosen = (
-        unread
-        or found
-        or [n for n in nodes.values() if n.inputs and n.output_types and not graph.consumers.get(n.name)]
-    )
-    return [Ref(node.name, port) for node in chosen for port in range(_result_count(node))]
+    chosen = unread or found or [n for n in nodes.values() if n.inputs and not graph.consumers.get(n.name)]
+    return [ref for n in chosen for ref in n.outputs[: 1 if n.op.startswith(("FusedBatchNorm", "Merge")) else None]]
 
 
 def _backward_pass(graph: TfGraph) -> set[str]:
@@ -93,25 +86,15 @@ def _backward_pass(graph: TfGraph) -> set[str]:
 def _is_loop_state(graph: TfGraph, node: TfNode) -> bool:
     """TensorFlow 2 puts an Identity on every variable of a loop, whether or not anything reads it."""
     source = graph.nodes[node.inputs[0].node] if node.op == "Identity" else node
-    return source.op in ("While", "StatelessWhile") and node.name.startswith(f"{source.name}/Identity")
-
-
-def _not_merge(node: TfNode) -> bool:
-    return node.op != "Merge"
-
-
-def _result_count(node: TfNode) -> int:
-    return 1 if node.op.startswith(("FusedBatchNorm", "Merge")) else len(node.output_types)
+    return source.op in LOOPS and node.name.startswith(f"{source.name}/Identity")
 
 
 def _labels(graph: TfGraph, feeds: list[str], dropped: set[str]) -> list[str]:
     """Inputs that reach no layer with weights, in a graph where others do."""
 
     def reaches_weights(name: str) -> bool:
-        return any(
-            WEIGHTED.fullmatch(graph.nodes[n].op)
-            for n in graph.downstream([name], lambda node: node.name not in dropped)
-        )
+        reached = graph.downstream([name], lambda node: node.name not in dropped)
+        return any(WEIGHTED.fullmatch(graph.nodes[other].op) for other in reached)
 
     unweighted = [name for name in feeds if not reaches_weights(name)]
     if len(unweighted) < len(feeds):
@@ -122,30 +105,21 @@ def _labels(graph: TfGraph, feeds: list[str], dropped: set[str]) -> list[str]:
 
 def open_feeds(graph: TfGraph, outputs: list[Ref], cuts: list[Ref]) -> list[Ref]:
     """The placeholders, queues and iterators that the outputs still need, in the graph's order."""
-    found: dict[Ref, None] = {}
-    seen, pending = set(cuts), list(outputs)
-    while pending:
-        if (ref := pending.pop()) in seen:
-            continue
-        seen.add(ref)
+
+    def is_fed(ref: Ref) -> bool:
         node = graph.nodes[ref.node]
-        if is_feed(node) or (node.op == "PlaceholderWithDefault" and is_feed(graph.source_of(node.inputs[0]))):
-            found[ref] = None
-        else:
-            pending.extend(node.inputs)
+        return is_feed(node) or (node.op == "PlaceholderWithDefault" and is_feed(graph.source_of(node.inputs[0])))
+
+    needed = depth_first(outputs, lambda ref: () if ref in cuts or is_fed(ref) else graph.nodes[ref.node].inputs)
+    found = [ref for ref in needed if ref not in cuts and is_fed(ref)]
     order = {name: index for index, name in enumerate(graph.nodes)}
     return sorted(found, key=lambda ref: (order[ref.node], ref.port))
 
 
 def rank_complaint(graph: v1.GraphDef, ranks: dict[str, int]) -> str | None:
     """What TensorFlow's shape inference says against these ranks of placeholders. Its kernels may abort instead."""
-    ranked = v1.GraphDef()
-    ranked.CopyFrom(graph)
-    for node in (node for node in ranked.node if node.name in ranks):
-        node.attr["shape"].shape.CopyFrom(tf.TensorShape([None] * ranks[node.name]).as_proto())
     try:
-        with tf.Graph().as_default():
-            tf.import_graph_def(ranked, name="")
+        imported(with_ranks(graph, ranks))
     except (ValueError, tf.errors.OpError) as error:
         if found := re.match(r"(.*rank.*?) for .*?node (\S+?)\}\}", str(error)):
             return f"at node {found[2]!r}: {found[1]}"
@@ -159,16 +133,12 @@ def declared_shape(graph: TfGraph, ref: Ref, whole: v1.GraphDef) -> list[int] | 
         shape: list[int] | None = node.attrs.get("shape")
         return shape
     needed = graph.upstream([ref])
-    part = v1.GraphDef(library=whole.library, versions=whole.versions)
-    for proto in (needed_node.proto for needed_node in needed.values()):
-        copy = part.node.add(
-            name=proto.name, op=proto.op, input=[t for t in proto.input if t[0] != "^" or t[1:] in needed]
-        )
-        for key in proto.attr.keys() - {"_class"}:
-            copy.attr[key].CopyFrom(proto.attr[key])
+    part = with_nodes(whole, (other.proto for other in needed.values()))
+    for copy in part.node:
+        copy.input[:] = [text for text in copy.input if text[0] != "^" or text[1:] in needed]
+        copy.attr.pop("_class", None)
     try:
-        with tf.Graph().as_default():
-            (tensor,) = tf.import_graph_def(part, return_elements=[str(ref)], name="")
-    except (ValueError, tf.errors.OpError):  # What is cut away need not be valid.
+        tensor = imported(part).get_tensor_by_name(str(ref))
+    except (KeyError, ValueError, tf.errors.OpError):  # What is cut away need not be valid.
         return None
     return None if tensor.shape.rank is None else [-1 if size is None else size for size in tensor.shape]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
-from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode
+from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode, depth_first
 
 
 def run_order(graph: TfGraph, ends: Iterable[Ref], cuts: Collection[Ref] = ()) -> list[TfNode]:
@@ -16,11 +16,7 @@ def run_order(graph: TfGraph, ends: Iterable[Ref], cuts: Collection[Ref] = ()) -
         return [name for name in names if name in graph.nodes]
 
     starts = [ref.node for ref in ends if ref not in cuts and ref.node in graph.nodes]
-    reached, pending = dict[str, TfNode](), list(starts)
-    while pending:
-        if (name := pending.pop()) not in reached:
-            reached[name] = graph.nodes[name]
-            pending += waits(reached[name])
+    reached = {name: graph.nodes[name] for name in depth_first(starts, lambda name: waits(graph.nodes[name]))}
 
     enters, steps = defaultdict[str | None, list[str]](list), defaultdict[str, list[str]](list)
     for node in reached.values():
@@ -29,19 +25,12 @@ def run_order(graph: TfGraph, ends: Iterable[Ref], cuts: Collection[Ref] = ()) -
         elif node.op.endswith("Merge"):
             steps[frame_of(graph, node)] += [name for name in waits(node) if _is_step(reached[name])]
 
-    order, seen = [], set()
-    stack = [(name, False) for name in (*reached, *starts[::-1])]
-    while stack:
-        name, is_ready = stack.pop()
-        if is_ready:
-            order.append(reached[name])
-        elif name not in seen:
-            seen.add(name)
-            before = [other for other in waits(reached[name]) if not _is_step(reached[other])]
-            if reached[name].op.endswith("Exit") and (frame := frame_of(graph, reached[name])):
-                before += [*steps[frame], *enters[frame]]
-            stack += [(name, True), *((other, False) for other in before)]
-    return order
+    def before(name: str) -> list[str]:
+        frame = frame_of(graph, reached[name]) if reached[name].op.endswith("Exit") else ""
+        loop = [*steps[frame], *enters[frame]] if frame else []
+        return [*(other for other in waits(reached[name]) if not _is_step(reached[other])), *loop]
+
+    return [reached[name] for name in depth_first([*reached, *starts[::-1]], before, after=True)]
 
 
 def _is_step(node: TfNode) -> bool:

@@ -8,11 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode
-from migrate.frontends.tensorflow.library import tf
+from migrate.frontends.tensorflow.graph import IFS, MERGES, SELECTS, SWITCHES, Ref, TfGraph, TfNode
 
-SWITCHES, SELECTS, IFS = ("Switch", "RefSwitch"), ("Select", "SelectV2"), ("If", "StatelessIf")
-MERGES = ("Merge", "RefMerge")
 PASSING = (
     *"Identity RefIdentity StopGradient Squeeze Reshape ExpandDims Enter RefEnter PlaceholderWithDefault".split(),
     *SWITCHES,
@@ -44,6 +41,13 @@ def is_scalar_input(node: TfNode) -> bool:
     return node.op.startswith("Placeholder") and node.attrs.get("shape") in (None, [], [1])
 
 
+def single_value(constant: TfNode) -> np.ndarray | None:
+    """Read a Const node if it holds one number."""
+    dtype, dims = constant.attrs["dtype"], constant.attrs["value"].tensor_shape.dim
+    is_number = dtype.is_floating or dtype.is_integer or dtype.is_bool
+    return constant.constant() if is_number and all(dim.size == 1 for dim in dims) else None
+
+
 class Scalars:
     def __init__(self, graph: TfGraph, given: Mapping[str, float], others: float | None = None) -> None:
         """With `others`, every other scalar input has that value, and no branch counts as untaken."""
@@ -66,10 +70,7 @@ class Scalars:
 
     def _compute(self, node: TfNode, port: int, depth: int) -> float | None:
         if node.op == "Const":
-            tensor, dtype = node.attrs["value"], node.attrs["dtype"]
-            is_number = dtype.is_floating or dtype.is_integer or dtype.is_bool
-            is_one = all(dim.size == 1 for dim in tensor.tensor_shape.dim)
-            return float(tf.make_ndarray(tensor).item()) if is_number and is_one else None
+            return None if (value := single_value(node)) is None else float(value.item())
         if not node.inputs:
             return self.others if is_scalar_input(node) else None
         if node.op == "PlaceholderWithDefault" and self.others is not None:

@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from migrate.frontends.tensorflow.analysis.dropout import SCALING, find_dropout, is_fresh, is_zero
-from migrate.frontends.tensorflow.analysis.scalars import (
-    IFS,
-    MERGES,
-    PASSING,
-    SELECTS,
-    SWITCHES,
-    Scalars,
-    is_scalar_input,
-)
-from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode
-from migrate.frontends.tensorflow.library import tf, v1
-from migrate.frontends.tensorflow.safety.allowed import named_functions
+from migrate.frontends.tensorflow.analysis.scalars import PASSING, Scalars, is_scalar_input
+from migrate.frontends.tensorflow.graph import IFS, MERGES, SELECTS, SWITCHES, Ref, TfGraph, TfNode, callees
+from migrate.frontends.tensorflow.library import v1
+from migrate.frontends.tensorflow.nodes import make_node
+from migrate.frontends.tensorflow.variables import VARIABLES
 
 LAYERS = re.compile(r"Conv\dD\w*|DepthwiseConv2dNative|(Batch)?MatMul(V\d)?|Einsum|(Resource)?Gather(V2)?")
 NORMS = re.compile(r"FusedBatchNorm(V\d)?|BatchNormWithGlobalNormalization|Rsqrt|Sqrt")
@@ -94,8 +88,7 @@ def _follow(
 
     def origin(ref: Ref) -> str:
         node = graph.source_of(ref, *PASSING, "ReadVariableOp", "Cast")
-        is_stored = node.op in ("Const", "Variable", "VariableV2", "VarHandleOp")
-        return prefix + node.name if is_stored else (origins or {}).get(node.name, "")
+        return prefix + node.name if node.op in ("Const", *VARIABLES) else (origins or {}).get(node.name, "")
 
     def is_varied(ref: Ref) -> bool:
         return ref.node in reach and scalars(ref) is not None
@@ -126,7 +119,7 @@ def _follow(
             inner, results = scalars.inside(function, inputs)
             arguments = dict(zip(inner.graph.nodes, inputs, strict=False))
             if node.op.endswith("While"):  # Only what the body hands on unchanged keeps its value.
-                same = {a for a, ref in zip(arguments, results, strict=False) if inner.graph.source_of(ref).name == a}
+                same = set(itertools.compress(arguments, graph.unchanged(function)))
                 inner = Scalars(inner.graph, {a: x for a, x in inner.given.items() if a in same})
             passed = {argument for argument, ref in arguments.items() if is_varied(ref)}
             stored = {argument: origin(ref) for argument, ref in arguments.items()}
@@ -137,7 +130,7 @@ def _follow(
 
 def _calls(scalars: Scalars, node: TfNode) -> tuple[list[str], list[Ref]]:
     """The functions that a node may run, and the tensors that it hands them."""
-    names, inputs = [node.op, *named_functions(node.proto.attr)], node.inputs
+    names, inputs = callees(node.proto), node.inputs
     if node.op in IFS and (test := scalars(inputs[0])) is not None:
         names = [node.attrs["then_branch" if test else "else_branch"]]
     elif node.op.endswith("While"):
@@ -151,8 +144,7 @@ def _takes_batch_statistics(graph: TfGraph, node: TfNode) -> bool:
         return bool(node.attrs.get("is_training"))
     if node.op not in ("Mean", "Sum"):
         return False
-    axes = graph.source_of(node.inputs[1], *PASSING)
-    if axes.op != "Const" or 0 not in tf.make_ndarray(axes.attrs["value"]):
+    if (axes := graph.source_of(node.inputs[1], *PASSING).constant()) is None or 0 not in axes:
         return False
 
     def reaches(ends: tuple[str, ...], *through: str) -> bool:
@@ -170,18 +162,15 @@ def live_dropout(graph: TfGraph, needed: dict[str, TfNode]) -> dict[str, list[v1
         if (found := find_dropout(graph, mask)) is None or found.noise.name not in needed or not is_fresh(graph, found):
             continue
         share, dtype = str(found.share), graph.dtype(found.share)
-        typed = {"T": v1.AttrValue(type=dtype.as_datatype_enum)}
-        mean = [v1.NodeDef(name=f"{mask.name}/mean", op="Identity", input=[share], attr=typed)]
+        mean = [make_node(f"{mask.name}/mean", "Identity", share, T=dtype)]
         if not found.is_kept:
-            one = v1.NodeDef(name=f"{mask.name}/one", op="OnesLike", input=[share], attr=typed)
-            mean = [one, v1.NodeDef(name=mean[0].name, op="Sub", input=[one.name, share], attr=typed)]
+            one = make_node(f"{mask.name}/one", "OnesLike", share, T=dtype)
+            mean = [one, make_node(mean[0].name, "Sub", one.name, share, T=dtype)]
         for reader in (r for r in found.readers if r.name in needed and r.output_types == [dtype]):
             users = [user for user in graph.consumers.get(reader.name, ()) if user.name in needed]
             if reader.op in ("Floor", "Cast") and users and all(user.op in SCALING for user in users):
-                last = v1.NodeDef(name=reader.name, op="Identity", input=[mean[-1].name], attr=typed)
+                replacements[reader.name] = [*mean, make_node(reader.name, "Identity", mean[-1].name, T=dtype)]
             elif reader.op in SELECTS and is_zero(graph, reader.inputs[2]):
-                last = v1.NodeDef(name=reader.name, op="Mul", input=[str(reader.inputs[1]), mean[-1].name], attr=typed)
-            else:
-                continue
-            replacements[reader.name] = [*mean, last]
+                product = make_node(reader.name, "Mul", reader.inputs[1], mean[-1].name, T=dtype)
+                replacements[reader.name] = [*mean, product]
     return replacements

@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from migrate.frontends.tensorflow.analysis.scalars import IFS, SELECTS, SWITCHES
+from migrate.frontends.tensorflow.analysis.endpoints import declared_shape
 from migrate.frontends.tensorflow.export.traced import Failure
-from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode
-from migrate.frontends.tensorflow.library import tf
+from migrate.frontends.tensorflow.graph import IFS, SELECTS, SWITCHES, Ref, TfGraph, TfNode
+from migrate.frontends.tensorflow.library import tf, v1
 from rewrites.ir.values import Value
 
 REASONS = {
@@ -57,11 +57,7 @@ def listing(failures: Sequence[Failure]) -> list[str]:
 
 
 def cuts(
-    graph: TfGraph,
-    blocked: set[str],
-    outputs: Sequence[Ref],
-    traced: Callable[[Ref], Any],
-    shape_of: Callable[[Ref], list[int] | None],
+    graph: TfGraph, whole: v1.GraphDef, blocked: set[str], outputs: Sequence[Ref], traced: Callable[[Ref], Any]
 ) -> list[str]:
     """The flags that keep the part after the blocked nodes and the part before them, the weightier part first."""
     after = graph.downstream(blocked)
@@ -81,27 +77,21 @@ def cuts(
         if isinstance(x := traced(ref), Value) and x.from_data and graph.source_of(ref).op != "Placeholder"
     ]
 
-    def weight(names: set[str]) -> tuple[int, int]:
-        return sum(bool(COMPUTE.fullmatch(needed[name].op)) for name in names & needed.keys()), len(names)
+    def weight(names: Collection[str]) -> tuple[int, int]:
+        return sum(bool(COMPUTE.fullmatch(needed[name].op)) for name in needed.keys() & names), len(names)
 
     def as_input(ref: Ref) -> str:
-        shape = shape_of(ref)
+        shape = declared_shape(graph, ref, whole)
         sizes = "SHAPE" if shape is None else "x".join(str(s) if s >= 0 else "SIZE" for s in shape)
         return f"--input {shlex.quote(f'{ref}={sizes}' if sizes else str(ref))}"
 
     options = []
     if entries and not any(ref.node in between for ref in outputs):
-        options.append(
-            (
-                weight(after - between),
-                "To start after them, and do their work yourself:  " + " ".join(map(as_input, entries)),
-            )
-        )
+        flags = " ".join(map(as_input, entries))
+        options.append((weight(after - between), f"To start after them, and do their work yourself:  {flags}"))
     if before:
         flags = " ".join(f"--output {shlex.quote(str(ref))}" for ref in before)
-        options.append(
-            (weight(set(graph.upstream(before))), f"To stop before them, and do the rest yourself:  {flags}")
-        )
+        options.append((weight(graph.upstream(before)), f"To stop before them, and do the rest yourself:  {flags}"))
     switches = [name for name, node in needed.items() if node.op == "Placeholder" and node.attrs["dtype"].is_bool]
     pins = [
         f"If they serve only one value of {name!r}, pin the other:  "

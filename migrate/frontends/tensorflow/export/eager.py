@@ -1,4 +1,4 @@
-"""Let TensorFlow itself compute an op whose inputs are all constant, whether or not it has an ONNX form."""
+"""Let TensorFlow itself compute an op whose inputs are all constant, whether or not it has an ONNX equivalent."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from migrate.frontends.tensorflow.graph import TfNode
+from migrate.frontends.tensorflow.analysis.scalars import ARITHMETIC
+from migrate.frontends.tensorflow.graph import TfNode, callees
 from migrate.frontends.tensorflow.library import eager_mode, tf
 from migrate.frontends.tensorflow.safety import allowed
 
@@ -49,14 +50,14 @@ def _is_pure(node: TfNode) -> bool:
     """An op that calls a function is not, since the function may do anything, or never end."""
     if node.signature is None or node.signature.is_stateful or not hasattr(tf.raw_ops, node.op):
         return False
-    if allowed.has_side_effect(node.proto) or any(allowed.named_functions(node.proto.attr)):
+    if allowed.has_side_effect(node.proto) or callees(node.proto)[1:]:
         return False
     return all(dtype.is_numpy_compatible for dtype in node.output_types)
 
 
 def _stays_small(node: TfNode, arrays: Sequence[np.ndarray]) -> bool:
     """Ask TensorFlow's shape inference, which needs the values of small inputs alone."""
-    if node.op in NOT_GROWING:
+    if node.op in NOT_GROWING or (node.op in ARITHMETIC and math.prod(x.size for x in arrays) <= LARGEST_GROWTH):
         return True
 
     def declare(array: np.ndarray, dtype: tf.DType) -> Any:

@@ -4,28 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from migrate.errors import InputError
 from migrate.frontends.model import Exported, Input, UnconvertedError
 from migrate.frontends.registry import Lowering
 from migrate.frontends.tensorflow.analysis import endpoints
+from migrate.frontends.tensorflow.cut import CutGraph
 from migrate.frontends.tensorflow.export import advice
 from migrate.frontends.tensorflow.export.frames import Planner
 from migrate.frontends.tensorflow.export.guarded import GuardedBuilder
 from migrate.frontends.tensorflow.export.squeezes import Squeezes
-from migrate.frontends.tensorflow.export.traced import DEAD, Failed, Failure, merge_failures
+from migrate.frontends.tensorflow.export.traced import DEAD, Failed, Failure, failed_at, merge_failures
 from migrate.frontends.tensorflow.export.tracer import Tracer, Walk
 from migrate.frontends.tensorflow.graph import Ref
 from migrate.frontends.tensorflow.safety.allowed import called_nodes
 from rewrites.ir.errors import UnsupportedError
 from rewrites.ir.values import Value
 
-if TYPE_CHECKING:
-    from migrate.frontends.tensorflow.tf_model import TfModel
 
-
-def _walk(model: TfModel, inputs: Sequence[Input], squeeze: Lowering, keep_names: bool = False) -> Walk:
+def _walk(model: CutGraph, inputs: Sequence[Input], squeeze: Lowering, keep_names: bool = False) -> Walk:
     b = GuardedBuilder()
     given: dict[str, list[Any]] = {}
     for spec in inputs:
@@ -36,11 +34,11 @@ def _walk(model: TfModel, inputs: Sequence[Input], squeeze: Lowering, keep_names
     return Walk(tracer, Planner(model.graph), given, keep_names)
 
 
-def _outputs(model: TfModel, walk: Walk) -> dict[str, Any]:
+def _outputs(model: CutGraph, walk: Walk) -> dict[str, Any]:
     return dict(zip(model.results, walk.run(list(model.results.values())), strict=True))
 
 
-def export(model: TfModel, keep_names: bool) -> Exported:
+def export(model: CutGraph, keep_names: bool) -> Exported:
     squeezes = Squeezes()
     walk = _walk(model, model.inputs, squeezes.lower, keep_names)
     try:
@@ -57,9 +55,7 @@ def export(model: TfModel, keep_names: bool) -> Exported:
             )
         if not isinstance(value, Value | Failed):
             node = model.graph.nodes[model.results[name].node]
-            traced[name] = Failed(
-                (Failure(node.name, node.op, "an engine cannot give strings, lists or complex numbers"),)
-            )
+            traced[name] = failed_at(node, "an engine cannot give strings, lists or complex numbers")
     if (failed := merge_failures(traced.values())) is not None:
         _refuse_wrong_ranks(model)
         raise _unconverted(model, walk, failed)
@@ -72,7 +68,7 @@ def export(model: TfModel, keep_names: bool) -> Exported:
     return Exported(walk.b, traced, find, _detections(model))
 
 
-def _refuse_wrong_ranks(model: TfModel) -> None:
+def _refuse_wrong_ranks(model: CutGraph) -> None:
     """A rank that only the user vouches for. TensorFlow's kernels abort the process on some wrong ones."""
     guessed = [spec for spec in model.inputs if spec.declared is None]
     ranks = {model.placeholders[spec.name]: len(spec.range.min) for spec in guessed}
@@ -81,7 +77,7 @@ def _refuse_wrong_ranks(model: TfModel) -> None:
         raise InputError(f"the model cannot take {given}: {complaint}.", "Give every axis, the batch too.")
 
 
-def _detections(model: TfModel) -> list[str]:
+def _detections(model: CutGraph) -> list[str]:
     graph = model.graph
     if not any("NonMaxSuppression" in proto.op for proto in called_nodes(model.graph_def)):
         return []
@@ -91,7 +87,7 @@ def _detections(model: TfModel) -> list[str]:
     return [name for name, ref in model.results.items() if ref.node in after]
 
 
-def _unconverted(model: TfModel, walk: Walk, failed: Failed) -> UnconvertedError:
+def _unconverted(model: CutGraph, walk: Walk, failed: Failed) -> UnconvertedError:
     graph, failures = model.graph, failed.failures
 
     def traced(ref: Ref) -> Any:
@@ -107,13 +103,7 @@ def _unconverted(model: TfModel, walk: Walk, failed: Failed) -> UnconvertedError
         before = origin_failures([Ref(other) for other in walk.planner.needs(node)] + node.inputs)
         if (origin_failures([Ref(name, port) for port in range(len(walk.results[name]))]) - before) & set(failures):
             blocked.add(name)
-    cuts = advice.cuts(
-        graph,
-        blocked,
-        list(model.results.values()),
-        traced,
-        lambda ref: endpoints.declared_shape(graph, ref, model.graph_def),
-    )
+    cuts = advice.cuts(graph, model.graph_def, blocked, list(model.results.values()), traced)
     error = UnconvertedError(f"{len(failures)} node(s) cannot be converted.", *advice.listing(failures), *cuts)
     error.bad_shapes = any(failure.bad_shapes for failure in failures)
     return error.at([{k: v for k, v in asdict(f).items() if isinstance(v, str)} for f in failures])

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+import functools
 from dataclasses import dataclass, field
 
-from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode
+from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode, depth_first
 from rewrites.ir.errors import UnsupportedError
 
 
@@ -36,7 +36,7 @@ class Planner:
     def __init__(self, graph: TfGraph) -> None:
         self.graph = graph
         self._frames: dict[str, Frame] = {}
-        self._orders: dict[object, list[TfNode]] = {}
+        self.order = functools.cache(self._order)
 
     def needs(self, node: TfNode) -> list[str]:
         """What must be traced before a node. Control edges matter only where they alone put a node in a branch."""
@@ -44,31 +44,14 @@ class Planner:
             return [ref.node for ref in self.frame_of(node).inputs]
         return [ref.node for ref in node.inputs] or [name for name in node.controls if name in self.graph.nodes]
 
-    def order(self, targets: Iterable[str], given: Collection[str]) -> list[TfNode]:
-        key = (tuple(targets), tuple(given))
-        if key not in self._orders:
-            self._orders[key] = self._sorted(key[0], given)
-        return self._orders[key]
-
-    def _sorted(self, targets: Iterable[str], given: Collection[str]) -> list[TfNode]:
-        order: list[TfNode] = []
-        done, open_nodes = set(given), set()
-        stack: list[tuple[str | None, Iterator[str]]] = [(None, iter(targets))]
-        while stack:
-            current, pending = stack[-1]
-            for name in pending:
-                if name in open_nodes:
-                    raise UnsupportedError(f"node {name!r} depends on itself; a graph cannot be cut inside a loop")
-                if name not in done:
-                    open_nodes.add(name)
-                    stack.append((name, iter(self.needs(self.graph.nodes[name]))))
-                    break
-            else:
-                stack.pop()
-                if current is not None:
-                    open_nodes.remove(current)
-                    done.add(current)
-                    order.append(self.graph.nodes[current])
+    def _order(self, targets: tuple[str, ...], given: tuple[str, ...]) -> list[TfNode]:
+        nodes, done = self.graph.nodes, set(given)
+        names = depth_first(targets[::-1], lambda n: () if n in given else self.needs(nodes[n])[::-1], after=True)
+        order = [nodes[name] for name in names if name not in given]
+        for node in order:
+            for name in set(self.needs(node)) - done:
+                raise UnsupportedError(f"node {name!r} depends on itself; a graph cannot be cut inside a loop")
+            done.add(node.name)
         return order
 
     def frame_of(self, exit_node: TfNode) -> Frame:
@@ -85,20 +68,16 @@ class Planner:
         switches = {switch.inputs[0].node: switch.name for switch in consumers[condition.name] if switch.op == "Switch"}
         for merge, switch in switches.items():
             frame.exits.update((reader.name, merge) for reader in consumers.get(switch, ()) if reader.op == "Exit")
-        seen: set[str] = set()
-        pending = [condition.name, *switches]
-        while pending:
-            if (name := pending.pop()) in seen:
-                continue
-            seen.add(name)
+
+        def visit(name: str) -> list[str]:
             node = nodes[name]
             sides = {nodes[ref.node].op: nodes[ref.node] for ref in node.inputs} if node.op == "Merge" else {}
             if "NextIteration" in sides and "Enter" in sides:
                 following = sides["NextIteration"].inputs[0]
                 frame.variables.append(LoopVariable(name, sides["Enter"].inputs[0], following, switches.get(name)))
-                pending.append(following.node)
-            elif node.op == "Enter":
-                frame.captured[name] = node.inputs[0]
-            else:
-                pending += self.needs(node)
+                return [following.node]
+            return [] if node.op == "Enter" else self.needs(node)
+
+        body = depth_first([condition.name, *switches], visit)
+        frame.captured = {name: nodes[name].inputs[0] for name in body if nodes[name].op == "Enter"}
         return frame

@@ -1,4 +1,4 @@
-"""While loops, in the forms that TensorRT builds: unrolled, or a Loop with a trip count and state of a fixed shape."""
+"""Export a while loop as TensorRT can build it: unrolled, or as a Loop whose state has a fixed shape."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from migrate.frontends.step_limit import NO_LIMIT
 from migrate.frontends.tensorflow.export.guarded import Guard, is_positive, under
 from migrate.frontends.tensorflow.export.lists import TensorList, select
 from migrate.frontends.tensorflow.export.traced import Failed, merge_failures
@@ -25,7 +26,7 @@ MOST_SHORT_NODES = 1500
 MOST_UNROLLED_NODES = 12_000
 """For an LSTM, whose steps become one node again, and for a loop whose count shows only as it is unrolled."""
 MOST_FORCED_NODES = 200_000
-"""For a loop that has no other form, because its state changes shape."""
+"""For a loop that must be unrolled, because its state changes shape."""
 
 
 def trace_loop(
@@ -44,12 +45,12 @@ def trace_loop(
     if first.const is not None and not first.const.all():
         return state
     plan = loop.plan(state)
-    while spoilt := [
+    while failing := [
         i for i, x in enumerate(plan.following) if isinstance(x, Failed) and not isinstance(state[i], Failed)
     ]:
         if isinstance(plan.trips, int):  # Unrolling may yet succeed, as it makes the counters constant.
             break
-        state = [plan.following[i] if i in spoilt else x for i, x in enumerate(state)]
+        state = [plan.following[i] if i in failing else x for i, x in enumerate(state)]
         if isinstance(first := condition(state), Failed):
             return [first] * len(state)
         plan = loop.plan(state)
@@ -57,7 +58,8 @@ def trace_loop(
     most = MOST_UNROLLED_NODES if is_lstm else MOST_SHORT_NODES
     is_short = isinstance(plan.trips, int) and plan.trips * plan.step_nodes <= most
     is_short = plan.trips == 1 or (is_short and not loop.maps_detections(state, plan))
-    if is_short or plan.trips is None:
+    counts_too_far = plan.only_counts and plan.limit is None  # To NO_LIMIT or beyond, which no unrolling reaches.
+    if is_short or (plan.trips is None and not counts_too_far):
         reached, finished = loop.unroll(state, plan)
         # A step past the end of a loop that stops early may not fit together, and a Loop does not trace it alone.
         if finished and not (plan.may_stop_early and _has_bad_shapes(reached)):
@@ -85,14 +87,16 @@ class _Plan:
 
     steps: dict[int, int]
     """The entries of the state that are counters, and what each step adds."""
-    trips: Size | None
-    """The most steps that the loop can take, where shapes alone decide that."""
-    data_trips: Size | None
-    """The same, where it depends on the data."""
-    other_tests: bool
     step_nodes: int
     following: State
     trial: State
+    only_counts: bool
+    """Each part of the condition holds a counter against a limit."""
+    trips: Size | None = None
+    """The most steps that the loop can take, where shapes alone decide that."""
+    data_trips: Size | None = None
+    """The same, where it depends on the data."""
+    other_tests: bool = False
 
     @property
     def limit(self) -> Size | None:
@@ -127,19 +131,12 @@ class _Loop:
             for i, before in scalars.items()
             if isinstance(following[i], Value) and not following[i].rank
         }
-        plan = _Plan(
-            {i: step for i, step in changes.items() if isinstance(step, int)},
-            None,
-            None,
-            False,
-            b.made - made,
-            following,
-            trial,
-        )
+        steps = {i: step for i, step in changes.items() if isinstance(step, int)}
+        plan = _Plan(steps, b.made - made, following, trial, only_counts=isinstance(test, Value))
         for term in _parts(test, "And") if isinstance(test, Value) else ():
             node = term.made_by("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
             if node is None or (found := _counter_test(node, scope, plan.steps, scalars)) is None:
-                plan.other_tests |= term.const is None
+                plan.other_tests, plan.only_counts = plan.other_tests or term.const is None, False
                 continue
             index, offset, limit = found
             direction, stride = (1 if plan.steps[index] > 0 else -1), abs(plan.steps[index])
@@ -148,7 +145,7 @@ class _Loop:
                 trips = larger(fixed_size((room + (stride - 1)) // stride), 0)
                 if isinstance(trips, Value) and trips.from_data:
                     plan.data_trips = trips if plan.data_trips is None else smaller(plan.data_trips, trips)
-                elif not isinstance(trips, int) or trips < 2**30:  # TensorFlow writes "no limit" as the largest int32.
+                elif not isinstance(trips, int) or trips < NO_LIMIT:
                     plan.trips = trips if plan.trips is None else smaller(plan.trips, trips)
         return plan
 
@@ -187,7 +184,7 @@ class _Loop:
         alive = [i for i, x in enumerate(state) if not isinstance(x, Failed)]
         if (failed := merge_failures(plan.following[i] for i in alive)) is not None:
             return [x if fixed else failed for x, fixed in zip(state, self.fixed, strict=True)]
-        changing = [i for i in alive if not self.fixed[i] and plan.following[i] is not plan.trial[i]]
+        changing = [i for i in self._changing(plan) if i in alive]
         keeps_shape = all(isinstance(state[i], Value) and state[i].shape == plan.following[i].shape for i in changing)
         if plan.other_tests and keeps_shape:  # Its count is only a cap, and may be far more steps than it takes.
             plan = replace(plan, trips=None, data_trips=None)
@@ -239,30 +236,21 @@ class _Loop:
 
     def maps_detections(self, state: State, plan: _Plan) -> bool:
         """Suppression for each image of a batch stays a Loop, which is then vectorised rather than run in turn."""
-        changing = [
-            i
-            for i, x in enumerate(plan.following)
-            if not self.fixed[i] and i not in plan.steps and x is not plan.trial[i]
-        ]
-        if (
-            plan.may_stop_early
-            or merge_failures(plan.following)
-            or not all(self._is_filled_in_order(state, plan, i) for i in changing)
-        ):
+        changing = [i for i in self._changing(plan) if i not in plan.steps]
+        can_map = not plan.may_stop_early and merge_failures(plan.following) is None
+        if not (can_map and all(self._is_filled_in_order(state, plan, i) for i in changing)):
             return False
         nodes = sorted_nodes([plan.following[i].writes[0][1] for i in changing])
         return any(node.op in PRIVATE and node.y.scope.depth > self.b.scope.depth for node in nodes)
 
+    def _changing(self, plan: _Plan) -> list[int]:
+        return [i for i, x in enumerate(plan.following) if not self.fixed[i] and x is not plan.trial[i]]
+
     def _is_filled_in_order(self, state: State, plan: _Plan, index: int) -> bool:
         """A list that starts empty and gets element n in step n is one of the Loop's own stacked results."""
         before, after = state[index], plan.following[index]
-        if (
-            not isinstance(before, TensorList)
-            or not before.is_blank
-            or len(after.writes) != 1
-            or after.items
-            or after.dense is not None
-        ):
+        is_empty = isinstance(before, TensorList) and before.is_blank
+        if not is_empty or len(after.writes) != 1 or after.items or after.dense is not None:
             return False
         position = self.b.dims(after.writes[0][0])[0]
         starts = {i: self.b.dims(state[i])[0] for i, step in plan.steps.items() if step == 1}

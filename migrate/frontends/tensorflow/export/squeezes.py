@@ -20,6 +20,7 @@ from rewrites.ir.errors import ShapeError
 from rewrites.ir.graph import sorted_nodes
 from rewrites.ir.values import Node, Value
 
+WHY = "It also drops an open axis where that has size 1, and an engine's tensors keep one rank."
 Trace: TypeAlias = Callable[[Sequence[Input], Lowering], Mapping[str, Any]]
 """Exports a model for these inputs, with this lowering of Squeeze, and gives its outputs."""
 
@@ -29,10 +30,14 @@ def listed_axes(op: Op) -> list[int]:
     return [int(axis) for axis in np.ravel(op.get("squeeze_dims", op.get("axes", ())))]
 
 
+def checked_axes(axes: Sequence[int], rank: int) -> list[int]:
+    if any(not -rank <= axis < rank for axis in axes):
+        raise ShapeError(f"the axes {list(axes)} do not fit a tensor of rank {rank}")
+    return sorted({axis % rank for axis in axes})
+
+
 def squeeze(op: Op, x: Value) -> Value:
-    if any(not -x.rank <= axis < x.rank for axis in listed_axes(op)):
-        raise ShapeError(f"the axes {listed_axes(op)} do not fit a tensor of rank {x.rank}")
-    return x.squeeze(*({a % x.rank for a in listed_axes(op)} or [a for a, size in enumerate(x.shape) if size == 1]))
+    return x.squeeze(*checked_axes(listed_axes(op), x.rank) or [a for a, size in enumerate(x.shape) if size == 1])
 
 
 class Squeezes:
@@ -41,13 +46,15 @@ class Squeezes:
     def __init__(self) -> None:
         self.open_axes: dict[tuple[str, int], set[int]] = {}
         """By the node's name and its input's rank."""
+        self.sized_by_data: dict[str, None] = {}
         self.kept: list[str] = []
         """The nodes that kept an axis of size 1, which TensorFlow drops."""
 
     def lower(self, op: Op, x: Value) -> Value:
-        if not listed_axes(op) and not x.static and not x.sized_by_data:
+        if not listed_axes(op) and not x.static:
             axes = {axis for axis, size in enumerate(x.shape) if not isinstance(size, int)}
             self.open_axes.setdefault((op.name, x.rank), set()).update(axes)
+            self.sized_by_data |= {op.name: None} if x.sized_by_data else {}
         return squeeze(op, x)
 
     def _lower_as_before(self, op: Op, x: Value) -> Value:
@@ -60,20 +67,36 @@ class Squeezes:
     def check(self, inputs: Sequence[Input], trace: Trace) -> None:
         """Refuses a model that computes something else where an open axis has size 1. A Reshape often hides it."""
         for fixed in _corners(inputs) if self.open_axes else ():
-            self.kept.clear()
-            ours = trace(fixed, self._lower_as_before)
-            if not self.kept:
-                continue
-            theirs = trace(fixed, squeeze)
-            both_run = all(isinstance(x, Value) for x in (*ours.values(), *theirs.values()))
-            if both_run and not _compute_alike(ours, theirs):
+            if self._differs(fixed, trace):
                 flags = " ".join(f"--input {shlex.quote(f'{spec.name}={spec.range}')}" for spec in fixed)
                 raise ConversionError(
                     f"node {self.kept[0]!r} is a Squeeze without axes, so its rank changes within the range.",
-                    "It also drops an open axis where that has size 1, and an engine's tensors keep one rank.",
+                    WHY,
                     f"Convert that size by itself:  {flags}",
                     "or start the range above it, or give the squeeze its axes in the model.",
                 )
+        largest = [replace(spec, given=ShapeRange(*[spec.range.max] * 3)) for spec in inputs]
+        for name in (name for name in self.sized_by_data if self._differs(largest, trace, name)):
+            raise ConversionError(
+                f"node {name!r} is a Squeeze without axes, so its rank changes with the data.",
+                WHY,
+                "Give the squeeze its axes in the model, as in tf.squeeze(tf.where(mask), axis=1),",
+                "or stop before it with --output.",
+            )
+
+    def _differs(self, inputs: Sequence[Input], trace: Trace, single: str = "") -> bool:
+        """Compare our rule with TensorFlow's, supposing that the data gives the node `single` open axes of size 1."""
+
+        def narrowed(op: Op, x: Value) -> Value:
+            return x.reshape([size or 1 for size in _fixed(x)]) if op.name == single else x
+
+        self.kept.clear()
+        ours = trace(inputs, lambda op, x: self._lower_as_before(op, narrowed(op, x)))
+        if not self.kept:
+            return False
+        theirs = trace(inputs, lambda op, x: squeeze(op, narrowed(op, x)))
+        both_run = all(isinstance(x, Value) for x in (*ours.values(), *theirs.values()))
+        return both_run and not _compute_alike(ours, theirs)
 
 
 def _corners(inputs: Sequence[Input]) -> list[list[Input]]:

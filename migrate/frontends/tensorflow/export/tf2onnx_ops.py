@@ -16,6 +16,7 @@ import numpy as np
 import onnx
 import tf2onnx.onnx_opset  # noqa: F401 - registers the handlers
 from onnx import helper, numpy_helper
+from onnx.helper import np_dtype_to_tensor_dtype as onnx_type
 from tf2onnx.graph import Graph
 from tf2onnx.handler import tf_op
 from tf2onnx.tf_utils import TF_IGNORED_NODE_ATTRS
@@ -33,7 +34,7 @@ logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
 
 TRUSTED = frozenset(
     """Abs Acos Acosh Add AddV2 Asin Asinh Atan Atanh Ceil Concat ConcatV2 Cos Cosh Cumsum Elu Erf Exp
-    Floor GatherNd IsNan LeakyRelu Log LogSoftmax LogicalAnd LogicalNot LogicalOr Maximum Minimum Mul Neg Pack Pow
+    Floor GatherNd IsNan LeakyRelu LogSoftmax LogicalAnd LogicalNot LogicalOr Maximum Minimum Mul Neg Pack Pow
     Range RealDiv Reciprocal Relu Relu6 Rint Round Rsqrt Selu Sigmoid Sign Sin Sinh Softmax Softsign Split Sqrt Square
     SquaredDifference Sub Tan Tanh TensorScatterUpdate Tile Transpose Unpack""".split()
 )
@@ -83,10 +84,6 @@ class Tf2onnx:
         return [values[f"op:{port}"].cast(carrier(dtype)) for port, dtype in enumerate(node.output_types)]
 
 
-def _onnx_type(dtype: np.dtype[Any]) -> int:
-    return helper.np_dtype_to_tensor_dtype(dtype)
-
-
 def _recipe(node: TfNode, inputs: Sequence[Value], shown: Sequence[np.ndarray | None]) -> list[Step]:
     names = [f"in{index}:0" for index in range(len(inputs))]
     outputs = [f"op:{port}" for port in range(len(node.output_types))]
@@ -97,7 +94,7 @@ def _recipe(node: TfNode, inputs: Sequence[Value], shown: Sequence[np.ndarray | 
         for name, const in zip(names, shown, strict=True)
     ]
     attrs: dict[str, Any] = {
-        key: _onnx_type(carrier(value)) if isinstance(value, tf.DType) else value
+        key: onnx_type(carrier(value)) if isinstance(value, tf.DType) else value
         for key, value in node.attrs.items()
         if key not in TF_IGNORED_NODE_ATTRS and value not in (None, [])
     }
@@ -105,8 +102,8 @@ def _recipe(node: TfNode, inputs: Sequence[Value], shown: Sequence[np.ndarray | 
     shapes = {
         name: [size if isinstance(size, int) else -1 for size in x.shape] for name, x in zip(names, inputs, strict=True)
     }
-    types = {name: _onnx_type(x.dtype) for name, x in zip(names, inputs, strict=True)}
-    types.update((name, _onnx_type(carrier(dtype))) for name, dtype in zip(outputs, node.output_types, strict=True))
+    types = {name: onnx_type(x.dtype) for name, x in zip(names, inputs, strict=True)}
+    types.update((name, onnx_type(carrier(dtype))) for name, dtype in zip(outputs, node.output_types, strict=True))
     graph = Graph(protos, shapes, types, opset=OPSET, output_names=outputs)
     _, _, errors = tensorflow_onnx_mapping(graph, {node.op: handlers()[node.op]})
     if errors:
@@ -120,7 +117,7 @@ def _step(made: Any) -> Step:
     if made.is_const():
         return Step("Const", (), tuple(made.output), {"value": made.get_tensor_value(as_list=False)})
     if made.get_body_graphs() or made.domain or not onnx.defs.has(made.type):
-        raise UnsupportedError(f"tf2onnx converts it with {made.type}, in a form that TensorRT cannot build")
+        raise UnsupportedError(f"tf2onnx converts it with {made.type}, in a way that TensorRT cannot build")
     declared = onnx.defs.get_schema(made.type, OPSET).attributes
     attrs = {}
     for key in made.attr.keys() & declared.keys():

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from migrate.frontends.tensorflow.graph import TfNode
+from migrate.frontends.tensorflow.library import plain_array
 from rewrites.ir.builder import Builder
 from rewrites.ir.values import Value
 
@@ -24,6 +26,10 @@ class Failed:
     """Depends on nodes that could not be converted. That is an error only if an output needs it."""
 
     failures: tuple[Failure, ...]
+
+
+def failed_at(node: TfNode, reason: str, bad_shapes: bool = False) -> Failed:
+    return Failed((Failure(node.name, node.op, reason, bad_shapes),))
 
 
 class Dead:
@@ -53,13 +59,12 @@ class Table:
 
 
 def from_array(b: Builder, array: np.ndarray) -> Value | Strings | Complex:
-    if array.dtype.names:  # TensorFlow's quantised types
-        array = array[array.dtype.names[0]]
+    array = plain_array(array)
     if array.dtype.kind in "OSU":
         return Strings(array)
     if array.dtype.kind == "c":
         return Complex(b.constant(array.real), b.constant(array.imag))
-    return b.constant(array, np.float32 if array.dtype.name == "bfloat16" else None)
+    return b.constant(array)
 
 
 def to_array(traced: Any) -> np.ndarray | None:

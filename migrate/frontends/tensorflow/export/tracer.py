@@ -6,32 +6,30 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from migrate.frontends.registry import Entry, Lowering, Op, entries
+from migrate.frontends.tensorflow.cut import TABLE_FILLERS
 from migrate.frontends.tensorflow.export import advice, eager, loops
 from migrate.frontends.tensorflow.export.frames import Frame, Planner
 from migrate.frontends.tensorflow.export.guarded import Guard, under
 from migrate.frontends.tensorflow.export.lists import select
+from migrate.frontends.tensorflow.export.ops.complex import on_complex
 from migrate.frontends.tensorflow.export.tf2onnx_ops import Tf2onnx, handlers
 from migrate.frontends.tensorflow.export.traced import (
     DEAD,
     Complex,
     Failed,
-    Failure,
+    failed_at,
     from_array,
     merge_failures,
     to_array,
 )
-from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode
+from migrate.frontends.tensorflow.graph import CALLS, CASES, IFS, LOOPS, Ref, TfGraph, TfNode
 from rewrites.ir.builder import Builder
 from rewrites.ir.errors import ShapeError, UnsupportedError
 from rewrites.ir.values import Value
 
 Guards: TypeAlias = frozenset[tuple[Value, bool]]
 """The run-time conditions, and the side of each, under which a tensor exists."""
-CALLS = ("PartitionedCall", "StatefulPartitionedCall")
-CONTROL_FLOW = (
-    *CALLS,
-    *"Switch Merge Enter Exit NextIteration LoopCond If StatelessIf Case StatelessCase While StatelessWhile".split(),
-)
+CONTROL_FLOW = (*CALLS, *IFS, *CASES, *LOOPS, "Switch", "Merge", "Enter", "Exit", "NextIteration", "LoopCond")
 GROWING = ("Fill", "Tile", "BroadcastTo")
 """The builder folds these only while the result is small."""
 
@@ -56,8 +54,6 @@ class Tracer:
         if not (entry and entry.any_input) and not all(isinstance(x, Value) for x in inputs):
             if not any(isinstance(x, Complex) for x in inputs):
                 raise UnsupportedError(advice.why_not(node) if not self.knows(node) else "it works on strings or lists")
-            from migrate.frontends.tensorflow.export.ops.complex import on_complex
-
             return on_complex(node, inputs, self.convert)
         if entry is not None:
             result = entry.lower(Op(node, self.b, self.remark, graph), *inputs)
@@ -97,11 +93,10 @@ class Walk:
             return results[ref.port]
         if results and (results[0] is DEAD or isinstance(results[0], Failed)):
             return results[0]
-        node = self.graph.nodes[ref.node]
-        return Failed((Failure(node.name, node.op, f"its output {ref.port} is not converted"),))
+        return failed_at(self.graph.nodes[ref.node], f"its output {ref.port} is not converted")
 
     def run(self, targets: Sequence[Ref]) -> list[Any]:
-        for node in self.planner.order([ref.node for ref in targets], self.given):
+        for node in self.planner.order(tuple(ref.node for ref in targets), self.given):
             if node.name not in self.results:
                 self.results[node.name] = self._visit(node)
         return [self.get(ref) for ref in targets]
@@ -112,9 +107,7 @@ class Walk:
         inputs = [self.get(ref) for ref in sources]
         if node.op != "Merge" and any(x is DEAD for x in (*inputs, *(self._liveness(ref) for ref in waits))):
             return [DEAD]
-        guards = (
-            frozenset().union(*(self.guards.get(ref, ()) for ref in (*sources, *waits))) if self.guards else frozenset()
-        )
+        guards: Guards = frozenset().union(*(self.guards.get(ref, ()) for ref in (*sources, *waits)))
         self.b.label = node.name
         try:
             if node.op == "Merge":
@@ -122,10 +115,10 @@ class Walk:
             with under(self.b, (Guard(*pair) for pair in sorted(guards, key=lambda pair: pair[0].name))):
                 results = self._convert(node, inputs)
         except UnsupportedError as error:
-            results = [Failed((Failure(node.name, node.op, str(error), isinstance(error, ShapeError)),))]
+            results = [failed_at(node, str(error), isinstance(error, ShapeError))]
         except (IndexError, ValueError, ZeroDivisionError, KeyError, TypeError) as error:
             # Most often a rank or an attribute that TensorFlow would refuse too, which the pipeline then finds out.
-            results = [Failed((Failure(node.name, node.op, f"its inputs or attributes do not fit ({error!r})", True),))]
+            results = [failed_at(node, f"its inputs or attributes do not fit ({error!r})", True)]
         for port in range(max(len(results), len(node.output_types)) if guards else 0):
             self.guards[Ref(node.name, port)] = guards | self.guards.get(Ref(node.name, port), frozenset())
         if self.keep_names:
@@ -145,20 +138,19 @@ class Walk:
         if node.op == "Exit":
             frame = self.planner.frame_of(node)
             if frame not in self.loops:
-                self.loops[frame] = dict(
-                    zip((v.merge for v in frame.variables), self._frame(frame, inputs), strict=True)
-                )
+                merges = [variable.merge for variable in frame.variables]
+                self.loops[frame] = dict(zip(merges, self._frame(frame, inputs), strict=True))
             return [self.loops[frame][frame.exits[node.name]]]
         if node.op == "Switch":
             return self._switch(node, *inputs)
         if node.op in CALLS or node.op in graph.functions:
             return tracer.call(graph, node.attrs["f"] if node.op in CALLS else node.op, inputs)
-        if node.op in ("While", "StatelessWhile"):
+        if node.op in LOOPS:
             return self._while(node, inputs)
         if (failed := merge_failures(inputs)) is not None:
-            own = [] if tracer.knows(node) else [Failed((Failure(node.name, node.op, advice.why_not(node)),))]
+            own = [] if tracer.knows(node) else [failed_at(node, advice.why_not(node))]
             return [merge_failures([failed, *own])]
-        if node.op.endswith(("If", "Case")) and node.op in CONTROL_FLOW:
+        if node.op in (*IFS, *CASES):
             return self._branches(node, inputs[0], inputs[1:])
         if node.op in ("Const", "HashTableV2", "HashTable"):
             if node not in tracer.constants:
@@ -168,11 +160,7 @@ class Walk:
         return tracer.convert(node, inputs, graph)
 
     def _table_contents(self, table: TfNode) -> list[Any]:
-        fillers = [
-            reader
-            for reader in self.graph.consumers[table.name]
-            if reader.op.startswith(("LookupTableImport", "InitializeTable"))
-        ]
+        fillers = [reader for reader in self.graph.consumers[table.name] if reader.op in TABLE_FILLERS]
         if len(fillers) != 1 or len(fillers[0].inputs) != 3:
             raise UnsupportedError("the table's contents are not in the graph")
         return Walk(self.tracer, self.planner, {}).run(fillers[0].inputs[1:])
@@ -237,13 +225,12 @@ class Walk:
         return results
 
     def _while(self, node: TfNode, inputs: list[Any]) -> list[Any]:
-        planner, arguments, results = self.tracer.function(self.graph, node.attrs["body"])
         return loops.trace_loop(
             self.b,
             inputs,
             lambda state: self.tracer.call(self.graph, node.attrs["cond"], state)[0],
             lambda state: self.tracer.call(self.graph, node.attrs["body"], state),
-            [planner.graph.source_of(ref).name == name for ref, name in zip(results, arguments, strict=True)],
+            self.graph.unchanged(node.attrs["body"]),
         )
 
     def _frame(self, frame: Frame, inputs: list[Any]) -> list[Any]:

@@ -12,7 +12,7 @@ from tensorflow.core.framework.variable_pb2 import VariableDef
 
 from migrate.errors import InputError, first_line
 from migrate.frontends.tensorflow.graph import Ref
-from migrate.frontends.tensorflow.library import session, tf, v1
+from migrate.frontends.tensorflow.library import imported, session, tf, v1
 from migrate.frontends.tensorflow.safety.loading import check_restore
 from migrate.frontends.tensorflow.source import Source
 from migrate.frontends.tensorflow.variables import VARIABLES, Access
@@ -70,9 +70,8 @@ def _restored(meta: v1.MetaGraphDef, prefix: str, needed: v1.GraphDef) -> Iterat
     saver = [restore, Ref.parse(filename).node] if restore and stored else []
     try:
         check_restore(meta, [*saver, *starters, *variables])
-        with tf.Graph().as_default() as graph:
-            names = [*(node.name for node in needed.node), *saver, *starters]
-            tf.import_graph_def(v1.graph_util.extract_sub_graph(meta.graph_def, names), name="")
+        names = [*(node.name for node in needed.node), *saver, *starters]
+        with imported(v1.graph_util.extract_sub_graph(meta.graph_def, names)).as_default() as graph:
             _add_readers(graph, needed)
             by_name = {} if saver else {name: Access.of(graph, name) for name in stored}
         with session(graph) as running:

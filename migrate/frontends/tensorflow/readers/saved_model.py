@@ -11,10 +11,11 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from migrate.errors import InputError, first_line, suggest
 from migrate.events import Log
 from migrate.frontends.detect import decode
+from migrate.frontends.model import engine_name
 from migrate.frontends.tensorflow.analysis.order import run_order
 from migrate.frontends.tensorflow.graph import Ref, TfGraph
 from migrate.frontends.tensorflow.library import eager_mode, tf, v1
-from migrate.frontends.tensorflow.readers import checkpoint, live
+from migrate.frontends.tensorflow.readers import checkpoint, function
 from migrate.frontends.tensorflow.safety import allowed, loading
 from migrate.frontends.tensorflow.source import Source
 from migrate.frontends.tensorflow.variables import UPDATE
@@ -22,7 +23,7 @@ from migrate.options import Options
 
 
 def read(folder: Path, options: Options, log: Log) -> Source:
-    meta = _inference_graph(folder, options.signature, log)
+    meta, count = _inference_graph(folder, options.signature, log)
     key = _choose_signature(meta, options.signature, log)
     if key is None or not meta.HasField("object_graph_def"):
         source = checkpoint.with_variables("saved_model", meta, str(folder / "variables" / "variables"))
@@ -33,7 +34,7 @@ def read(folder: Path, options: Options, log: Log) -> Source:
         return source
 
     if not options.allow_code:
-        loading.check_saved_model(folder, meta)
+        loading.check_saved_model(folder, meta, count)
     with eager_mode(), tf.device("/CPU:0"):
         try:
             loaded = tf.saved_model.load(str(folder), tags=list(meta.meta_info_def.tags))
@@ -41,18 +42,15 @@ def read(folder: Path, options: Options, log: Log) -> Source:
             raise InputError(
                 f"cannot load {folder}: {first_line(error)}", "Copy the whole folder again, with variables/."
             ) from error
-        source = live.from_function("saved_model", loaded.signatures[key], keep_alive=loaded)
-    for side, tensors in (
-        (meta.signature_def[key].inputs, source.inputs),
-        (meta.signature_def[key].outputs, source.outputs),
-    ):
-        source.aliases.update(
-            {info.name.removesuffix(":0"): tensors[name] for name, info in side.items() if name in tensors}
-        )
+        source = function.from_function("saved_model", loaded.signatures[key], keep_alive=loaded)
+    signature = meta.signature_def[key]
+    for side, tensors in ((signature.inputs, source.inputs), (signature.outputs, source.outputs)):
+        source.aliases |= {engine_name(info.name): tensors[name] for name, info in side.items() if name in tensors}
     return source
 
 
-def _inference_graph(folder: Path, signature: str | None, log: Log) -> v1.MetaGraphDef:
+def _inference_graph(folder: Path, signature: str | None, log: Log) -> tuple[v1.MetaGraphDef, int]:
+    """Return the graph that is meant for inference, and how many graphs the file has."""
     binary = folder / "saved_model.pb"
     try:
         if binary.exists():
@@ -66,7 +64,7 @@ def _inference_graph(folder: Path, signature: str | None, log: Log) -> v1.MetaGr
     if len(graphs) > 1:
         tags = ", ".join(sorted(chosen.meta_info_def.tags))
         log.note(f"Of the {len(graphs)} graphs, using the one {f'tagged {tags}' if tags else 'without tags'}.")
-    return chosen
+    return chosen, len(graphs)
 
 
 def _preference(meta: v1.MetaGraphDef, signature: str | None) -> tuple[object, ...]:
@@ -77,16 +75,8 @@ def _preference(meta: v1.MetaGraphDef, signature: str | None) -> tuple[object, .
     run = [node.proto for node in run_order(graph, ends)] if ends else meta.graph_def.node
     training = sum(map(_is_training_op, allowed.called_nodes(v1.GraphDef(node=run, library=meta.graph_def.library))))
     lacks_signature = signature is not None and signature not in meta.signature_def
-    return (
-        lacks_signature,
-        "train" in tags,
-        "serve" not in tags,
-        "eval" in tags,
-        not signatures,
-        training,
-        len(tags),
-        tags,
-    )
+    by_tags = "train" in tags, "serve" not in tags, "eval" in tags
+    return lacks_signature, by_tags, not signatures, training, len(tags), tags
 
 
 def _is_training_op(node: v1.NodeDef) -> bool:

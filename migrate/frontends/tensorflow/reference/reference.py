@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from migrate.errors import ConversionError, first_line
 from migrate.frontends.model import RejectedError, jittered
 from migrate.frontends.step_limit import OutOfStepsError, StepLimit
-from migrate.frontends.tensorflow.cut import TABLE_FILLERS
-from migrate.frontends.tensorflow.library import float_content, session, tf, v1
+from migrate.frontends.tensorflow.cut import TABLE_FILLERS, CutGraph
+from migrate.frontends.tensorflow.library import float_content, imported, plain_array, session, tf, v1
+from migrate.frontends.tensorflow.nodes import make_node, replaced, with_ranks
 from migrate.frontends.tensorflow.reference import runnable, tf_loops
 from migrate.frontends.tensorflow.safety import allowed
 from migrate.validation.arrays import TOLERANCES, Tensors, compare_arrays
-
-if TYPE_CHECKING:
-    from migrate.frontends.tensorflow.tf_model import TfModel
 
 LARGEST_JITTERED = 1 << 16
 """Moving the biases, norms and small kernels is enough to disturb every layer."""
@@ -26,7 +24,7 @@ LARGEST_JITTERED = 1 << 16
 class TfReference:
     name = "TensorFlow"
 
-    def __init__(self, model: TfModel) -> None:
+    def __init__(self, model: CutGraph) -> None:
         self.model = model
         if not model.options.allow_code:
             allowed.refuse_side_effects(model.graph_def)
@@ -40,9 +38,10 @@ class TfReference:
         graph_def = graph_def if counting is None else counting
         try:
             try:
-                graph = _imported(graph_def)
+                graph = imported(graph_def)
             except ValueError:  # The shape functions of some ops need their input's rank.
-                graph = _imported(self._with_ranks(graph_def))
+                ranks = {self.model.placeholders[s.name]: len(s.given.min) for s in self.model.inputs if s.given}
+                graph = imported(with_ranks(graph_def, ranks))
             self._reset = None if counting is None else tf_loops.add_reset(graph)
             self._session = session(graph)
             self._fetch([op for op in graph.get_operations() if op.type in TABLE_FILLERS], {})
@@ -52,14 +51,6 @@ class TfReference:
                 "Cut around that node with --input and --output.",
             ) from error
         self._changes = changes
-
-    def _with_ranks(self, graph_def: v1.GraphDef) -> v1.GraphDef:
-        ranks = {self.model.placeholders[s.name]: len(s.given.min) for s in self.model.inputs if s.given is not None}
-        copy = v1.GraphDef.FromString(graph_def.SerializeToString())
-        for node in copy.node:
-            if node.name in ranks:
-                node.attr["shape"].shape.CopyFrom(tf.TensorShape([None] * ranks[node.name]).as_proto())
-        return copy
 
     def run(self, feed: Tensors, inner: Sequence[str] = (), jitter: int | None = None) -> Tensors:
         fed = {f"{self.model.placeholders[name]}:0": value for name, value in feed.items()}
@@ -74,7 +65,9 @@ class TfReference:
         for change in self._changes:
             self.model.log.warn(f"TensorFlow cannot run the graph as it is on a CPU. In the reference, {change}.")
         if self._unfrozen is not None and jitter is None:
-            self._check_freezing(feed, results)
+            unfrozen, self._unfrozen = self._unfrozen, None
+            if runnable.WIDE_STRIDES not in self._changes:  # The unfrozen model would run the faulty kernel.
+                self._check_freezing(unfrozen, feed, results)
         return results
 
     def _run(self, fetches: dict[str, str], fed: Tensors) -> Tensors:
@@ -89,7 +82,7 @@ class TfReference:
                 raise
             self._open(mended, changes)
             results = self._fetch(fetches, fed)
-        return {name: _plain(value) for name, value in results.items()}
+        return {name: plain_array(value) for name, value in results.items()}
 
     def _fetch(self, fetches: Any, fed: Tensors) -> Any:
         def attempt(steps: int) -> Any:
@@ -113,18 +106,16 @@ class TfReference:
                     weights[f"{node.name}:0"] = tf.make_ndarray(node.attrs["value"])
         return weights
 
-    def _check_freezing(self, feed: Tensors, frozen: Tensors) -> None:
-        """Once: the model with its variables must give what its frozen graph gives."""
-        run, self._unfrozen, names = self._unfrozen, None, self.model.signature_names
-        assert run is not None
+    def _check_freezing(self, unfrozen: Callable[[Tensors], Tensors], feed: Tensors, frozen: Tensors) -> None:
+        """Refuse a model that gives other values with its variables than its frozen graph gives."""
         try:
-            original, again = (run({names[name]: value for name, value in feed.items()}) for _ in range(2))
+            original, again = unfrozen(feed), unfrozen(feed)
         except tf.errors.OpError as error:
             self.model.log.warn(f"Only the frozen graph serves as the reference: {_complaint(error)}")
             return
-        for name in self.model.outputs.keys() & names.keys():
-            want, tolerance = _plain(original[names[name]]), TOLERANCES["tf32"]
-            if not compare_arrays("", name, _plain(again[names[name]]), want, tolerance).passed:
+        for name in original:
+            want, tolerance = plain_array(original[name]), TOLERANCES["tf32"]
+            if not compare_arrays("", name, plain_array(again[name]), want, tolerance).passed:
                 self.model.log.warn(
                     f"{name!r} changes from call to call. The engine gives its first value, without dropout."
                 )
@@ -136,30 +127,12 @@ class TfReference:
 
 def _with_large_weights_fed(graph_def: v1.GraphDef) -> tuple[v1.GraphDef, Tensors]:
     """The graph with placeholders for its large weights, and their values. A session copies each constant often."""
-    light, large = v1.GraphDef(versions=graph_def.versions, library=graph_def.library), {}
-    for node in graph_def.node:
-        tensor = node.attr["value"].tensor if node.op == "Const" and not node.input and "value" in node.attr else None
-        if tensor is not None and (array := float_content(tensor)) is not None and array.size > LARGEST_JITTERED:
-            fed = light.node.add(name=node.name, op="Placeholder")
-            fed.attr["dtype"].type = tensor.dtype
-            fed.attr["shape"].shape.CopyFrom(tensor.tensor_shape)
-            large[f"{node.name}:0"] = array
-        else:
-            light.node.append(node)
-    return light, large
-
-
-def _imported(graph_def: v1.GraphDef) -> tf.Graph:
-    with tf.Graph().as_default() as graph:
-        tf.import_graph_def(graph_def, name="")
-    return graph
-
-
-def _plain(value: Any) -> np.ndarray:
-    array = np.asarray(value)
-    if array.dtype.names:  # TensorFlow's quantised types
-        return array[array.dtype.names[0]]
-    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+    placeholders, large = {}, {}
+    for node in (node for node in graph_def.node if node.op == "Const" and not node.input and "value" in node.attr):
+        if (array := float_content(node.attr["value"].tensor)) is not None and array.size > LARGEST_JITTERED:
+            shape, large[f"{node.name}:0"] = tf.TensorShape(array.shape), array
+            placeholders[node.name] = [make_node(node.name, "Placeholder", dtype=tf.float32, shape=shape)]
+    return replaced(graph_def, placeholders), large
 
 
 def _complaint(error: Exception) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,12 +13,13 @@ from migrate.frontends.model import NEXT, RejectedError
 from migrate.frontends.step_limit import MOST_STEPS
 from migrate.frontends.tensorflow.cut import TABLE_FILLERS, cut, stand_in
 from migrate.frontends.tensorflow.graph import Ref, TfGraph
-from migrate.frontends.tensorflow.library import session, tf, v1
+from migrate.frontends.tensorflow.library import imported, session, tf, v1
+from migrate.frontends.tensorflow.nodes import make_node
 from migrate.frontends.tensorflow.reference import runnable, tf_loops
 from migrate.frontends.tensorflow.safety import allowed
 from migrate.frontends.tensorflow.source import Calls
 from migrate.frontends.tensorflow.state.stateful import Lifted
-from migrate.frontends.tensorflow.variables import Access, make_node
+from migrate.frontends.tensorflow.variables import Access
 from migrate.validation.arrays import Tensors
 
 CALL = "trt_migrate/call"
@@ -55,12 +57,10 @@ class GraphReplay:
     def _run(self, part: v1.GraphDef, names: Mapping[Ref, str], feeds: Sequence[Tensors]) -> Iterator[Tensors]:
         values = self.lifted.values
         try:
-            with tf.Graph().as_default() as graph:
-                tf.import_graph_def(tf_loops.with_step_counter(part) or part, name="")
+            with imported(tf_loops.with_step_counter(part) or part).as_default() as graph:
                 reset, steps = tf_loops.add_reset(graph)
                 access = {root: Access.of(graph, root) for root in values}
-            running = session(graph)
-            try:
+            with closing(session(graph)) as running:
                 running.run([op for op in graph.get_operations() if op.type in TABLE_FILLERS])
                 running.run([a.write for a in access.values()], {access[root].new: values[root] for root in values})
                 fetches = {name: names.get(ref, str(ref)) for name, ref in self.outputs.items()}
@@ -74,8 +74,6 @@ class GraphReplay:
                     results = {name: np.array(x) for name, x in running.run([fetches, CALL], fed)[0].items()}
                     after = running.run({name + NEXT: access[root].read for name, root in self.state.items()})
                     yield results | {name: np.array(value) for name, value in after.items()}
-            finally:
-                running.close()
         except (tf.errors.OpError, ValueError) as error:
             raise RejectedError(first_line(error)) from error
 

@@ -7,9 +7,10 @@ from typing import Any
 
 from migrate.frontends.step_limit import MOST_STEPS, NO_LIMIT
 from migrate.frontends.tensorflow.analysis.scalars import Scalars
-from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode
+from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode, callees
 from migrate.frontends.tensorflow.library import tf, v1
-from migrate.frontends.tensorflow.safety.allowed import called_functions, named_functions
+from migrate.frontends.tensorflow.nodes import make_node, with_nodes
+from migrate.frontends.tensorflow.safety.allowed import called_functions
 
 COUNTER = "trt_migrate_steps"
 
@@ -17,16 +18,14 @@ COUNTER = "trt_migrate_steps"
 def with_step_counter(graph_def: v1.GraphDef) -> v1.GraphDef | None:
     """A copy in which each such step counts a variable up to `MOST_STEPS`, and then fails. None without such loops."""
     graph = TfGraph.of(graph_def)
-    callees = [name for node in graph_def.node for name in (node.op, *named_functions(node.attr))]
     graphs = {"": graph}
-    for function in called_functions(graph_def.library, callees):
+    for function in called_functions(graph_def.library, (name for node in graph_def.node for name in callees(node))):
         if any(node.op.endswith(("While", "LoopCond")) for node in function.node_def):
             graphs[function.signature.name] = graph.function(function.signature.name)[0]
     loops = [(owner, node) for owner, part in graphs.items() for node in part.nodes.values() if _is_open(part, node)]
     if not loops:
         return None
-    copy = v1.GraphDef()
-    copy.CopyFrom(graph_def)
+    copy = with_nodes(graph_def, graph_def.node)
     functions = {function.signature.name: function for function in copy.library.function}
     for owner, loop in loops:
         if loop.op == "LoopCond":
@@ -37,9 +36,9 @@ def with_step_counter(graph_def: v1.GraphDef) -> v1.GraphDef | None:
             condition = functions[loop.attrs["cond"]]
             result = condition.signature.output_arg[0]
             _add_count(condition.node_def, "loop", [], True)
-            last = condition.node_def.add(name=f"loop/{COUNTER}/result", op="Identity")
-            last.input.extend([condition.ret[result.name], f"^loop/{COUNTER}"])
-            last.attr["T"].type = result.type
+            inputs = condition.ret[result.name], f"^loop/{COUNTER}"
+            last = make_node(f"loop/{COUNTER}/result", "Identity", *inputs, T=tf.as_dtype(result.type))
+            condition.node_def.append(last)
             condition.signature.is_stateful, condition.ret[result.name] = True, f"{last.name}:output:0"
     return copy
 
@@ -53,13 +52,10 @@ def add_reset(graph: tf.Graph) -> tuple[Any, Any]:
 
 
 def _add_count(nodes: Any, scope: str, after: list[str], in_function: bool) -> None:
-    handle = nodes.add(name=f"{scope}/{COUNTER}/handle", op="VarHandleOp", input=after)
-    handle.attr["shape"].shape.SetInParent()
-    handle.attr["shared_name"].s = COUNTER.encode()
-    count = nodes.add(name=f"{scope}/{COUNTER}", op="ResourceCountUpTo")
-    count.input.append(handle.name + ":resource:0" * in_function)
-    count.attr["limit"].i = MOST_STEPS
-    handle.attr["dtype"].type = count.attr["T"].type = tf.int64.as_datatype_enum
+    name, attrs = f"{scope}/{COUNTER}", {"dtype": tf.int64, "shape": tf.TensorShape([]), "shared_name": COUNTER}
+    handle = make_node(f"{name}/handle", "VarHandleOp", *after, **attrs)
+    read = handle.name + ":resource:0" * in_function
+    nodes.extend([handle, make_node(name, "ResourceCountUpTo", read, limit=MOST_STEPS, T=tf.int64)])
 
 
 def _is_open(graph: TfGraph, loop: TfNode) -> bool:
@@ -70,8 +66,7 @@ def _is_open(graph: TfGraph, loop: TfNode) -> bool:
         return False
     condition, tested, results = graph.function(loop.attrs["cond"])
     body, arguments, following = graph.function(loop.attrs["body"])
-    fixed = [body.source_of(ref).name == name for ref, name in zip(following, arguments, strict=False)]
-    changing = {name for name, is_fixed in zip(tested, fixed, strict=False) if not is_fixed}
+    changing = {name for name, fixed in zip(tested, graph.unchanged(loop.attrs["body"]), strict=False) if not fixed}
     limits = Scalars(graph, {}).inside(loop.attrs["cond"], loop.inputs)[0]
     for moving, limit, direction in _comparisons(condition, results[0]):
         if (name := condition.source_of(moving).name) in changing and not changing & condition.upstream([limit]).keys():

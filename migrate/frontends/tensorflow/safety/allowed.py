@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from migrate.errors import InputError
+from migrate.frontends.tensorflow.graph import callees
 from migrate.frontends.tensorflow.library import op_def_registry, tf, v1
 
 
@@ -55,15 +56,6 @@ def has_side_effect(node: v1.NodeDef) -> bool:
     return node.op != "PrintV2" and not _is_harmless(node.op)
 
 
-def named_functions(attrs: Any) -> Iterator[str]:
-    """The functions that these attributes name, with those that are handed on to them."""
-    for attr in attrs.values():
-        for function in (attr.func, *attr.list.func):
-            if function.name:
-                yield function.name
-                yield from named_functions(function.attr)
-
-
 def called_functions(library: Any, names: Iterable[str]) -> Iterator[Any]:
     """These functions, those that they call, and those that TensorFlow may run in their place."""
     by_name, gradients = defaultdict(list), defaultdict(list)
@@ -79,20 +71,15 @@ def called_functions(library: Any, names: Iterable[str]) -> Iterator[Any]:
             yield function
             pending += gradients[name]
             pending += [function.attr["api_implements"].s] if "api_implements" in function.attr else []
-            pending += [callee for node in function.node_def for callee in (node.op, *named_functions(node.attr))]
+            pending += [callee for node in function.node_def for callee in callees(node)]
 
 
 def called_nodes(graph: v1.GraphDef) -> Iterator[v1.NodeDef]:
     """The graph's nodes, and those of every function that they call."""
     yield from graph.node
     if graph.library.function:
-        names = [name for node in graph.node for name in (node.op, *named_functions(node.attr))]
-        for function in called_functions(graph.library, names):
+        for function in called_functions(graph.library, (name for node in graph.node for name in callees(node))):
             yield from function.node_def
-
-
-def is_harmless(graph: v1.GraphDef) -> bool:
-    return not any(map(has_side_effect, called_nodes(graph)))
 
 
 def refuse_side_effects(graph: v1.GraphDef) -> None:

@@ -8,9 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tensorflow.python.util.tf_export import get_symbol_from_name
-
-from migrate.frontends.tensorflow.library import v1
+from migrate.frontends.tensorflow.library import get_symbol_from_name, v1
 from migrate.frontends.tensorflow.safety import allowed
 
 OWN_MODULES = ("keras", "tf_keras", "builtins")

@@ -6,10 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tensorflow.python.saved_model.loader_impl import parse_saved_model
-
 from migrate.errors import InputError
-from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode
+from migrate.frontends.tensorflow.analysis.order import run_order
+from migrate.frontends.tensorflow.graph import CALLS, Ref, TfGraph, TfNode, callees, depth_first
 from migrate.frontends.tensorflow.library import v1
 from migrate.frontends.tensorflow.safety import allowed
 
@@ -18,7 +17,6 @@ FILE_INPUT = {
     **dict.fromkeys(("InitializeTableFromTextFile", "InitializeTableFromTextFileV2"), 1),
 }
 """The ops that fill a variable or a table from a file, and the input that names the file."""
-CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 DEEPEST_CALL = 64
 PLAIN_OBJECTS = ("user_object", "function", "bare_concrete_function")
 ENTRY_POINTS = ("__call__", "_default_save_signature")
@@ -28,23 +26,18 @@ def check_restore(meta: v1.MetaGraphDef, names: Sequence[str]) -> None:
     """Refuse a graph that does more than read its checkpoint when these nodes and variables are run."""
     graph = TfGraph.of(meta.graph_def)
     filename = Ref.parse(meta.saver_def.filename_tensor_name).node
-    pending = [Ref.parse(name).node for name in names]
-    pending += [f"{name}/Read/ReadVariableOp" for name in names]  # The freezer fetches these.
-    running: dict[str, TfNode] = {}
-    while pending:
-        if (name := pending.pop()) in graph.nodes and name not in running:
-            running[name] = node = graph.nodes[name]
-            pending += [*(ref.node for ref in node.inputs), *node.controls]
-    for proto in _effects(graph, running.values(), {filename}, meta.graph_def.library):
+    readers = [f"{name}/Read/ReadVariableOp" for name in names]  # The freezer fetches these.
+    running = run_order(graph, map(Ref.parse, [*names, *readers]))
+    for proto in _effects(graph, running, {filename}, meta.graph_def.library):
         raise InputError(
             f"the model holds code that would run as its weights are read: {allowed.describe(proto)}.",
             "If you trust its author, freeze it in TensorFlow and convert the frozen graph.",
         )
 
 
-def check_saved_model(folder: Path, meta: v1.MetaGraphDef) -> None:
+def check_saved_model(folder: Path, meta: v1.MetaGraphDef, graphs: int) -> None:
     """Refuse a TensorFlow 2 SavedModel whose initialisers, restore functions or destroyers reach outside it."""
-    if len(parse_saved_model(str(folder)).meta_graphs) > 1:  # TensorFlow would load it by running graph nodes.
+    if graphs > 1:  # TensorFlow would load it by running graph nodes.
         raise allowed.unsafe("it has several graphs beside its objects, which TensorFlow never saves")
     objects, library = meta.object_graph_def, meta.graph_def.library
     graph = TfGraph([], {function.signature.name: function for function in library.function})
@@ -75,14 +68,10 @@ def _run_by_loader(nodes: Any) -> set[str]:
         pending += [
             i for saved in node.saveable_objects.values() for i in (saved.save_function, saved.restore_function)
         ]
-    seen, names = set(), set()
-    while pending:
-        if (index := pending.pop()) not in seen and -len(nodes) <= index < len(nodes):
-            seen.add(index)
-            node = nodes[index]
-            names |= {*node.function.concrete_functions, node.bare_concrete_function.concrete_function_name}
-            pending += [child.node_id for child in node.children]
-    return names
+    by_id = dict(enumerate([*nodes, *nodes], -len(nodes)))  # The loader takes a negative id from the end.
+    ids = depth_first(pending, lambda i: [child.node_id for child in by_id[i].children] if i in by_id else ())
+    run = [by_id[i] for i in ids if i in by_id]
+    return {f for n in run for f in (*n.function.concrete_functions, n.bare_concrete_function.concrete_function_name)}
 
 
 def _effects_of_call(outer: TfGraph, name: str, own: set[int], library: Any, depth: int) -> Iterator[v1.NodeDef]:
@@ -112,7 +101,7 @@ def _effects(
             continue
         if allowed.has_side_effect(node.proto):
             yield node.proto
-        for name in {node.op, *allowed.named_functions(node.proto.attr)} & graph.functions.keys():
+        for name in graph.functions.keys() & callees(node.proto):
             is_call = name == (node.attrs.get("f") if node.op in CALLS else node.op)
             positions = {position for position, ref in enumerate(node.inputs) if is_call and is_own(ref)}
             yield from _effects_of_call(graph, name, positions, library, depth)

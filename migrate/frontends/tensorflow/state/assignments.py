@@ -13,15 +13,14 @@ from typing import Any
 import numpy as np
 
 from migrate.errors import ConversionError
-from migrate.frontends.tensorflow.analysis.known import Known
 from migrate.frontends.tensorflow.analysis.order import frame_of, run_order
-from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode
+from migrate.frontends.tensorflow.graph import CALLS, CASES, IFS, LOOPS, Ref, TfGraph, TfNode
 from migrate.frontends.tensorflow.library import tf, v1
-from migrate.frontends.tensorflow.variables import UPDATE, Emitter, make_constant, make_node
+from migrate.frontends.tensorflow.nodes import make_constant, make_node
+from migrate.frontends.tensorflow.state.known import Known
+from migrate.frontends.tensorflow.variables import UPDATE, Emitter
 
-CALLS = ("PartitionedCall", "StatefulPartitionedCall")
-BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
-LOOPS = ("While", "StatelessWhile")
+BRANCHES = (*IFS, *CASES)
 STALE = ("_class", "_output_shapes", "_read_only_resource_inputs")
 ADVICE = "Pass that value in and out as a tensor instead, or cut the variable's readers off with --input."
 
@@ -71,16 +70,10 @@ def rewrite(
     kept = (node for node in whole.node if node.name not in nodes)  # What is cut away still gives types and shapes.
     result = v1.GraphDef(node=[*nodes.values(), *kept], versions=whole.versions)
     result.library.function.extend(library.functions.values())
+    last = {name: scope.versions[name][-1] for name in values if name in assigned}
     shared = {ref: scope.handles[ref] for ref in ends if ref in scope.handles}
-    return Rewritten(
-        result,
-        {name: scope.versions[name][-1] for name in values if name in assigned},
-        {
-            ref: scope.versions[h.variable][-1]
-            for ref, h in shared.items()
-            if h.version + 1 < len(scope.versions[h.variable])
-        },
-    )
+    moved = {ref: last[h.variable] for ref, h in shared.items() if h.version + 1 < len(scope.versions[h.variable])}
+    return Rewritten(result, last, moved)
 
 
 @dataclass
@@ -140,9 +133,8 @@ class _Scope:
             self.known.visit(node)
             self.emit.prefix = node.name
             self.nodes[node.name] = self._visit(node)
-            for port in range(len(node.output_types)):
-                if Ref(node.name, port) in self.known.given:
-                    self.handles.pop(Ref(node.name, port), None)
+            for ref in self.known.given.keys() & node.outputs:
+                self.handles.pop(ref, None)
 
     def _visit(self, node: TfNode) -> v1.NodeDef:
         handles = {index: self.handles[ref] for index, ref in enumerate(node.inputs) if ref in self.handles}
@@ -171,12 +163,11 @@ class _Scope:
                 proto.attr["T"].list.type[index], self.handles[Ref(node.name, index)] = dtype, handle
             elif index == 0 and (enters or op == "Identity"):
                 proto.attr["T"].type = dtype
-                for ref in (Ref(node.name, port) for port in range(len(node.output_types))):
+                for ref in node.outputs:
                     self.handles[ref] = replace(handle, path=(*handle.path, ref)) if enters else handle
             elif self.graph.dtype(node.inputs[index]) == tf.resource:
-                proto.input[index] = self.emit.add(
-                    "VarHandleOp", dtype=tf.as_dtype(dtype), shape=tf.TensorShape(None)
-                ).node
+                empty = self.emit.add("VarHandleOp", dtype=tf.as_dtype(dtype), shape=tf.TensorShape(None))
+                proto.input[index] = empty.node
         return proto
 
     def _read(self, node: TfNode, ref: Ref) -> Ref:
@@ -280,9 +271,7 @@ class _Scope:
         arguments = node.inputs[skipped:]
         known = [self.known.values.get(ref) for ref in arguments]
         if node.op in LOOPS:
-            body, parameters, results = self.graph.function(names[0])
-            is_fixed = (body.source_of(ref).name == name for ref, name in zip(results, parameters, strict=True))
-            known = [value if fixed else None for value, fixed in zip(known, is_fixed, strict=True)]
+            known = [x if fixed else None for x, fixed in zip(known, self.graph.unchanged(names[0]), strict=True)]
         variables = {index: handle.variable for index, handle in handles.items()}
         copies = {
             i: self.known.copies[r] for i, r in enumerate(arguments) if r in self.known.copies and node.op not in LOOPS
@@ -378,9 +367,8 @@ def _caller(node: TfNode, signatures: Sequence[Any], inputs: Sequence[Ref]) -> v
     proto = make_node(node.name, op, *inputs, *_controls(node))
     keys = ("body", "cond") if op in LOOPS else ("then_branch", "else_branch") if op.endswith("If") else ("f",)
     for index, signature in enumerate(signatures):
-        (
-            proto.attr["branches"].list.func.add() if op.endswith("Case") else proto.attr[keys[index]].func
-        ).name = signature.name
+        function = proto.attr["branches"].list.func.add() if op in CASES else proto.attr[keys[index]].func
+        function.name = signature.name
     proto.attr["T" if op in LOOPS else "Tin"].list.type[:] = [argument.type for argument in signatures[0].input_arg]
     if op not in LOOPS:
         proto.attr["Tout"].list.type[:] = [argument.type for argument in signatures[0].output_arg]

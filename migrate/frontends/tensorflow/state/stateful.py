@@ -15,7 +15,7 @@ from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode
 from migrate.frontends.tensorflow.library import v1
 from migrate.frontends.tensorflow.source import Source
 from migrate.frontends.tensorflow.state import assignments
-from migrate.frontends.tensorflow.variables import UPDATE, VARIABLES, assigning_nodes, target_of, thawed
+from migrate.frontends.tensorflow.variables import VARIABLES, assigning_nodes, target_of, thawed, updates_in
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,7 @@ class Lifted:
 
 def state_names(source: Source, graph: TfGraph) -> dict[str, str]:
     """For each variable's node, the name that it has if it is state. Neither NAME nor NAME_next names anything else."""
-    targets = {
-        target_of(graph, node).name for node in graph.nodes.values() if UPDATE.fullmatch(node.op) and node.inputs
-    }
+    targets = {target_of(graph, node).name for node in updates_in(graph)}
     taken, names = {*graph.nodes, *source.inputs, *source.outputs, *source.aliases}, {}
     for node in graph.nodes.values():
         if node.op in VARIABLES or (node.op == "Const" and node.name in targets):
@@ -60,7 +58,7 @@ def separate_updates(graph: TfGraph, ends: Sequence[Ref], cuts: Sequence[Ref]) -
     TensorFlow 1 programs may fetch those beside the outputs, and the graph does not say whether they do.
     """
     run = {node.name: node for node in run_order(graph, ends, cuts)}
-    updates = [node for node in graph.nodes.values() if UPDATE.fullmatch(node.op) and node.inputs]
+    updates = updates_in(graph)
     read = run.keys() - {target_of(graph, node).name for node in updates if node.name in run}
     varying = graph.downstream([*(ref.node for ref in cuts), *(name for name in run if is_feed(run[name]))])
     lacking = graph.downstream(

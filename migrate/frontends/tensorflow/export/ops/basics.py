@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from migrate.frontends.registry import Op, lowers
-from migrate.frontends.tensorflow.export import squeezes
+from migrate.frontends.tensorflow.export.squeezes import checked_axes, squeeze
 from migrate.frontends.tensorflow.export.traced import Complex, from_array
 from migrate.frontends.tensorflow.library import float_content, tf
-from rewrites.ir.errors import ShapeError, UnsupportedError
+from rewrites.ir.errors import UnsupportedError
 from rewrites.ir.values import Value, count
 
 LARGEST_REPEATED = 1 << 27
@@ -122,12 +122,4 @@ def expand_dims(op: Op, x: Value, axis: Value) -> Value:
     return x.unsqueeze(*checked_axes(axis.ints("the axis"), x.rank + 1))
 
 
-@lowers("Squeeze", "Without axes, a range that reaches size 1 is refused if that changes a result.", cheap=True)
-def squeeze(op: Op, x: Value) -> Value:
-    return squeezes.squeeze(op, x)
-
-
-def checked_axes(axes: Sequence[int], rank: int) -> list[int]:
-    if any(not -rank <= axis < rank for axis in axes):
-        raise ShapeError(f"the axes {list(axes)} do not fit a tensor of rank {rank}")
-    return sorted({axis % rank for axis in axes})
+lowers("Squeeze", "Without axes, it is refused where an open size of 1 would change a result.", cheap=True)(squeeze)

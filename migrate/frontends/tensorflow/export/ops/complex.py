@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from migrate.frontends.registry import Op, lowers
+from migrate.frontends.tensorflow.export.ops.arithmetic import atan2
 from migrate.frontends.tensorflow.export.traced import Complex
 from migrate.frontends.tensorflow.graph import TfNode
 from migrate.frontends.tensorflow.library import tf
@@ -67,8 +68,6 @@ def make_complex(op: Op, real: Value, imag: Value) -> Complex:
 
 @lowers("Real Imag ComplexAbs Angle Conj", any_input=True)
 def part(op: Op, z: Complex) -> Value | Complex:
-    from migrate.frontends.tensorflow.export.ops.arithmetic import atan2
-
     if op.type == "ComplexAbs":
         return (z.real * z.real + z.imag * z.imag).apply("Sqrt")
     if op.type == "Angle":
@@ -79,10 +78,8 @@ def part(op: Op, z: Complex) -> Value | Complex:
 def fourier_matrix(points: int, rows: int, columns: int) -> np.ndarray:
     if points > LONGEST_TRANSFORM:
         raise UnsupportedError(f"transforms of more than {LONGEST_TRANSFORM} points are not converted")
-    turns: np.ndarray = np.exp(-2j * np.pi * np.arange(points) / points)[
-        np.outer(np.arange(rows), np.arange(columns)) % points
-    ]
-    return turns.round(12)
+    roots: np.ndarray = np.exp(-2j * np.pi * np.arange(points) / points).round(12)
+    return roots[np.outer(np.arange(rows), np.arange(columns)) % points]
 
 
 def _apply(z: Value | Complex, matrix: np.ndarray, axis: int) -> Complex:

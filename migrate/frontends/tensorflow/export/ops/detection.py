@@ -25,11 +25,8 @@ def select_boxes(op: Op, boxes: Value, scores: Value, limit: Value, *options: Va
     if op.get("pad_to_max_output_size"):
         results = [result.pad_axis(0, 0, op.b.scalar(limit) - found) for result in results]
     indices, picked = results[0].cast(np.int32), results[1].cast(scores.dtype)
-    return (
-        [indices, picked, found.cast(np.int32)]
-        if op.type.endswith("V5")
-        else [indices, found.cast(np.int32)][: len(op.node.output_types)]
-    )
+    scored = [picked] if op.type.endswith("V5") else []
+    return [indices, *scored, found.cast(np.int32)][: len(op.node.output_types)]
 
 
 @lowers("CombinedNonMaxSuppression", "The two limits must be constant.")

@@ -9,6 +9,7 @@ from rewrites.ir.errors import ShapeError, UnsupportedError
 from rewrites.ir.values import Size, Value, count, smaller
 
 LARGEST_ELIMINATED = 64
+LIMITS = f"Up to {LARGEST_ELIMINATED} x {LARGEST_ELIMINATED}."
 
 
 @lowers("MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3 SparseMatMul")
@@ -17,7 +18,7 @@ def matmul(op: Op, a: Value, b: Value) -> Value:
         raise ShapeError(f"it takes matrices, and gets ranks {a.rank} and {b.rank}")
     a = a.move_axis(-1, -2) if op.get("transpose_a") or op.get("adj_x") else a
     b = b.move_axis(-1, -2) if op.get("transpose_b") or op.get("adj_y") else b
-    return a.cast(op.dtype()) @ b.cast(op.dtype())
+    return a @ b if op.type == "QuantizedMatMul" else a.cast(op.dtype()) @ b.cast(op.dtype())
 
 
 @lowers("Einsum", "No repeated letter in the output.")
@@ -95,27 +96,24 @@ def _eliminate(matrix: Value, right: Value | None) -> tuple[Value, Value]:
     return table.slice(-1, n), b.concat(factors, -1).squeeze(-2)
 
 
-@lowers(
-    "MatrixInverse MatrixSolve",
-    f"Up to {LARGEST_ELIMINATED} x {LARGEST_ELIMINATED}. TensorFlow rejects a singular matrix; the engine cannot.",
-)
+@lowers("MatrixInverse MatrixSolve", f"{LIMITS} TensorFlow rejects a singular matrix; the engine cannot.")
 def solve(op: Op, matrix: Value, right: Value | None = None) -> Value:
     right = matrix.like(np.eye(matrix.fixed(-1))).expand(matrix.sizes) if right is None else right
     return _eliminate(matrix.move_axis(-1, -2) if op["adjoint"] else matrix, right)[0]
 
 
-@lowers("MatrixDeterminant", f"Up to {LARGEST_ELIMINATED} x {LARGEST_ELIMINATED}.")
+@lowers("MatrixDeterminant", LIMITS)
 def determinant(op: Op, matrix: Value) -> Value:
     return _eliminate(matrix, None)[1].reduce("Prod", -1)
 
 
-@lowers("LogMatrixDeterminant", f"Up to {LARGEST_ELIMINATED} x {LARGEST_ELIMINATED}.")
+@lowers("LogMatrixDeterminant", LIMITS)
 def log_determinant(op: Op, matrix: Value) -> list[Value]:
     pivots = _eliminate(matrix, None)[1]
     return [pivots.apply("Sign").reduce("Prod", -1), abs(pivots).apply("Log").reduce("Sum", -1)]
 
 
-@lowers("MatrixTriangularSolve", f"Up to {LARGEST_ELIMINATED} x {LARGEST_ELIMINATED}.")
+@lowers("MatrixTriangularSolve", LIMITS)
 def solve_triangular(op: Op, matrix: Value, right: Value) -> Value:
     """Substitutes row by row, so that a row depends on no later one."""
     n, matrix = _small_size(matrix), matrix.move_axis(-1, -2) if op["adjoint"] else matrix
@@ -127,7 +125,7 @@ def solve_triangular(op: Op, matrix: Value, right: Value) -> Value:
     return op.b.concat([solved[k] for k in range(n)], -2)
 
 
-@lowers("Cholesky", f"Up to {LARGEST_ELIMINATED} x {LARGEST_ELIMINATED}.")
+@lowers("Cholesky", LIMITS)
 def cholesky(op: Op, matrix: Value) -> Value:
     n, columns, fails = _small_size(matrix), [], op.b.constant(False)
     for k in range(n):

@@ -25,12 +25,11 @@ def batch_norm(op: Op, x: Value, scale: Value, offset: Value, mean: Value, varia
         return [(wide * spread(factor) + spread(offset - mean * factor)).cast(x.dtype), mean, variance]
 
     others = [other for other in range(x.rank) if other != axis]
-    is_layer_norm = x.shape[0] == 1 and x.made_by("Reshape") is not None  # Keras spells its layer norm this way.
+    is_layer_norm = x.shape[0] == 1 and x.made_by("Reshape") is not None  # Keras writes its layer norm this way.
     if not is_layer_norm:
         op.remark(
             "A batch norm was frozen in training mode, so it normalises by each batch's own statistics. "
-            "The engine does "
-            "the same. If that is a mistake, freeze the model again with is_training=False."
+            "The engine does the same. If that is a mistake, freeze the model again with is_training=False."
         )
     centre = wide.reduce("Mean", others, True)
     centred = wide - centre

@@ -38,9 +38,7 @@ def fake_quantise(op: Op, x: Value, *bounds: Value) -> Value:
     low, high = bounds or (x.like(op["min"]), x.like(op["max"]))
     first, last = int(op["narrow_range"]), (1 << op["num_bits"]) - 1
     step = (high - low) / (last - first)
-    zero = round_half_away(
-        (first - low / step).clip(first, last)
-    )  # The range is nudged so that 0 is one of its levels.
+    zero = round_half_away((first - low / step).clip(first, last))  # The range moves so that 0 is a level.
     start, stop = (first - zero) * step, (last - zero) * step
     inverse, shifted = (last - first) / (high - low), x.clip(start, stop) - start
     # Each kernel has its own order of roundings, which decides the values at the edge of a step.
@@ -152,25 +150,12 @@ def _centred(codes: Value, low: Value, high: Value) -> Value:
     return codes.cast(np.float32) - _to_codes(low.like(0), low, high, codes.dtype, clamp=False, double=True)
 
 
-class _FloatOp(Op):
-    """The same node, computing in float."""
-
-    def __init__(self, op: Op) -> None:
-        super().__init__(op.node, op.b, op.remark)
-
-    def dtype(self, output: int = 0) -> np.dtype[Any]:
-        return np.dtype(np.float32)
-
-
 @lowers("QuantizedMatMul QuantizedConv2D QuantizedMul", "The sums are computed in float32.", cheap=True)
 def multiply(op: Op, a: Value, b: Value, *ranges: Value) -> list[Value]:
     a_range, b_range = [r.reshape([]) for r in ranges[:2]], [r.reshape([]) for r in ranges[2:]]
     left, right = _centred(a, *a_range), _centred(b, *b_range)
-    total = (
-        left * right
-        if op.type == "QuantizedMul"
-        else (matmul if "MatMul" in op.type else convolve)(_FloatOp(op), left, right)
-    )
+    product = matmul if "MatMul" in op.type else convolve
+    total = left * right if op.type == "QuantizedMul" else product(op, left, right)
     step = _step(a.dtype, *a_range) * _step(b.dtype, *b_range)
     return [total.apply("Round").cast(op.dtype()), *(step * float(limit) for limit in _limits(op.dtype()))]
 

@@ -30,11 +30,8 @@ def _is_every_index(items: TensorList, indices: Value, size: Size) -> bool:
     if indices.const is not None:
         return isinstance(size, int) and indices.ints() == list(range(size))
     node = (cast.x if (cast := indices.made_by("Cast")) else indices).made_by("Range")
-    return node is not None and [items.b.dims(x)[0] for x in node.inputs] == [
-        0,
-        items.b.dims(items.b.scalar(size))[0],
-        1,
-    ]
+    whole = [0, items.b.dims(items.b.scalar(size))[0], 1]
+    return node is not None and [items.b.dims(x)[0] for x in node.inputs] == whole
 
 
 def _scatter(items: TensorList, indices: Value, values: Value) -> TensorList:
@@ -50,13 +47,6 @@ def _scatter(items: TensorList, indices: Value, values: Value) -> TensorList:
 
 def _gather(items: TensorList, indices: Value) -> Value:
     return items.stack() if _is_every_index(items, indices, items.size) else items.stack().gather(indices)
-
-
-def _concat(items: TensorList) -> Value:
-    if isinstance(items.size, int) and items.dense is None and not items.writes:
-        return items.b.concat(items.elements())
-    stacked = items.stack()
-    return stacked.reshape([-1, *stacked.sizes[2:]])
 
 
 def lowers_lists(ops: str, limits: str = "") -> Any:
@@ -91,7 +81,11 @@ def array_gather(op: Op, _: Any, indices: Value, array: TensorList) -> Value:
 
 @lowers_lists("TensorArrayConcatV3 TensorListConcat TensorListConcatV2", "The lengths are not converted.")
 def list_concat(op: Op, *inputs: Any) -> Value:
-    return _concat(next(x for x in inputs if isinstance(x, TensorList)))
+    items = next(x for x in inputs if isinstance(x, TensorList))
+    if isinstance(items.size, int) and items.dense is None and not items.writes:
+        return items.b.concat(items.elements())
+    stacked = items.stack()
+    return stacked.reshape([-1, *stacked.sizes[2:]])
 
 
 @lowers_lists("TensorArraySizeV3 TensorListLength")

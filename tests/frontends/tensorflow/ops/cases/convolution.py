@@ -55,10 +55,6 @@ def _convolution(c, op, grouped):
 @draws("Conv2D Conv3D DepthwiseConv2dNative")
 def forward(c, op):
     x, kernel, attrs = _convolution(c, op, True)
-    if op == "Conv3D" and attrs["padding"] == "SAME":
-        strides = attrs["strides"][2:] if attrs["data_format"][1] == "C" else attrs["strides"][1:-1]
-        if any(stride > k + 1 for stride, k in zip(strides, kernel.shape, strict=False)):
-            reject()  # TensorFlow's CPU kernel centres such windows, and its XLA kernel does not.
     try:
         y = raw(op, x, kernel, **attrs)
     except ValueError:  # TensorFlow's shape function swaps the dilations of a 3-D convolution.
@@ -69,8 +65,6 @@ def forward(c, op):
 @draws("Conv")
 def any_rank(c, op):
     w = Window(c, c.integer(2, 3), dilates=False, layouts=False)
-    if len(w.kernel) == 3:  # With a stride beyond the kernel, TensorFlow's own kernels disagree with one another.
-        w.kernel = list(map(max, w.kernel, w.strides))
     return raw(op, c.tensor(w.shape(2)), c.weights(*w.kernel, 2, 3), **w.attrs)
 
 

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from migrate.frontends.tensorflow.analysis.scalars import ARITHMETIC, PASSING, SELECTS, SWITCHES
-from migrate.frontends.tensorflow.graph import Ref, TfNode
-from migrate.frontends.tensorflow.library import tf
+from migrate.frontends.tensorflow.analysis.scalars import ARITHMETIC, PASSING, single_value
+from migrate.frontends.tensorflow.graph import SELECTS, SWITCHES, Ref, TfNode
 
 
 class Known:
@@ -33,7 +32,7 @@ class Known:
             is_dead = len(live) < len(node.inputs) or not self.dead_nodes.isdisjoint(node.controls)
         if is_dead:
             self.dead_nodes.add(node.name)
-            self.dead.update(Ref(node.name, port) for port in range(len(node.output_types)))
+            self.dead.update(node.outputs)
             return
         for port, ref in _copied(node, live).items():
             if ref in self.copies and Ref(node.name, port) not in self.given:
@@ -69,9 +68,7 @@ def _copied(node: TfNode, inputs: list[Ref]) -> dict[int, Ref]:
 
 def _value(node: TfNode, inputs: list[Any]) -> Any:
     if node.op == "Const":
-        tensor, dtype = node.attrs["value"], node.attrs["dtype"]
-        is_number = dtype.is_floating or dtype.is_integer or dtype.is_bool
-        return tf.make_ndarray(tensor) if is_number and all(dim.size == 1 for dim in tensor.tensor_shape.dim) else None
+        return single_value(node)
     if node.op in (*PASSING, "ReadVariableOp") or (node.op == "Merge" and len(inputs) == 1):
         return inputs[0]
     if any(value is None for value in inputs):

@@ -1,4 +1,4 @@
-"""Models that are Python objects: a GraphDef, a Graph, a tf.function or a Keras model."""
+"""Freeze a concrete tf.function. Live models, Keras files and SavedModels of TensorFlow 2 all become one."""
 
 from __future__ import annotations
 
@@ -6,41 +6,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from tensorflow.python.framework import convert_to_constants as freezer
-from tensorflow.python.grappler import tf_optimizer
 
 from migrate.errors import ConversionError, InputError, first_line
 from migrate.frontends.model import RejectedError, engine_name
-from migrate.frontends.tensorflow.graph import TfGraph
-from migrate.frontends.tensorflow.library import eager_mode, tf, v1
+from migrate.frontends.tensorflow.graph import CASES, TfGraph
+from migrate.frontends.tensorflow.library import eager_mode, freezer, tf, tf_optimizer, v1
+from migrate.frontends.tensorflow.nodes import make_constant
 from migrate.frontends.tensorflow.reference.tf_loops import with_step_counter
-from migrate.frontends.tensorflow.safety.allowed import called_nodes, is_harmless
+from migrate.frontends.tensorflow.safety.allowed import called_nodes, has_side_effect
 from migrate.frontends.tensorflow.source import Source
-from migrate.frontends.tensorflow.variables import UPDATE, assigning_nodes, make_constant, make_variable
+from migrate.frontends.tensorflow.variables import UPDATE, assigning_nodes, make_variable
 from migrate.options import Options
 from migrate.validation.arrays import Tensors
 from rewrites.ir.serialise import LARGEST_INLINE
-
-
-def read(model: Any, options: Options) -> Source:
-    if isinstance(model, tf.Graph):
-        return Source("graphdef", model.as_graph_def())
-    if isinstance(model, v1.GraphDef):
-        return Source("graphdef", model)
-    with eager_mode(), tf.device("/CPU:0"):
-        if isinstance(model, tf.types.experimental.ConcreteFunction):
-            return from_function("function", model)
-        if isinstance(model, tf.types.experimental.PolymorphicFunction):
-            if model.input_signature is not None:
-                return from_function("function", model.get_concrete_function())
-            return from_function("function", model.get_concrete_function(**specs_from_options(options)))
-    if hasattr(model, "layers") and callable(model):
-        from migrate.frontends.tensorflow.readers import keras_model
-
-        return keras_model.from_model(model, options)
-    raise InputError(
-        f"a {type(model).__name__} is no model.", "Pass a path, a GraphDef, a tf.function or a Keras model."
-    )
 
 
 def specs_from_options(options: Options) -> dict[str, tf.TensorSpec]:
@@ -52,12 +30,8 @@ def specs_from_options(options: Options) -> dict[str, tf.TensorSpec]:
         )
     data = options.data[0] if isinstance(options.data, list | tuple) and options.data else options.data
     types = {name: np.asarray(value).dtype for name, value in data.items()} if isinstance(data, Mapping) else {}
-    return {
-        name: tf.TensorSpec(
-            [None if size < 0 else size for size in given.open_shape], types.get(name, np.float32), name
-        )
-        for name, given in ranges.items()
-    }
+    shapes = {name: [None if size < 0 else size for size in given.open_shape] for name, given in ranges.items()}
+    return {name: tf.TensorSpec(shape, types.get(name, np.float32), name) for name, shape in shapes.items()}
 
 
 def _frozen(function: Any) -> tuple[v1.GraphDef, list[Any], list[Any]]:
@@ -74,7 +48,7 @@ def _frozen(function: Any) -> tuple[v1.GraphDef, list[Any], list[Any]]:
 def _can_be_frozen(function: Any) -> bool:
     """TensorFlow's freezer fails on an assignment, and turns a Case into ops of its own runtime."""
     nodes = called_nodes(function.graph.as_graph_def())
-    return not any(UPDATE.fullmatch(node.op) or node.op in ("Case", "StatelessCase") for node in nodes)
+    return not any(UPDATE.fullmatch(node.op) or node.op in CASES for node in nodes)
 
 
 def _inlined(function: Any) -> v1.GraphDef:
@@ -141,7 +115,7 @@ def from_function(kind: str, function: Any, keep_alive: object = None) -> Source
 
     outputs = {name: tensor.name for name, tensor in zip(names, computed, strict=True)}
     whole = function.graph.as_graph_def()
-    may_run = is_harmless(whole)  # Else only the cut graph runs, which is checked by itself.
+    may_run = not any(map(has_side_effect, called_nodes(whole)))  # Else only the cut graph runs, after its own check.
     if not variables:
         return Source(kind, graph, inputs, outputs, original=original if may_run else None)
 

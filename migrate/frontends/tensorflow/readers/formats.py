@@ -1,0 +1,36 @@
+"""Choose the reader for a file's format or a live model's type."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from migrate.errors import InputError
+from migrate.events import Log
+from migrate.frontends.tensorflow.library import eager_mode, tf, v1
+from migrate.frontends.tensorflow.readers import checkpoint, graphdef, keras_model, saved_model
+from migrate.frontends.tensorflow.readers.function import from_function, specs_from_options
+from migrate.frontends.tensorflow.source import Source
+from migrate.options import Options
+
+
+def read(kind: str, model: Any, options: Options, log: Log) -> Source:
+    if kind == "saved_model":
+        return saved_model.read(model, options, log)
+    if kind == "checkpoint":
+        return checkpoint.read(model)
+    if kind == "keras":
+        return keras_model.read(model, options)
+    if kind != "live":
+        return graphdef.read(model, text=kind == "graphdef_text")
+    if isinstance(model, tf.Graph | v1.GraphDef):
+        return Source("graphdef", model.as_graph_def() if isinstance(model, tf.Graph) else model)
+    with eager_mode(), tf.device("/CPU:0"):
+        if isinstance(model, tf.types.experimental.PolymorphicFunction):
+            model = model.get_concrete_function(**specs_from_options(options) if model.input_signature is None else {})
+        if isinstance(model, tf.types.experimental.ConcreteFunction):
+            return from_function("function", model)
+    if hasattr(model, "layers") and callable(model):
+        return keras_model.from_model(model, options)
+    raise InputError(
+        f"a {type(model).__name__} is no model.", "Pass a path, a GraphDef, a tf.function or a Keras model."
+    )
