@@ -9,12 +9,15 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import migrate
+from migrate.events import Log
 from migrate.frontends import step_limit
 from migrate.frontends.detect import detect
 from migrate.frontends.model import RejectedError
 from migrate.frontends.onnx_reference import OnnxReference
+from migrate.frontends.read import read
 from migrate.frontends.tensorflow.export import eager
 from migrate.frontends.tensorflow.graph import TfGraph
+from migrate.options import Options
 from tests.frontends.tensorflow.test_training import control_flow  # noqa: F401
 from tests.helpers import graph_def
 from tests.pipeline.graphs import run_onnx
@@ -51,6 +54,15 @@ def test_a_loop_that_never_ends_is_refused(tmp_path):
 def test_a_counted_loop_has_no_step_limit(tmp_path):
     graph = looping(lambda i, _: i < 2000, lambda i, v: (i + 1, -v))
     assert migrate.convert(graph, tmp_path / "out", build=False).verdict.startswith("ONNX matches")
+
+
+@pytest.mark.usefixtures("control_flow")
+def test_a_loop_that_counts_very_far_is_not_unrolled_first():
+    graph = looping(lambda i, _: i < 2**30, lambda i, v: (i + 1, tf.sin(v)))
+    model = read(graph, Options(inputs={"x": "1"}, outputs=["y"]), Log())
+    exported = model.export()
+    assert exported.outputs["y"].made_by("Loop") is not None
+    assert exported.builder.made < 100
 
 
 def test_a_long_loop_still_gets_its_steps_after_an_endless_one():

@@ -149,3 +149,26 @@ def test_a_squeeze_that_changes_a_result_is_refused(then):
 
 def test_a_squeeze_that_a_reshape_hides_converts():
     assert not squeezed(lambda x: tf.reshape(tf.nn.softmax(x * 2), [-1, 8]), [1, 2, 4])
+
+
+def found_places(then):
+    with tf.Graph().as_default() as graph:
+        x = v1.placeholder(tf.float32, [4], "x")
+        tf.identity(then(x, tf.squeeze(tf.where(x > 0), name="drop")), "y")
+    samples = [{"x": np.arange(4, dtype="f4") + count - 3} for count in (3, 1, 0, 2)]
+    return compared(graph.as_graph_def(), samples, ["y"]).faults_in_onnx_runtime()
+
+
+@pytest.mark.parametrize(
+    "then",
+    [lambda x, places: places, lambda x, places: tf.reduce_sum(x) * tf.cast(tf.rank(places), tf.float32)],
+    ids=["output", "rank"],
+)
+def test_a_squeeze_whose_rank_follows_the_data_is_refused(then):
+    with pytest.raises(ConversionError, match="'drop' is a Squeeze without axes, so its rank changes with the data"):
+        found_places(then)
+
+
+@pytest.mark.parametrize("hide", [lambda y: tf.reduce_sum(tf.reshape(y, [-1])), tf.reduce_sum], ids=["reshape", "sum"])
+def test_a_squeeze_of_found_places_converts_where_its_rank_is_hidden(hide):
+    assert not found_places(lambda x, places: hide(tf.gather(x, places)))

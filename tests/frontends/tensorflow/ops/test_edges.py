@@ -136,3 +136,11 @@ def test_cholesky_of_a_matrix_that_is_not_positive_definite():
 def test_a_triangular_solve_reads_no_later_row():
     matrix, right = np.tril(np.ones((3, 3), "f4")), np.array([[1], [2], [np.nan]], "f4")
     assert_close(tf.linalg.triangular_solve, matrix, right)
+
+
+def test_conv3d_starts_at_the_first_element_when_its_stride_skips_some():
+    """With SAME, the documented padding is never negative. TensorFlow's CPU kernel would start in the middle."""
+    x = np.arange(27, dtype="f4").reshape(1, 3, 3, 3, 1) + 1
+    made = trial(lambda x: tf.nn.conv3d(x, np.ones((1,) * 5, "f4"), [1, 3, 3, 3, 1], "SAME"), x)
+    assert made.expected[0]["y0"].item() == 1
+    assert not made.faults_in_onnx_runtime()
