@@ -23,7 +23,7 @@ REARRANGING = frozenset(
 
 
 def walk_back(output: T, producer: Callable[[T], tuple[str, Sequence[T]]]) -> list[T]:
-    """Depth first, nearest first. `producer` gives a tensor's op, and those of its operands that are not constant."""
+    """List earlier tensors, nearest first. `producer` gives a tensor's op and its operands that are not constant."""
     found: dict[T, None] = {}
     pending, seen = [(output, False)], set()
     while pending and len(found) < MOST_TENSORS:

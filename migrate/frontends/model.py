@@ -32,7 +32,7 @@ class Input:
 
     @property
     def range(self) -> ShapeRange:
-        assert self.given is not None, "shapes are settled before they are used"
+        assert self.given is not None, "shapes are decided before they are used"
         return self.given
 
     def declare(self, b: Builder) -> Value:
@@ -72,7 +72,7 @@ class Reference(Protocol):
     """As a verdict names it."""
 
     def run(self, feed: Tensors, inner: Sequence[str] = (), jitter: int | None = None) -> Tensors:
-        """The outputs and the `inner` tensors. With a `jitter` seed, values are first moved by a rounding error."""
+        """Compute the outputs and the `inner` tensors. A `jitter` seed first moves values by a rounding error."""
 
 
 class UnconvertedError(ConversionError):
@@ -99,12 +99,12 @@ class Model(Protocol):
     def op_counts(self) -> dict[str, int]: ...
 
     def export(self, keep_names: bool = False) -> Exported:
-        """With `keep_names`, every tensor of the original has one of its name in the graph."""
+        """Build the ONNX graph. With `keep_names`, every tensor of the original keeps its name in it."""
 
     def reference(self) -> Reference: ...
 
     def earlier(self, output: str) -> list[str]:
-        """Tensors that may show a fault which the output hides, such as its logits. See `earlier.walk_back`."""
+        """List tensors that may show a fault which the output hides, such as its logits. See `earlier.walk_back`."""
 
 
 def engine_name(typed: str) -> str:
@@ -122,7 +122,7 @@ def no_such_tensor(name: str, known: Sequence[str]) -> InputError:
 
 
 def pinned_value(name: str, value: Any, dtype: np.dtype[Any], declared: Sequence[int] | None) -> np.ndarray:
-    """The value of --set in the tensor's type. A single number fills a tensor of fixed shape."""
+    """Convert the value of --set to the tensor's type. A single number fills a tensor of fixed shape."""
     try:
         raw = np.asarray(value)
         with np.errstate(invalid="ignore"):
@@ -149,7 +149,7 @@ def pinned_value(name: str, value: Any, dtype: np.dtype[Any], declared: Sequence
 
 
 def jittered(array: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Floats moved by about the error of a long float32 sum. Whole numbers stay: they may be sizes or indices."""
+    """Move floats by about the error of a long float32 sum. Whole numbers stay: they may be sizes or indices."""
     if array.dtype.kind != "f":
         return array
     step = 1e-3 if array.dtype == np.float16 else 1e-6

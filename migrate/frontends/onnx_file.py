@@ -169,7 +169,7 @@ def weight_files(path: Path) -> list[str]:
 
 
 def _tensors_in(message: Any) -> Iterator[onnx.TensorProto]:
-    """Every tensor, also the sparse ones and those in functions, which `onnx.load` leaves for others to read."""
+    """Yield every tensor, also the sparse ones and those in functions, which `onnx.load` skips."""
     if isinstance(message, onnx.TensorProto):
         yield message
     elif not isinstance(message, onnx.ValueInfoProto):

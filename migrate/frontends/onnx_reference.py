@@ -25,7 +25,7 @@ STEPS = "trt_migrate_steps"
 
 class OnnxReference:
     def __init__(self, model: onnx.ModelProto, name: str, renamed: dict[str, str] | None = None) -> None:
-        """`renamed` gives the model's own name for each of the engine's names that differs."""
+        """Prepare to run a model. `renamed` gives the model's own name for each of the engine's names that differs."""
         self.model, self.name, self._renamed = model, name, renamed or {}
         self._sessions: dict[tuple[str, ...], CpuSession] = {}
         self._folder: tempfile.TemporaryDirectory[str] | None = None
@@ -80,7 +80,7 @@ def _with_weights_in(path: Path, model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _with_step_limit(model: onnx.ModelProto) -> onnx.ModelProto | None:
-    """A copy with the input `STEPS`, in which such a loop fails after that many. None if it has no loop."""
+    """Return a copy whose uncounted loops fail after as many steps as the input `STEPS` says, if it has loops."""
     in_functions = any(any(_loops(function)) for function in model.functions)
     if not in_functions and not any(_loops(model.graph)):
         return None

@@ -18,7 +18,7 @@ SAVE_AGAIN = "If you trust it, load it in Keras and save it again with model.sav
 
 
 def check_packed(path: Path) -> None:
-    """A damaged file passes, since its reader says more about it."""
+    """Refuse a file that unpacks to too much. A damaged file passes, since its reader says more about it."""
     limit = max(MOST_UNPACKED, MOST_GROWTH * path.stat().st_size)
     damage = (OSError, EOFError, KeyError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error)
     if not zipfile.is_zipfile(path):
@@ -47,7 +47,7 @@ def _require(path: Path, what: str, size: int, limit: int) -> None:
 
 
 def _array_bytes(path: Path, file: IO[bytes]) -> int:
-    """The size of an HDF5 file's arrays once they are read."""
+    """Return the size of an HDF5 file's arrays once they are read."""
     import h5py
 
     total = 0

@@ -77,7 +77,7 @@ def _open(model: Any, options: Options, log: Log) -> tuple[Model, dict[str, str]
 
 
 def model_files(kind: str, path: Path) -> list[Path]:
-    """The files that make up a model, in a fixed order."""
+    """Return the files that make up a model, in a fixed order."""
     if kind == "saved_model":
         return sorted([*path.glob("saved_model.pb*"), *path.glob("variables/variables.*")])
     parts = tuple(f"{path.stem}{ending}" for ending in (".index", ".data-") if path.suffix == ".meta")

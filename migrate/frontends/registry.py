@@ -36,12 +36,12 @@ class Op:
         return self.node.attrs.get(attribute, default)
 
     def dtype(self, output: int = 0) -> np.dtype[Any]:
-        """The NumPy type that carries an output."""
+        """Return the NumPy type that carries an output."""
         return carrier(self.node.output_types[output])
 
 
 def carrier(dtype: Any) -> np.dtype[Any]:
-    """Quantised types are carried as their integer codes, and bfloat16 as float32."""
+    """Return the NumPy type for a TensorFlow type: integer codes for a quantised one, and float32 for bfloat16."""
     return np.dtype(
         "float32" if dtype.name == "bfloat16" else dtype.name[1:] if dtype.is_quantized else dtype.as_numpy_dtype
     )

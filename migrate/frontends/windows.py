@@ -40,7 +40,7 @@ class Layout:
 
 
 def same_padding(size: Size, extent: int, stride: int) -> tuple[Size, Size]:
-    """`extent` is the window's size with its dilation. The odd element goes after."""
+    """Return the SAME padding for a window of `extent`, dilation included. The odd element goes after."""
     total = larger(fixed_size(extent - 1 - (size + (stride - 1)) % stride), 0)
     return fixed_size(total // 2), fixed_size(total - total // 2)
 
@@ -48,14 +48,14 @@ def same_padding(size: Size, extent: int, stride: int) -> tuple[Size, Size]:
 def padding(
     op: Op, layout: Layout, sizes: Sequence[Size], extents: Sequence[int], strides: Sequence[int]
 ) -> list[tuple[Size, Size]]:
-    """For the last len(sizes) axes of the channels-first tensor."""
+    """Return the op's padding for the last len(sizes) axes of the channels-first tensor."""
     if op["padding"] == "SAME":
         return [same_padding(*parts) for parts in zip(sizes, extents, strides, strict=True)]
     return list(layout.explicit(op)[-len(sizes) :])
 
 
 def onnx_pads(amounts: Sequence[tuple[Size, Size]]) -> list[int] | None:
-    """As ONNX's `pads` attribute, if they are fixed."""
+    """Return the amounts as ONNX's `pads` attribute, or None unless they are fixed."""
     flat = [pair[side] for side in (0, 1) for pair in amounts]
     fixed = [amount for amount in flat if isinstance(amount, int)]
     return fixed if len(fixed) == len(flat) else None
@@ -64,7 +64,7 @@ def onnx_pads(amounts: Sequence[tuple[Size, Size]]) -> list[int] | None:
 def taps(
     x: Value, axes: Sequence[int], kernel: Sequence[int], strides: Sequence[int], rates: Sequence[int]
 ) -> Iterator[Value]:
-    """For each place in the window, in row-major order, what every window of an already padded tensor has there."""
+    """Yield for each place in the window, in row-major order, what every window of a padded tensor has there."""
     for offsets in itertools.product(*map(range, kernel)):
         tap = x
         for axis, offset, k, stride, rate in zip(axes, offsets, kernel, strides, rates, strict=True):

@@ -47,7 +47,7 @@ class CutGraph:
 
 
 def stand_in(graph: TfGraph, ref: Ref) -> str:
-    """The name of the node that takes the place of a cut tensor."""
+    """Return the name of the node that takes the place of a cut tensor."""
     return ref.node if len(graph.nodes[ref.node].output_types) == 1 else f"{ref.node}/cut_{ref.port}"
 
 
@@ -94,7 +94,7 @@ def _is_pivot(graph: TfGraph, name: str) -> bool:
 
 
 def _needing_more(graph: TfGraph, cuts: Mapping[Ref, str], keep_variables: bool) -> set[str]:
-    """Nodes that need a variable or an input that is not given, or that write files. Nothing need wait for them."""
+    """Find the nodes that need a variable or an input that is not given, or write files. None need wait for them."""
 
     def is_root(node: TfNode) -> bool:
         is_given = bool(node.outputs) and all(ref in cuts for ref in node.outputs)

@@ -59,6 +59,10 @@ class Ref(NamedTuple):
         return str(self) if self.port else self.node
 
 
+def by_tensor(signature: dict[str, str]) -> dict[Ref, str]:
+    return {Ref.parse(tensor): key for key, tensor in signature.items()}
+
+
 class TfNode:
     def __init__(self, proto: v1.NodeDef, signature: Any) -> None:
         self.proto, self.signature = proto, signature
@@ -69,7 +73,7 @@ class TfNode:
 
     @cached_property
     def attrs(self) -> dict[str, Any]:
-        """As Python values, with the op's defaults. Types are tf.DType, and tensors stay protobufs."""
+        """Read the attributes as Python values, with the op's defaults. Types are tf.DType; tensors stay protobufs."""
         declared = self.signature.attr if self.signature else ()
         raw = {attr.name: attr.default_value for attr in declared if attr.HasField("default_value")}
         raw.update((key, value) for key, value in self.proto.attr.items() if not key.startswith("_"))
@@ -83,7 +87,7 @@ class TfNode:
 
     @cached_property
     def output_types(self) -> list[tf.DType]:
-        """For an op that TensorFlow does not know, a guess."""
+        """List the outputs' types. For an op that TensorFlow does not know, guess one."""
         if self.signature is None:
             return [self.attrs.get("T", tf.float32)]
         return [dtype for argument in self.signature.output_arg for dtype in self.argument_types(argument)]
@@ -124,7 +128,7 @@ class TfGraph:
         return self.functions[op].signature if op in self.functions else op_def_registry.get(op)
 
     def function(self, name: str) -> tuple[TfGraph, list[str], list[Ref]]:
-        """A library function as (its graph, the nodes of its arguments, its results)."""
+        """Return a library function as (its graph, the nodes of its arguments, its results)."""
         definition = self.functions[name]
         arguments = [argument.name for argument in definition.signature.input_arg]
         placeholders = [v1.NodeDef(name=argument, op="Placeholder") for argument in arguments]
@@ -159,7 +163,7 @@ class TfGraph:
         return found
 
     def source_of(self, ref: Ref, *through: str) -> TfNode:
-        """The producer of a tensor, looking through Identity and the given ops."""
+        """Return the producer of a tensor, looking through Identity and the given ops."""
         node = self.nodes[ref.node]
         for _ in self.nodes:
             if node.op not in ("Identity", *through) or not node.inputs:
@@ -172,7 +176,7 @@ class TfGraph:
         return types[min(ref.port, len(types) - 1)]
 
     def upstream(self, tensors: Iterable[Ref], cuts: Iterable[Ref] = ()) -> dict[str, TfNode]:
-        """The nodes whose results flow into these tensors, not looking past the cuts."""
+        """Return the nodes whose results flow into these tensors, not looking past the cuts."""
         stops = set(cuts)
 
         def producers(refs: Iterable[Ref]) -> list[str]:
@@ -181,5 +185,5 @@ class TfGraph:
         return {n: self.nodes[n] for n in depth_first(producers(tensors), lambda n: producers(self.nodes[n].inputs))}
 
     def downstream(self, names: Iterable[str], passes: Callable[[TfNode], bool] = lambda node: True) -> set[str]:
-        """These nodes, and those that their results flow into through nodes that pass."""
+        """Return these nodes, and those that their results flow into through nodes that pass."""
         return set(depth_first(names, lambda name: (n.name for n in self.consumers.get(name, ()) if passes(n))))

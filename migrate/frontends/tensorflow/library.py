@@ -26,7 +26,7 @@ if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "3":
 
 
 def float_content(tensor: Any) -> np.ndarray | None:
-    """A packed float32 TensorProto as a read-only array, with one copy fewer than `tf.make_ndarray` takes."""
+    """View a packed float32 TensorProto as a read-only array, with one copy fewer than `tf.make_ndarray`."""
     shape = [dim.size for dim in tensor.tensor_shape.dim]
     content = tensor.tensor_content if tensor.dtype == tf.float32 else b""
     return np.frombuffer(content, np.float32).reshape(shape) if 0 < len(content) == 4 * math.prod(shape) else None
@@ -46,7 +46,7 @@ def imported(graph_def: Any) -> tf.Graph:
 
 
 def session(graph: tf.Graph) -> tf.compat.v1.Session:
-    """A CPU session that runs the graph as written."""
+    """Return a CPU session that runs the graph as written."""
     config = v1.ConfigProto(device_count={"GPU": 0}, allow_soft_placement=True)
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0

@@ -1,4 +1,4 @@
-"""Settle a TensorFlow graph's inputs, outputs and pinned values, and cut the graph to them."""
+"""Decide a TensorFlow graph's inputs, outputs and pinned values, and cut the graph to them."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from migrate.events import Log
 from migrate.frontends.model import NEXT, Input, State, check_distinct, engine_name, no_such_tensor, pinned_value
 from migrate.frontends.tensorflow.analysis import endpoints, training
 from migrate.frontends.tensorflow.cut import cut, stand_in
-from migrate.frontends.tensorflow.graph import Ref, TfGraph
+from migrate.frontends.tensorflow.graph import Ref, TfGraph, by_tensor
 from migrate.frontends.tensorflow.library import v1
 from migrate.frontends.tensorflow.nodes import with_nodes
-from migrate.frontends.tensorflow.reference.replay import FunctionReplay, GraphReplay
+from migrate.frontends.tensorflow.reference.replay import Replay
 from migrate.frontends.tensorflow.source import Source
 from migrate.frontends.tensorflow.state import stateful
 from migrate.frontends.tensorflow.tf_model import TfModel
@@ -92,7 +92,7 @@ def prepare(source: Source, options: Options, log: Log) -> TfModel:
             "Convert the checkpoint (its .meta file) or the SavedModel instead; trt-migrate freezes those itself.",
         )
 
-    keys = _by_tensor(source.inputs)
+    keys = by_tensor(source.inputs)
     used = {*ends, *(ref for node in needed.values() for ref in node.inputs)}
     inputs = []
     for name, ref in (*given.items(), *((keys.get(ref, ref.short), ref) for ref in found)):
@@ -110,10 +110,8 @@ def prepare(source: Source, options: Options, log: Log) -> TfModel:
     carried = None
     if lifted is not None and assigns:
         fed = {spec.name: Ref.parse(spec.tensor) for spec in inputs}
-        replay = GraphReplay(lifted, fed, real_outputs, state, effects, pins, options.allow_code)
-        carried = State(
-            {name: lifted.values[root] for name, root in state.items()}, _own_calls(source, replay) or replay
-        )
+        replay = Replay(source, lifted, fed, real_outputs, state, effects, pins, options.allow_code)
+        carried = State({name: lifted.values[root] for name, root in state.items()}, replay)
         for name, value in carried.first.items():
             shape, size = list(value.shape), ShapeRange.parse(name, value.shape)
             if ranges.get(name) not in (None, size):
@@ -150,7 +148,7 @@ def _effects(
     variables: dict[str, str],
     log: Log,
 ) -> list[Ref]:
-    """The nodes that run in each call beside the outputs."""
+    """Return the nodes that run in each call beside the outputs."""
     effects, wanted = list(map(Ref, source.effects)), set(map(engine_name, options.output_names()))
     for root, updates in stateful.separate_updates(graph, [*ends, *effects], cuts).items() if variables else ():
         if root in variables and variables[root] + NEXT in wanted:
@@ -163,13 +161,9 @@ def _effects(
     return effects
 
 
-def _by_tensor(signature: dict[str, str]) -> dict[Ref, str]:
-    return {Ref.parse(tensor): key for key, tensor in signature.items()}
-
-
 def _unfrozen(source: Source, inputs: list[Input], results: dict[str, Ref]) -> Callable[[Tensors], Tensors] | None:
     """Return the model before it was frozen, under the engine's names, unless its inputs are cut."""
-    takes, gives, original = _by_tensor(source.inputs), _by_tensor(source.outputs), source.original
+    takes, gives, original = by_tensor(source.inputs), by_tensor(source.outputs), source.original
     if original is None or {Ref.parse(spec.tensor) for spec in inputs} != set(takes):
         return None
 
@@ -180,24 +174,8 @@ def _unfrozen(source: Source, inputs: list[Input], results: dict[str, Ref]) -> C
     return run
 
 
-def _own_calls(source: Source, replay: GraphReplay) -> FunctionReplay | None:
-    """The user's function, unless the model is cut inside it."""
-    takes, gives = _by_tensor(source.inputs), _by_tensor(source.outputs)
-    if source.calls is None or {*replay.inputs.values(), *replay.pins} != set(takes):
-        return None
-    if not set(replay.outputs.values()) <= set(gives):
-        return None
-    return FunctionReplay(
-        source.calls,
-        {name: takes[ref] for name, ref in replay.inputs.items()},
-        {name: gives[ref] for name, ref in replay.outputs.items()},
-        replay.state,
-        {takes[ref]: value for ref, value in replay.pins.items()},
-    )
-
-
 def _is_old(graph: v1.GraphDef) -> bool:
-    """Before version 22, an unknown shape was written like a scalar's."""
+    """Tell whether a graph predates version 22, and so writes an unknown shape like a scalar's."""
     return bool(graph.versions.producer < 22)
 
 

@@ -24,12 +24,12 @@ MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axi
 
 
 def target_of(graph: TfGraph, update: TfNode) -> TfNode:
-    """The variable that an op changes, or the constant that it became when the graph was frozen."""
+    """Find the variable that an op changes, or the constant that it became when the graph was frozen."""
     return graph.source_of(update.inputs[0], "Switch", "RefSwitch", "Enter", "RefEnter", "Assign", "AssignAdd")
 
 
 def assigning_nodes(graph: TfGraph, nodes: Iterable[TfNode]) -> Iterator[TfNode]:
-    """Those of the nodes that change a variable, themselves or in a function that they call."""
+    """Yield those of the nodes that change a variable, themselves or in a function that they call."""
 
     def inside(name: str) -> list[str]:
         return [c for node in graph.functions[name].node_def for c in callees(node)] if name in graph.functions else []
@@ -80,11 +80,11 @@ class Emitter:
         return Ref(self.nodes[-1].name)
 
     def integers(self, values: Any, beside: Ref) -> Ref:
-        """A constant in the same loop and branch as `beside`, which is no Switch."""
+        """Add a constant in the same loop and branch as `beside`, which is no Switch."""
         return self.add("Const", f"^{beside.node}", dtype=tf.int32, value=np.asarray(values, np.int32))
 
     def read(self, node: TfNode, inputs: list[Ref], like: np.ndarray) -> Ref | None:
-        """What an op that takes a handle gives, with the variable's value as its first input."""
+        """Compute what an op that takes a handle gives, with the variable's value as its first input."""
         dtype, index = tf.as_dtype(like.dtype), node.attrs.get("Tindices")
         if node.op == "ResourceGather":
             value, batch = self.add("Identity", inputs[0], T=dtype), node.attrs["batch_dims"]
@@ -100,7 +100,7 @@ class Emitter:
         return inputs[0] if node.op in ("ReadVariableOp", "DisableCopyOnRead") else None
 
     def update(self, node: TfNode, kind: str, inputs: list[Ref], like: np.ndarray) -> Ref | None:
-        """The variable's value after an op, with its value before as the first input."""
+        """Compute the variable's value after an op, with its value before as the first input."""
         dtype, index = tf.as_dtype(like.dtype), node.attrs.get("Tindices")
         if kind == "Assign":
             return inputs[1]
@@ -129,7 +129,7 @@ class Emitter:
 
 
 def thawed(frozen: v1.GraphDef, graph: TfGraph) -> tuple[v1.GraphDef, dict[str, np.ndarray]]:
-    """A frozen graph in which the constants that it still assigns to are variables again, and their values."""
+    """Turn the constants that a frozen graph still assigns to back into variables. Return their values too."""
     changed: dict[str, v1.NodeDef] = {}
     values = {}
     for update in updates_in(graph):

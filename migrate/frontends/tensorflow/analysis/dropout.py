@@ -34,7 +34,7 @@ class Dropout:
 
 
 def find_dropout(graph: TfGraph, mask: TfNode) -> Dropout | None:
-    """The dropout whose mask this node computes."""
+    """Return the dropout whose mask this node computes."""
     if mask.op == "Floor" and (total := graph.source_of(mask.inputs[0])).op in ("Add", "AddV2"):
         pairs, is_kept, readers = [total.inputs, total.inputs[::-1]], True, [mask]
     elif mask.op in ("GreaterEqual", "Greater", "Less", "LessEqual"):
@@ -60,7 +60,7 @@ def find_dropout(graph: TfGraph, mask: TfNode) -> Dropout | None:
 
 
 def is_fresh(graph: TfGraph, dropout: Dropout) -> bool:
-    """Whether each call draws another mask. With a seed that is constant or fed, the mask is part of the model."""
+    """Tell whether each call draws another mask. With a constant or fed seed, the mask is part of the model."""
     sources = graph.upstream(dropout.noise.inputs[1:3]).values()
     advanced = {target_of(graph, node).name for node in graph.nodes.values() if node.op == "AssignVariableOp"}
     return dropout.noise.op == "RandomUniform" or any(
@@ -69,7 +69,7 @@ def is_fresh(graph: TfGraph, dropout: Dropout) -> bool:
 
 
 def _uniform(graph: TfGraph, ref: Ref) -> TfNode | None:
-    """The source of noise in [0, 1), perhaps behind the scaling by constants that tf.random.uniform adds."""
+    """Return the source of noise in [0, 1), perhaps behind the scaling by constants that tf.random.uniform adds."""
     node = graph.source_of(ref, *SWITCHES)
     for ops in (("Add", "AddV2"), ("Mul",)):
         node = graph.source_of(node.inputs[0]) if node.op in ops else node
@@ -83,7 +83,7 @@ def is_zero(graph: TfGraph, ref: Ref) -> bool:
 
 
 def _factors(graph: TfGraph, reader: TfNode, trial: Scalars) -> Iterator[tuple[str, float]]:
-    """The scalar factors just before and after the place where the mask is applied, each with its node."""
+    """Yield the scalar factors just before and after the place where the mask is applied, each with its node."""
     if reader.op in SELECTS and is_zero(graph, reader.inputs[2]):
         products = [reader]
     elif reader.op in ("Floor", "Cast"):

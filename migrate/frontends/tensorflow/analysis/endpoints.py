@@ -32,7 +32,7 @@ def is_feed(node: TfNode) -> bool:
 
 
 def likely_outputs(graph: TfGraph, cuts: list[Ref]) -> list[Ref]:
-    """Tensors that depend on an input and that nothing but training reads."""
+    """List the tensors that depend on an input and that nothing but training reads."""
     nodes = graph.nodes
     feeds = [node.name for node in nodes.values() if is_feed(node)]
     starts = [ref.node for ref in cuts] or feeds or [n.name for n in nodes.values() if n.op == "PlaceholderWithDefault"]
@@ -64,7 +64,7 @@ def likely_outputs(graph: TfGraph, cuts: list[Ref]) -> list[Ref]:
 
 
 def _backward_pass(graph: TfGraph) -> set[str]:
-    """The scopes of tf.gradients. The name only groups the nodes: they must start from ones, or be training ops."""
+    """Find the nodes in the scopes of tf.gradients. A scope counts only if it starts from ones or trains."""
     scopes = defaultdict(set)
     for name in graph.nodes:
         if found := re.match(r"(.*?/)??gradients(_\d+)?/", name):
@@ -84,13 +84,13 @@ def _backward_pass(graph: TfGraph) -> set[str]:
 
 
 def _is_loop_state(graph: TfGraph, node: TfNode) -> bool:
-    """TensorFlow 2 puts an Identity on every variable of a loop, whether or not anything reads it."""
+    """Tell whether this is the Identity that TensorFlow 2 puts on every variable of a loop, read or not."""
     source = graph.nodes[node.inputs[0].node] if node.op == "Identity" else node
     return source.op in LOOPS and node.name.startswith(f"{source.name}/Identity")
 
 
 def _labels(graph: TfGraph, feeds: list[str], dropped: set[str]) -> list[str]:
-    """Inputs that reach no layer with weights, in a graph where others do."""
+    """List the inputs that reach no layer with weights, in a graph where others do."""
 
     def reaches_weights(name: str) -> bool:
         reached = graph.downstream([name], lambda node: node.name not in dropped)
@@ -104,7 +104,7 @@ def _labels(graph: TfGraph, feeds: list[str], dropped: set[str]) -> list[str]:
 
 
 def open_feeds(graph: TfGraph, outputs: list[Ref], cuts: list[Ref]) -> list[Ref]:
-    """The placeholders, queues and iterators that the outputs still need, in the graph's order."""
+    """Return the placeholders, queues and iterators that the outputs still need, in the graph's order."""
 
     def is_fed(ref: Ref) -> bool:
         node = graph.nodes[ref.node]
@@ -117,7 +117,7 @@ def open_feeds(graph: TfGraph, outputs: list[Ref], cuts: list[Ref]) -> list[Ref]
 
 
 def rank_complaint(graph: v1.GraphDef, ranks: dict[str, int]) -> str | None:
-    """What TensorFlow's shape inference says against these ranks of placeholders. Its kernels may abort instead."""
+    """Return what TensorFlow's shape inference says against these ranks. Its kernels may abort instead."""
     try:
         imported(with_ranks(graph, ranks))
     except (ValueError, tf.errors.OpError) as error:
@@ -127,7 +127,7 @@ def rank_complaint(graph: v1.GraphDef, ranks: dict[str, int]) -> str | None:
 
 
 def declared_shape(graph: TfGraph, ref: Ref, whole: v1.GraphDef) -> list[int] | None:
-    """-1 for an open dimension; None if the rank is open."""
+    """Infer a tensor's shape, with -1 for an open dimension. Return None if the rank is open."""
     node = graph.nodes[ref.node]
     if node.op.startswith("Placeholder"):
         shape: list[int] | None = node.attrs.get("shape")

@@ -9,7 +9,7 @@ from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode, depth_first
 
 
 def run_order(graph: TfGraph, ends: Iterable[Ref], cuts: Collection[Ref] = ()) -> list[TfNode]:
-    """Each node comes after those that it waits for. A loop of TensorFlow 1 comes in one piece, before its exits."""
+    """Sort the nodes so that each follows those it waits for. A loop of TensorFlow 1 comes whole, before its exits."""
 
     def waits(node: TfNode) -> list[str]:
         names = (*(ref.node for ref in node.inputs if ref not in cuts), *node.controls)
@@ -38,7 +38,7 @@ def _is_step(node: TfNode) -> bool:
 
 
 def frame_of(graph: TfGraph, node: TfNode) -> str:
-    """The name of the loop of an Exit or a Merge, or "" if it belongs to none."""
+    """Return the name of the loop of an Exit or a Merge, or "" if it belongs to none."""
     if node.op.endswith("Exit"):
         node = graph.source_of(Ref(node.name), "Exit", "RefExit", "Switch", "RefSwitch")
     entered = (graph.nodes[ref.node] for ref in node.inputs if ref.node in graph.nodes)

@@ -37,7 +37,7 @@ DEEPEST = 48
 
 
 def is_scalar_input(node: TfNode) -> bool:
-    """A placeholder that holds one number, or may."""
+    """Tell whether a node is a placeholder that holds one number, or may."""
     return node.op.startswith("Placeholder") and node.attrs.get("shape") in (None, [], [1])
 
 
@@ -50,7 +50,7 @@ def single_value(constant: TfNode) -> np.ndarray | None:
 
 class Scalars:
     def __init__(self, graph: TfGraph, given: Mapping[str, float], others: float | None = None) -> None:
-        """With `others`, every other scalar input has that value, and no branch counts as untaken."""
+        """Start from the given values. With `others`, all other scalar inputs have that one; no branch is untaken."""
         self.graph, self.given, self.others = graph, given, others
         self._known: dict[Ref, float | None] = {}
 
@@ -59,7 +59,7 @@ class Scalars:
         return self.graph.downstream(self.given)
 
     def __call__(self, ref: Ref, depth: int = 0) -> float | None:
-        """The tensor's value, or None if it is no scalar or depends on something else."""
+        """Return the tensor's value, or None if it is no scalar or depends on something else."""
         if ref.node in self.given:
             return self.given[ref.node]
         if ref not in self._known and depth < DEEPEST:
@@ -98,13 +98,13 @@ class Scalars:
         return float(ARITHMETIC[node.op](*known))
 
     def inside(self, function: str, inputs: list[Ref], depth: int = 0) -> tuple[Scalars, list[Ref]]:
-        """The scalars of a function that is called with these tensors, and its results."""
+        """Return the scalars of a function that is called with these tensors, and its results."""
         graph, arguments, results = self.graph.function(function)
         values = {name: self(ref, depth) for name, ref in zip(arguments, inputs, strict=False)}
         return Scalars(graph, {name: x for name, x in values.items() if x is not None}, self.others), results
 
     def taken(self, node: TfNode, depth: int = 0) -> list[Ref]:
-        """The node's inputs, without those on the side of a condition that the given values rule out."""
+        """Return the node's inputs, without those on the side of a condition that the given values rule out."""
         if self.others is None and node.op in SELECTS and (test := self(node.inputs[0], depth)) is not None:
             return [node.inputs[0], node.inputs[1 if test else 2]]
         if self.others is None and node.op in MERGES:

@@ -34,7 +34,7 @@ class _Run:
     """The nodes that take the placeholder's value into arithmetic on tensors."""
 
     def is_inference_of(self, other: _Run) -> bool:
-        """The same layers, with less dropout, or with stored statistics where the other takes the batch's."""
+        """Tell whether this run has the other's layers with less dropout, or stored statistics for the batch's."""
         fewer_dropouts = self.dropouts < other.dropouts
         stored = self.batch_statistics < other.batch_statistics and self.norms >= other.norms
         none_more = self.dropouts <= other.dropouts and self.batch_statistics <= other.batch_statistics
@@ -44,7 +44,7 @@ class _Run:
 def inference_values(
     graph: TfGraph, needed: dict[str, TfNode], given: Collection[str]
 ) -> Iterator[tuple[TfNode, Any, str]]:
-    """Placeholders that only training varies, each with its value for inference and what it is.
+    """Yield the placeholders that only training varies, each with its value for inference and what it is.
 
     `given` names the nodes that the user feeds or pins.
     """
@@ -129,7 +129,7 @@ def _follow(
 
 
 def _calls(scalars: Scalars, node: TfNode) -> tuple[list[str], list[Ref]]:
-    """The functions that a node may run, and the tensors that it hands them."""
+    """Return the functions that a node may run, and the tensors that it hands them."""
     names, inputs = callees(node.proto), node.inputs
     if node.op in IFS and (test := scalars(inputs[0])) is not None:
         names = [node.attrs["then_branch" if test else "else_branch"]]
@@ -139,7 +139,7 @@ def _calls(scalars: Scalars, node: TfNode) -> tuple[list[str], list[Ref]]:
 
 
 def _takes_batch_statistics(graph: TfGraph, node: TfNode) -> bool:
-    """A batch norm in training mode, a variance across the batch, or a mean that stands in for its average."""
+    """Recognise a batch norm in training mode, a variance across the batch, or a mean that updates an average."""
     if node.op.startswith("FusedBatchNorm"):
         return bool(node.attrs.get("is_training"))
     if node.op not in ("Mean", "Sum"):
@@ -156,7 +156,7 @@ def _takes_batch_statistics(graph: TfGraph, node: TfNode) -> bool:
 
 
 def live_dropout(graph: TfGraph, needed: dict[str, TfNode]) -> dict[str, list[v1.NodeDef]]:
-    """Replacements that give each dropout mask its mean value, which is what dropout does at inference."""
+    """Return nodes that give each dropout mask its mean value, which is what dropout does at inference."""
     replacements: dict[str, list[v1.NodeDef]] = {}
     for mask in needed.values():
         if (found := find_dropout(graph, mask)) is None or found.noise.name not in needed or not is_fresh(graph, found):

@@ -45,7 +45,7 @@ def why_not(node: TfNode) -> str:
 
 
 def listing(failures: Sequence[Failure]) -> list[str]:
-    """One line for each op and reason, with the nodes."""
+    """Write one line for each op and reason, with the nodes."""
     groups = defaultdict(list)
     for failure in failures:
         groups[failure.op, failure.reason].append(repr(failure.node))
@@ -59,7 +59,7 @@ def listing(failures: Sequence[Failure]) -> list[str]:
 def cuts(
     graph: TfGraph, whole: v1.GraphDef, blocked: set[str], outputs: Sequence[Ref], traced: Callable[[Ref], Any]
 ) -> list[str]:
-    """The flags that keep the part after the blocked nodes and the part before them, the weightier part first."""
+    """Suggest flags that keep the part after the blocked nodes or the part before them, the larger part first."""
     after = graph.downstream(blocked)
     needed = graph.upstream(outputs)
     between = set(graph.upstream(map(Ref, blocked))) & after
@@ -103,7 +103,7 @@ def cuts(
 
 
 def _decides(graph: TfGraph, flag: TfNode, blocked: set[str]) -> bool:
-    """Whether an input is the condition of a choice that comes after the blocked nodes, or holds them."""
+    """Tell whether an input is the condition of a choice that comes after the blocked nodes, or holds them."""
     for node in (graph.nodes[name] for name in graph.downstream(blocked)):
         branch = graph.upstream(node.inputs).values() if node.op == "Merge" else [node]
         for choice in (other for other in branch if other.op in (*SWITCHES, *IFS, *SELECTS)):

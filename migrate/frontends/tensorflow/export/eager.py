@@ -31,12 +31,12 @@ def _parameters(op: str) -> list[str]:
 
 
 def evaluate(node: TfNode, arrays: Sequence[np.ndarray]) -> list[np.ndarray] | None:
-    """The node's outputs as constants, or None if `compute` gives none or they would be huge."""
+    """Return the node's outputs as constants, or None if `compute` gives none or they would be huge."""
     return compute(node, arrays) if _is_pure(node) and _stays_small(node, arrays) else None
 
 
 def compute(node: TfNode, arrays: Sequence[np.ndarray]) -> list[np.ndarray] | None:
-    """The node's outputs, or None if it does more than compute or TensorFlow cannot compute it."""
+    """Return the node's outputs, or None if it does more than compute or TensorFlow cannot compute it."""
     if not _is_pure(node):
         return None
     try:
@@ -47,7 +47,7 @@ def compute(node: TfNode, arrays: Sequence[np.ndarray]) -> list[np.ndarray] | No
 
 
 def _is_pure(node: TfNode) -> bool:
-    """An op that calls a function is not, since the function may do anything, or never end."""
+    """Tell whether an op only computes. One that calls a function may do anything, or never end."""
     if node.signature is None or node.signature.is_stateful or not hasattr(tf.raw_ops, node.op):
         return False
     if allowed.has_side_effect(node.proto) or callees(node.proto)[1:]:

@@ -62,14 +62,13 @@ def export(model: CutGraph, keep_names: bool) -> Exported:
     squeezes.check(model.inputs, lambda inputs, squeeze: _outputs(model, _walk(model, inputs, squeeze)))
 
     def find(name: str) -> Value | None:
-        ref = Ref.parse(name)
-        return value if ref.node in walk.results and isinstance(value := walk.get(ref), Value) else None
+        return value if isinstance(value := walk.get(Ref.parse(name)), Value) else None
 
     return Exported(walk.b, traced, find, _detections(model))
 
 
 def _refuse_wrong_ranks(model: CutGraph) -> None:
-    """A rank that only the user vouches for. TensorFlow's kernels abort the process on some wrong ones."""
+    """Refuse a wrong rank for an input that declares none. TensorFlow's kernels abort the process on some."""
     guessed = [spec for spec in model.inputs if spec.declared is None]
     ranks = {model.placeholders[spec.name]: len(spec.range.min) for spec in guessed}
     if ranks and (complaint := endpoints.rank_complaint(model.graph_def, ranks)):
@@ -90,11 +89,8 @@ def _detections(model: CutGraph) -> list[str]:
 def _unconverted(model: CutGraph, walk: Walk, failed: Failed) -> UnconvertedError:
     graph, failures = model.graph, failed.failures
 
-    def traced(ref: Ref) -> Any:
-        return walk.get(ref) if ref.node in walk.results else None
-
     def origin_failures(refs: list[Ref]) -> set[Failure]:
-        return {failure for ref in refs if isinstance(x := traced(ref), Failed) for failure in x.failures}
+        return {failure for ref in refs if isinstance(x := walk.get(ref), Failed) for failure in x.failures}
 
     # The nodes of the main graph at which a failure first shows: the op itself, or the loop or call around it.
     blocked = set()
@@ -103,7 +99,7 @@ def _unconverted(model: CutGraph, walk: Walk, failed: Failed) -> UnconvertedErro
         before = origin_failures([Ref(other) for other in walk.planner.needs(node)] + node.inputs)
         if (origin_failures([Ref(name, port) for port in range(len(walk.results[name]))]) - before) & set(failures):
             blocked.add(name)
-    cuts = advice.cuts(graph, model.graph_def, blocked, list(model.results.values()), traced)
+    cuts = advice.cuts(graph, model.graph_def, blocked, list(model.results.values()), walk.get)
     error = UnconvertedError(f"{len(failures)} node(s) cannot be converted.", *advice.listing(failures), *cuts)
     error.bad_shapes = any(failure.bad_shapes for failure in failures)
     return error.at([{k: v for k, v in asdict(f).items() if isinstance(v, str)} for f in failures])

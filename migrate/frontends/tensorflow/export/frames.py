@@ -39,7 +39,7 @@ class Planner:
         self.order = functools.cache(self._order)
 
     def needs(self, node: TfNode) -> list[str]:
-        """What must be traced before a node. Control edges matter only where they alone put a node in a branch."""
+        """List what must be traced before a node. Control edges count only where they alone put it in a branch."""
         if node.op == "Exit":
             return [ref.node for ref in self.frame_of(node).inputs]
         return [ref.node for ref in node.inputs] or [name for name in node.controls if name in self.graph.nodes]

@@ -67,7 +67,7 @@ class GuardedBuilder(Builder):
             self.guards = guards
 
     def loop(self, trips: Size | None, state: Sequence[Value], step: Any, start: Value | None = None) -> list[Value]:
-        """Adds a Loop that ends at once in an untaken branch, where its own test may never end it."""
+        """Add a Loop that ends at once in an untaken branch, where its own test may never end it."""
         if holding := [guard.holds for guard in self.guards if guard.above is None]:
             taken = functools.reduce(operator.and_, holding)
             if trips is None:
@@ -79,7 +79,7 @@ class GuardedBuilder(Builder):
 
 @contextmanager
 def under(b: Builder, guards: Iterable[Guard]) -> Iterator[None]:
-    """Tells a GuardedBuilder that the ops which are added meanwhile matter only where all of these guards hold."""
+    """Tell a GuardedBuilder that the ops which are added meanwhile matter only where all of these guards hold."""
     if not isinstance(b, GuardedBuilder):
         yield
         return
@@ -97,7 +97,7 @@ def _covering(guards: Sequence[Guard], args: Operands) -> list[Guard]:
 
 
 def _tests_sizes(condition: Value) -> bool:
-    """Tells whether a condition, or a part of it, follows from the inputs' sizes alone."""
+    """Tell whether a condition, or a part of it, follows from the inputs' sizes alone."""
     if not condition.from_data:
         return condition.const is None and any(node.op in ("Shape", "Size") for node in sorted_nodes([condition]))
     node = condition.made_by("And", "Or", "Not", "Identity", "Reshape", "Squeeze")
@@ -105,14 +105,14 @@ def _tests_sizes(condition: Value) -> bool:
 
 
 def is_positive(size: Dim) -> bool:
-    """Tells whether a size is at least 1 for every input. Inputs are never empty."""
+    """Tell whether a size is at least 1 for every input. Inputs are never empty."""
     if isinstance(size, int):
         return size > 0
     return never_negative(size) and any(all(name.startswith("input") for name in names) for names in size.terms)
 
 
 def _at_least(x: Value, axis: int, least: Size) -> Value:
-    """Pads an axis to a size that it may fall short of."""
+    """Pad an axis to a size that it may fall short of."""
     size, wanted = x.shape[axis], x.builder.dims(x.builder.scalar(least))[0]
     if never_negative(size - wanted) or is_positive(size - wanted + 1) or x.sized_by_data:
         return x
@@ -120,7 +120,7 @@ def _at_least(x: Value, axis: int, least: Size) -> Value:
 
 
 def _fitted(x: Value, axis: int, size: Size) -> Value:
-    """Cuts or lengthens an axis to a size."""
+    """Cut or lengthens an axis to a size."""
     if x.shape[axis] == x.builder.dims(x.builder.scalar(size))[0]:
         return x
     x = _at_least(x, axis, 1)
@@ -162,7 +162,7 @@ def _scatter_nd(args: Operands, attrs: Attrs) -> Operands:
 
 
 def _divide(args: Operands, attrs: Attrs) -> Operands:
-    """Integers trap on a division by zero, and on that of the lowest one by -1."""
+    """Replace the divisors on which integers trap: zero, and -1 under the lowest integer."""
     a, b = args
     if b.is_float or (b.const is not None and b.const.all()):
         return args
@@ -174,7 +174,7 @@ def _divide(args: Operands, attrs: Attrs) -> Operands:
 
 
 def _reshape(args: Operands, attrs: Attrs) -> tuple[Operands, Attrs]:
-    """Gives the tensor as many elements as the new shape holds."""
+    """Give the tensor as many elements as the new shape holds."""
     x, shape = args
     if shape.from_data or (x.static and shape.const is not None):
         return args, attrs
@@ -198,7 +198,7 @@ def _not_negative(size: Value, x: Value) -> Size:
 
 
 def _sizes_from(position: int, least: int = 0) -> Rule:
-    """Makes the rule for an op whose operand at this position holds sizes."""
+    """Make the rule for an op whose operand at this position holds sizes."""
 
     def rule(args: Operands, attrs: Attrs) -> Operands:
         if position < len(args) and (sizes := args[position]).const is None:
@@ -261,7 +261,7 @@ def _split(args: Operands, attrs: Attrs) -> Operands:
 
 
 def _windows(args: Operands, attrs: Attrs) -> Operands:
-    """Gives a convolution or a pooling room for one window."""
+    """Give a convolution or a pooling room for one window."""
     x, kernel = args[0], attrs["kernel_shape"]
     rates, pads = attrs.get("dilations", [1] * len(kernel)), attrs.get("pads", [0] * 2 * len(kernel))
     for i, (k, rate) in enumerate(zip(kernel, rates, strict=True)):

@@ -20,7 +20,7 @@ def table() -> str:
         rows[entry.lower.__module__.rpartition(".")[2].replace("_", " "), entry.limits].append(name)
     others = tf2onnx_ops.handlers().keys() - own.keys() - set(CONTROL_FLOW)
     rows["through tf2onnx", ""] = sorted(others & tf2onnx_ops.TRUSTED)
-    untested = "Not in the differential tests: only each conversion's own validation vouches for them."
+    untested = "Not in the differential tests: only each conversion's own validation checks them."
     rows["through tf2onnx", untested] = sorted(others - tf2onnx_ops.TRUSTED)
     lines = [f"| {family} | {', '.join(ops)} | {limits} |" for (family, limits), ops in sorted(rows.items()) if ops]
     return "\n".join([HEADING, "| Family | Ops | Limits |", "|---|---|---|", *lines, ""])

@@ -90,7 +90,7 @@ class TensorList:
 
 
 def select(condition: Value, chosen: Any, otherwise: Any) -> Any:
-    """`choose`, for anything that a branch or a step of a loop can give."""
+    """Choose between two tensors, complex numbers or lists by a run-time condition."""
     if chosen is otherwise:
         return chosen
     if isinstance(chosen, Value) and isinstance(otherwise, Value):
@@ -106,12 +106,9 @@ def select(condition: Value, chosen: Any, otherwise: Any) -> Any:
         return chosen.holding(choose(condition, chosen.stack(), otherwise.stack()))
     items = {}
     for index in {**chosen.items, **otherwise.items}:
-        sides = [
-            side.items.get(index) if side.dense is None else side.read(side.b.scalar(index))
-            for side in (chosen, otherwise)
-        ]
-        both = sides[0] is not None and sides[1] is not None
-        items[index] = (
-            select(condition, *sides) if both else condition.reshape([]).where(*(0 if s is None else s for s in sides))
-        )
+        a, b = (x.items.get(index) if x.dense is None else x.read(x.b.scalar(index)) for x in (chosen, otherwise))
+        if a is None or b is None:
+            items[index] = condition.reshape([]).where(0 if a is None else a, 0 if b is None else b)
+        else:
+            items[index] = select(condition, a, b)
     return replace(chosen, items=items)

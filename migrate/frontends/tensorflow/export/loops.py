@@ -36,7 +36,7 @@ def trace_loop(
     body: Callable[[State], State],
     fixed: Sequence[bool],
 ) -> State:
-    """The state after the loop. `fixed` marks the entries that the body hands on unchanged."""
+    """Return the state after the loop. `fixed` marks the entries that the body hands on unchanged."""
     loop = _Loop(b, condition, body, fixed)
     state = list(start)
     first = condition(state)
@@ -91,7 +91,7 @@ class _Plan:
     following: State
     trial: State
     only_counts: bool
-    """Each part of the condition holds a counter against a limit."""
+    """Each part of the condition compares a counter with a limit."""
     trips: Size | None = None
     """The most steps that the loop can take, where shapes alone decide that."""
     data_trips: Size | None = None
@@ -150,7 +150,7 @@ class _Loop:
         return plan
 
     def unroll(self, state: State, plan: _Plan) -> tuple[State, bool]:
-        """Steps whose test is decided at run time are computed anyway, and their results then kept or dropped."""
+        """Trace the steps, and say whether the loop ended. A run-time test keeps or drops its step's results."""
         made, step = self.b.made, 0
         active: Value | None = None
         final = state
@@ -235,7 +235,7 @@ class _Loop:
         return final
 
     def maps_detections(self, state: State, plan: _Plan) -> bool:
-        """Suppression for each image of a batch stays a Loop, which is then vectorised rather than run in turn."""
+        """Tell whether the loop runs a suppression for each image. It then stays a Loop, to be vectorised."""
         changing = [i for i in self._changing(plan) if i not in plan.steps]
         can_map = not plan.may_stop_early and merge_failures(plan.following) is None
         if not (can_map and all(self._is_filled_in_order(state, plan, i) for i in changing)):
@@ -247,7 +247,7 @@ class _Loop:
         return [i for i, x in enumerate(plan.following) if not self.fixed[i] and x is not plan.trial[i]]
 
     def _is_filled_in_order(self, state: State, plan: _Plan, index: int) -> bool:
-        """A list that starts empty and gets element n in step n is one of the Loop's own stacked results."""
+        """Tell whether a list starts empty and gets element n in step n, as a Loop's own stacked results do."""
         before, after = state[index], plan.following[index]
         is_empty = isinstance(before, TensorList) and before.is_blank
         if not is_empty or len(after.writes) != 1 or after.items or after.dense is not None:
@@ -276,7 +276,7 @@ class _Loop:
 def _counter_test(
     test: Node, scope: Scope, steps: Mapping[int, int], scalars: Mapping[int, Dim]
 ) -> tuple[int, int, Value] | None:
-    """If a comparison holds a counter against a limit that it moves towards: (the counter, its offset, the limit)."""
+    """Return (the counter, its offset, the limit) if a test compares a counter with a limit that it nears."""
     low, high = test.inputs[:: 1 if test.op.startswith("Less") else -1]
     for index, step in steps.items():
         moving, limit = (low, high) if step > 0 else (high, low)
@@ -288,7 +288,7 @@ def _counter_test(
 
 
 def _parts(value: Value, op: str) -> Iterator[Value]:
-    """The operands of a tree of one op."""
+    """Yield the operands of a tree of one op."""
     if (node := value.made_by(op)) is None:
         yield value
     else:

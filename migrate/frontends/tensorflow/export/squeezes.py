@@ -26,7 +26,7 @@ Trace: TypeAlias = Callable[[Sequence[Input], Lowering], Mapping[str, Any]]
 
 
 def listed_axes(op: Op) -> list[int]:
-    """Reads the axes under TensorFlow's name for them, or UFF's."""
+    """Read the axes under TensorFlow's name for them, or UFF's."""
     return [int(axis) for axis in np.ravel(op.get("squeeze_dims", op.get("axes", ())))]
 
 
@@ -65,7 +65,7 @@ class Squeezes:
         return x.squeeze(*ones - kept)
 
     def check(self, inputs: Sequence[Input], trace: Trace) -> None:
-        """Refuses a model that computes something else where an open axis has size 1. A Reshape often hides it."""
+        """Refuse a model that computes something else where an open axis has size 1. A Reshape often hides it."""
         for fixed in _corners(inputs) if self.open_axes else ():
             if self._differs(fixed, trace):
                 flags = " ".join(f"--input {shlex.quote(f'{spec.name}={spec.range}')}" for spec in fixed)
@@ -100,7 +100,7 @@ class Squeezes:
 
 
 def _corners(inputs: Sequence[Input]) -> list[list[Input]]:
-    """Fixes the inputs at their smallest sizes, and then with only one axis at its smallest."""
+    """Fix the inputs at their smallest sizes, and then with only one axis at its smallest."""
     corners: list[list[Input]] = []
     ranges = [spec.range for spec in inputs]
     for only in (None, *sorted({axis for r in ranges for axis, size in enumerate(r.open_shape) if size < 0})):
@@ -111,7 +111,7 @@ def _corners(inputs: Sequence[Input]) -> list[list[Input]]:
 
 
 def _compute_alike(first: Mapping[str, Value], second: Mapping[str, Value]) -> bool:
-    """Tells whether two graphs have outputs of the same shapes, and differ inside only by axes of size 1."""
+    """Tell whether two graphs have outputs of the same shapes, and differ inside only by axes of size 1."""
     shapes, steps = [], []
     for outputs in (first, second):
         shapes.append({name: _fixed(x) for name, x in outputs.items()})

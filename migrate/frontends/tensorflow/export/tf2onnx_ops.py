@@ -38,7 +38,7 @@ TRUSTED = frozenset(
     Range RealDiv Reciprocal Relu Relu6 Rint Round Rsqrt Selu Sigmoid Sign Sin Sinh Softmax Softsign Split Sqrt Square
     SquaredDifference Sub Tan Tanh TensorScatterUpdate Tile Transpose Unpack""".split()
 )
-"""The handlers that the differential tests hold against TensorFlow. For others, only validation vouches."""
+"""The handlers that the differential tests compare with TensorFlow. Only a conversion's validation checks others."""
 NEVER = frozenset(
     """AsString CudnnRNN FIFOQueueV2 IteratorGetNext IteratorV2 Multinomial QueueDequeueManyV2 QueueDequeueUpToV2
     QueueDequeueV2 SampleDistortedBoundingBoxV2

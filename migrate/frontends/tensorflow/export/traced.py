@@ -32,11 +32,8 @@ def failed_at(node: TfNode, reason: str, bad_shapes: bool = False) -> Failed:
     return Failed((Failure(node.name, node.op, reason, bad_shapes),))
 
 
-class Dead:
-    """In the branch of a Switch that is not taken."""
-
-
-DEAD = Dead()
+DEAD = object()
+"""Stands for a tensor in the branch of a Switch that is not taken."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +65,7 @@ def from_array(b: Builder, array: np.ndarray) -> Value | Strings | Complex:
 
 
 def to_array(traced: Any) -> np.ndarray | None:
-    """The elements, if they are constant."""
+    """Return the elements, if they are constant."""
     if isinstance(traced, Complex) and traced.real.const is not None and traced.imag.const is not None:
         return traced.real.const + 1j * traced.imag.const
     return traced.const if isinstance(traced, Value) else traced.array if isinstance(traced, Strings) else None

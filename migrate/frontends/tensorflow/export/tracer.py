@@ -62,16 +62,13 @@ class Tracer:
             return self.tf2onnx.convert(node, inputs)
         raise UnsupportedError(advice.why_not(node))
 
-    def function(self, graph: TfGraph, name: str) -> tuple[Planner, list[str], list[Ref]]:
+    def call(self, graph: TfGraph, name: str, inputs: Sequence[Any]) -> list[Any]:
+        if name not in graph.functions:
+            raise UnsupportedError(f"the function {name!r} is not in the graph's library")
         if name not in self.functions:
-            if name not in graph.functions:
-                raise UnsupportedError(f"the function {name!r} is not in the graph's library")
             body, arguments, results = graph.function(name)
             self.functions[name] = Planner(body), arguments, results
-        return self.functions[name]
-
-    def call(self, graph: TfGraph, name: str, inputs: Sequence[Any]) -> list[Any]:
-        planner, arguments, results = self.function(graph, name)
+        planner, arguments, results = self.functions[name]
         return Walk(self, planner, {argument: [x] for argument, x in zip(arguments, inputs, strict=True)}).run(results)
 
 
@@ -88,7 +85,8 @@ class Walk:
         self.loops: dict[Frame, dict[str, Any]] = {}
 
     def get(self, ref: Ref) -> Any:
-        results = self.results[ref.node]
+        if (results := self.results.get(ref.node)) is None:
+            return None
         if ref.port < len(results):
             return results[ref.port]
         if results and (results[0] is DEAD or isinstance(results[0], Failed)):
@@ -105,7 +103,8 @@ class Walk:
         sources = self.planner.frame_of(node).inputs if node.op == "Exit" else node.inputs
         waits = [] if sources else [Ref(name) for name in self.planner.needs(node)]
         inputs = [self.get(ref) for ref in sources]
-        if node.op != "Merge" and any(x is DEAD for x in (*inputs, *(self._liveness(ref) for ref in waits))):
+        needed = [*([x] for x in inputs), *(self.results[ref.node] for ref in waits)]
+        if node.op != "Merge" and any(results and all(x is DEAD for x in results) for results in needed):
             return [DEAD]
         guards: Guards = frozenset().union(*(self.guards.get(ref, ()) for ref in (*sources, *waits)))
         self.b.label = node.name
@@ -128,10 +127,6 @@ class Walk:
                 for x, n in zip(results, names, strict=True)
             ]
         return results
-
-    def _liveness(self, ref: Ref) -> Any:
-        results = self.results[ref.node]
-        return DEAD if results and all(x is DEAD for x in results) else None
 
     def _convert(self, node: TfNode, inputs: list[Any]) -> Sequence[Any]:
         tracer, graph = self.tracer, self.graph
@@ -175,7 +170,7 @@ class Walk:
         return [data, data]
 
     def _merge(self, node: TfNode, inputs: list[Any]) -> list[Any]:
-        """Both sides of a run-time condition are computed, and one is chosen here."""
+        """Choose between the two sides of a run-time condition, which are both computed."""
         live = [
             (x, self.guards.get(ref, frozenset()), i)
             for i, (x, ref) in enumerate(zip(inputs, node.inputs, strict=True))

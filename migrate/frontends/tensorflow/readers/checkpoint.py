@@ -30,7 +30,7 @@ def read(path: Path) -> Source:
 
 
 def with_variables(kind: str, meta: v1.MetaGraphDef, prefix: str) -> Source:
-    """A graph whose variables are read from a checkpoint once it is known which outputs are wanted."""
+    """Return a graph whose variables are read from a checkpoint once it is known which outputs are wanted."""
 
     def part(nodes: list[str]) -> v1.GraphDef:
         for node in meta.graph_def.node:
@@ -56,7 +56,7 @@ def with_variables(kind: str, meta: v1.MetaGraphDef, prefix: str) -> Source:
 
 @contextmanager
 def _restored(meta: v1.MetaGraphDef, prefix: str, needed: v1.GraphDef) -> Iterator[v1.Session]:
-    """A session in which the variables of `needed` have their values."""
+    """Open a session in which the variables of `needed` have their values."""
     variables = {node.name for node in needed.node if node.op in VARIABLES}
     listed = meta.collection_def[v1.GraphKeys.LOCAL_VARIABLES].bytes_list.value
     local = {Ref.parse(v.variable_name).node: v.initializer_name for v in map(VariableDef.FromString, listed)}
@@ -86,7 +86,7 @@ def _restored(meta: v1.MetaGraphDef, prefix: str, needed: v1.GraphDef) -> Iterat
 
 
 def _add_readers(graph: tf.Graph, needed: v1.GraphDef) -> None:
-    """TensorFlow's freezer reads a resource variable through a node of a set name, which no output needs."""
+    """Add the nodes, of a set name, through which TensorFlow's freezer reads resource variables."""
     present = {op.name for op in graph.get_operations()}
     for node in needed.node:
         if node.op == "VarHandleOp" and (name := f"{node.name}{READER}") not in present:

@@ -22,7 +22,7 @@ from rewrites.ir.serialise import LARGEST_INLINE
 
 
 def specs_from_options(options: Options) -> dict[str, tf.TensorSpec]:
-    """For a model that declares no inputs: the given shapes, with the types of the data, or float32."""
+    """Describe the inputs of a model that declares none: the given shapes, with the data's types or float32."""
     ranges = {engine_name(name): given for name, given in options.input_ranges().items() if given is not None}
     if not ranges:
         raise InputError(
@@ -35,7 +35,7 @@ def specs_from_options(options: Options) -> dict[str, tf.TensorSpec]:
 
 
 def _frozen(function: Any) -> tuple[v1.GraphDef, list[Any], list[Any]]:
-    """The graph, and the tensors that it takes and gives."""
+    """Freeze a function. Return its graph, and the tensors that it takes and gives."""
     settings = {"lower_control_flow": False, "aggressive_inlining": True}
     if sum(variable.shape.num_elements() * variable.dtype.size for variable in function.variables) <= LARGEST_INLINE:
         frozen = freezer.convert_variables_to_constants_v2(function, **settings)
@@ -46,13 +46,13 @@ def _frozen(function: Any) -> tuple[v1.GraphDef, list[Any], list[Any]]:
 
 
 def _can_be_frozen(function: Any) -> bool:
-    """TensorFlow's freezer fails on an assignment, and turns a Case into ops of its own runtime."""
+    """Tell whether the freezer copes: it fails on an assignment, and turns a Case into ops of its own runtime."""
     nodes = called_nodes(function.graph.as_graph_def())
     return not any(UPDATE.fullmatch(node.op) or node.op in CASES for node in nodes)
 
 
 def _inlined(function: Any) -> v1.GraphDef:
-    """As the freezer inlines calls, except that a Case stays whole too."""
+    """Inline calls as the freezer does, except that a Case stays whole too."""
     graph = function.graph.as_graph_def()
     for node in (*graph.node, *(node for inner in graph.library.function for node in inner.node_def)):
         node.attr.pop("_lower_using_switch_merge", None)
@@ -67,7 +67,7 @@ def _inlined(function: Any) -> v1.GraphDef:
 
 
 def _with_variables(function: Any) -> tuple[v1.GraphDef, dict[str, Any]]:
-    """The inlined graph with a node for each variable that the function captures, and those variables by node."""
+    """Return the inlined graph with a node for each variable that is captured, and those variables by node."""
     graph, variables = _inlined(function), {}
     owners = {id(variable.handle): variable for variable in function.variables}
     inner = function.inputs[len(function.inputs) - len(function.captured_inputs) :]
@@ -124,7 +124,7 @@ def from_function(kind: str, function: Any, keep_alive: object = None) -> Source
             return {root: np.array(variables[root].numpy()) for root in roots if root in variables}
 
     def calls(feeds: Sequence[Tensors]) -> Iterator[tuple[Tensors, Tensors]]:
-        """Makes all calls before it yields, so that the user's variables always get their values back."""
+        """Make all calls before it yields, so that the user's variables always get their values back."""
         done, failure = [], None
         try:
             for feed in feeds:

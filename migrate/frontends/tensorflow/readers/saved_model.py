@@ -68,7 +68,7 @@ def _inference_graph(folder: Path, signature: str | None, log: Log) -> tuple[v1.
 
 
 def _preference(meta: v1.MetaGraphDef, signature: str | None) -> tuple[object, ...]:
-    """Least for the graph that is meant for inference: by its tags, and else by how little training it does."""
+    """Rank a graph, lowest if it is meant for inference: by its tags, and else by how little training it does."""
     tags, graph = sorted(meta.meta_info_def.tags), TfGraph.of(meta.graph_def)
     signatures = [value for key, value in meta.signature_def.items() if not key.startswith("__")]
     ends = [Ref.parse(info.name) for value in signatures for info in value.outputs.values()]

@@ -126,7 +126,7 @@ class TfReference:
 
 
 def _with_large_weights_fed(graph_def: v1.GraphDef) -> tuple[v1.GraphDef, Tensors]:
-    """The graph with placeholders for its large weights, and their values. A session copies each constant often."""
+    """Return the graph with placeholders for large weights, and their values. A session copies constants often."""
     placeholders, large = {}, {}
     for node in (node for node in graph_def.node if node.op == "Const" and not node.input and "value" in node.attr):
         if (array := float_content(node.attr["value"].tensor)) is not None and array.size > LARGEST_JITTERED:
@@ -136,7 +136,7 @@ def _with_large_weights_fed(graph_def: v1.GraphDef) -> tuple[v1.GraphDef, Tensor
 
 
 def _complaint(error: Exception) -> str:
-    """TensorFlow's own sentence, without the stack that it puts before it."""
+    """Extract TensorFlow's own sentence from an error, without the stack that it puts before it."""
     lines = [line.strip() for line in str(getattr(error, "message", error)).splitlines() if line.strip()]
     marker = next((index for index, line in enumerate(lines) if line.startswith("[[")), None)
     node = getattr(getattr(error, "node_def", None), "name", "")

@@ -12,12 +12,12 @@ from migrate.errors import first_line
 from migrate.frontends.model import NEXT, RejectedError
 from migrate.frontends.step_limit import MOST_STEPS
 from migrate.frontends.tensorflow.cut import TABLE_FILLERS, cut, stand_in
-from migrate.frontends.tensorflow.graph import Ref, TfGraph
+from migrate.frontends.tensorflow.graph import Ref, TfGraph, by_tensor
 from migrate.frontends.tensorflow.library import imported, session, tf, v1
 from migrate.frontends.tensorflow.nodes import make_node
 from migrate.frontends.tensorflow.reference import runnable, tf_loops
 from migrate.frontends.tensorflow.safety import allowed
-from migrate.frontends.tensorflow.source import Calls
+from migrate.frontends.tensorflow.source import Source
 from migrate.frontends.tensorflow.state.stateful import Lifted
 from migrate.frontends.tensorflow.variables import Access
 from migrate.validation.arrays import Tensors
@@ -26,7 +26,8 @@ CALL = "trt_migrate/call"
 
 
 @dataclass(frozen=True)
-class GraphReplay:
+class Replay:
+    source: Source
     lifted: Lifted
     inputs: Mapping[str, Ref]
     outputs: Mapping[str, Ref]
@@ -37,6 +38,20 @@ class GraphReplay:
     allow_code: bool
 
     def __call__(self, feeds: Sequence[Tensors]) -> Iterator[Tensors]:
+        """Call the user's own function if there is one and the model is not cut inside it, and else the graph."""
+        takes, gives, calls = by_tensor(self.source.inputs), by_tensor(self.source.outputs), self.source.calls
+        is_cut = {*self.inputs.values(), *self.pins} != set(takes) or set(self.outputs.values()) - set(gives)
+        if calls is None or is_cut:
+            yield from self._call_graph(feeds)
+            return
+        for results, variables in calls([{takes[ref]: x for ref, x in self._given(feed).items()} for feed in feeds]):
+            after = {name + NEXT: variables[root] for name, root in self.state.items()}
+            yield {name: results[gives[ref]] for name, ref in self.outputs.items()} | after
+
+    def _given(self, feed: Tensors) -> dict[Ref, np.ndarray]:
+        return {**self.pins, **{ref: feed[name] for name, ref in self.inputs.items()}}
+
+    def _call_graph(self, feeds: Sequence[Tensors]) -> Iterator[Tensors]:
         real, roots = self.lifted.real, self.lifted.values
         call = make_node(CALL, "NoOp", *(f"^{ref.node}" for ref in self.effects))
         graph = TfGraph([*real.node, call], TfGraph.of(real).functions)
@@ -66,7 +81,7 @@ class GraphReplay:
                 fetches = {name: names.get(ref, str(ref)) for name, ref in self.outputs.items()}
                 for feed in feeds:
                     running.run(reset, {steps: MOST_STEPS})
-                    given = {**self.pins, **{ref: feed[name] for name, ref in self.inputs.items()}}
+                    given = self._given(feed)
                     for root in values.keys() & {ref.node for ref in given}:
                         running.run(access[root].write, {access[root].new: given[Ref(root)]})
                     fed = {names[ref]: feed[name] for name, ref in self.inputs.items() if ref in names}
@@ -76,20 +91,3 @@ class GraphReplay:
                     yield results | {name: np.array(value) for name, value in after.items()}
         except (tf.errors.OpError, ValueError) as error:
             raise RejectedError(first_line(error)) from error
-
-
-@dataclass(frozen=True)
-class FunctionReplay:
-    """The calls go to the user's own function. Each mapping leads from the engine's names to the function's."""
-
-    calls: Calls
-    inputs: Mapping[str, str]
-    outputs: Mapping[str, str]
-    state: Mapping[str, str]
-    pins: Tensors
-
-    def __call__(self, feeds: Sequence[Tensors]) -> Iterator[Tensors]:
-        named = [self.pins | {key: feed[name] for name, key in self.inputs.items()} for feed in feeds]
-        for results, variables in self.calls(named):
-            after = {name + NEXT: variables[root] for name, root in self.state.items()}
-            yield {name: results[key] for name, key in self.outputs.items()} | after

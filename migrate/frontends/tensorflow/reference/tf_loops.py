@@ -16,7 +16,7 @@ COUNTER = "trt_migrate_steps"
 
 
 def with_step_counter(graph_def: v1.GraphDef) -> v1.GraphDef | None:
-    """A copy in which each such step counts a variable up to `MOST_STEPS`, and then fails. None without such loops."""
+    """Return a copy whose uncounted loops fail after `MOST_STEPS` steps, or None if it has no such loop."""
     graph = TfGraph.of(graph_def)
     graphs = {"": graph}
     for function in called_functions(graph_def.library, (name for node in graph_def.node for name in callees(node))):
@@ -44,7 +44,7 @@ def with_step_counter(graph_def: v1.GraphDef) -> v1.GraphDef | None:
 
 
 def add_reset(graph: tf.Graph) -> tuple[Any, Any]:
-    """The op that allows a number of steps, and the placeholder for that number."""
+    """Add an op that allows a number of steps. Return it, and the placeholder for that number."""
     with graph.as_default(), tf.name_scope(COUNTER):
         steps = tf.raw_ops.Placeholder(dtype=tf.int64, shape=[])
         handle = tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=[], shared_name=COUNTER)
@@ -59,7 +59,7 @@ def _add_count(nodes: Any, scope: str, after: list[str], in_function: bool) -> N
 
 
 def _is_open(graph: TfGraph, loop: TfNode) -> bool:
-    """Whether this is a loop whose condition holds no counter against a limit."""
+    """Tell whether this is a loop whose condition compares no counter with a limit."""
     if loop.op == "LoopCond":
         return not any(_counts_in_frame(graph, *test) for test in _comparisons(graph, loop.inputs[0]))
     if not loop.op.endswith("While") or not {loop.attrs.get("cond"), loop.attrs.get("body")} <= graph.functions.keys():
@@ -88,7 +88,7 @@ def _counts_in_frame(graph: TfGraph, moving: Ref, limit: Ref, direction: int) ->
 
 
 def _comparisons(graph: TfGraph, test: Ref) -> Iterator[tuple[Ref, Ref, int]]:
-    """Each comparison that must hold, both ways round: (one side, the other, the direction from one to the other)."""
+    """Yield each comparison that must hold, both ways round: (one side, the other, the direction between them)."""
     node = graph.source_of(test, "Squeeze")
     if node.op == "LogicalAnd":
         for part in node.inputs:
@@ -100,7 +100,7 @@ def _comparisons(graph: TfGraph, test: Ref) -> Iterator[tuple[Ref, Ref, int]]:
 
 
 def _moves(graph: TfGraph, following: Ref, direction: int, counter: str) -> bool:
-    """Whether the next value is the counter and a constant step in this direction."""
+    """Tell whether the next value is the counter and a constant step in this direction."""
     node = graph.source_of(following)
     if node.op not in ("Add", "AddV2", "Sub") or graph.source_of(node.inputs[0], "Switch").name != counter:
         return False

@@ -49,7 +49,7 @@ def _is_harmless(op: str) -> bool:
 
 
 def has_side_effect(node: v1.NodeDef) -> bool:
-    """Whether the node itself may read or write a file, use the network, run Python or end the process."""
+    """Tell whether the node itself may read or write a file, use the network, run Python or end the process."""
     if node.op == "PrintV2" and "output_stream" in node.attr:
         stream = node.attr["output_stream"]
         return stream.s not in (b"stdout", b"stderr", b"log(info)", b"log(warning)", b"log(error)")
@@ -57,7 +57,7 @@ def has_side_effect(node: v1.NodeDef) -> bool:
 
 
 def called_functions(library: Any, names: Iterable[str]) -> Iterator[Any]:
-    """These functions, those that they call, and those that TensorFlow may run in their place."""
+    """Yield these functions, those that they call, and those that TensorFlow may run in their place."""
     by_name, gradients = defaultdict(list), defaultdict(list)
     for function in library.function:
         by_name[function.signature.name].append(function)
@@ -75,7 +75,7 @@ def called_functions(library: Any, names: Iterable[str]) -> Iterator[Any]:
 
 
 def called_nodes(graph: v1.GraphDef) -> Iterator[v1.NodeDef]:
-    """The graph's nodes, and those of every function that they call."""
+    """Yield the graph's nodes, and those of every function that they call."""
     yield from graph.node
     if graph.library.function:
         for function in called_functions(graph.library, (name for node in graph.node for name in callees(node))):

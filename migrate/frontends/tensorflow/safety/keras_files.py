@@ -41,7 +41,7 @@ def _only_computes(symbol: str) -> bool:
 
 
 def _code_in(config: Any) -> Iterator[str]:
-    """What in a saved configuration would make Keras run, import or read something."""
+    """Describe each part of a saved configuration that would make Keras run, import or read something."""
     if isinstance(config, list):
         for item in config:
             yield from _code_in(item)

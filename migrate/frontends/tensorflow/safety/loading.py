@@ -56,7 +56,7 @@ def check_saved_model(folder: Path, meta: v1.MetaGraphDef, graphs: int) -> None:
 
 
 def _run_by_loader(nodes: Any) -> set[str]:
-    """The loader sets each child as an attribute. Only a plain object's own methods are then sure to stay uncalled."""
+    """Name the functions that the loader may call. Only a plain object's own methods are sure to stay uncalled."""
     pending = []
     for node in nodes:
         is_plain = node.WhichOneof("kind") in PLAIN_OBJECTS and not node.registered_name
@@ -75,7 +75,7 @@ def _run_by_loader(nodes: Any) -> set[str]:
 
 
 def _effects_of_call(outer: TfGraph, name: str, own: set[int], library: Any, depth: int) -> Iterator[v1.NodeDef]:
-    """`own` gives the positions of the arguments that name the model's own files."""
+    """Yield a function's nodes that reach outside. `own` marks the arguments that name the model's own files."""
     if not own or depth > DEEPEST_CALL or "api_implements" in outer.functions[name].attr:
         for function in allowed.called_functions(library, [name]):
             yield from filter(allowed.has_side_effect, function.node_def)

@@ -53,7 +53,7 @@ def rewrite(
     ends: Sequence[Ref],
     given: Mapping[Ref, np.ndarray | None],
 ) -> Rewritten:
-    """The part of the graph that runs for `ends`. `given` has the pinned values, and None for the inputs."""
+    """Rewrite the part of the graph that runs for `ends`. `given` has the pinned values, and None for the inputs."""
     order = run_order(graph, ends, [ref for ref in given if ref.node not in values])
     assigned, looped = set(values), set[tuple[str, str]]()
     while True:  # Each pass shows the next which variables are constant, and which loops assign the others.
@@ -177,7 +177,7 @@ class _Scope:
         return ref if version == handle.version else self._along(handle, version)[-1]
 
     def _along(self, handle: Handle, version: int) -> list[Ref]:
-        """A version where it was made, and then in each further branch and loop that the handle has entered."""
+        """List a version where it was made, and then in each further branch and loop that the handle has entered."""
         steps = [self.versions[handle.variable][version]]
         for step in handle.path[self.depths.get((handle.variable, version), 0) :]:
             passed = self.nodes[step.node]
@@ -187,7 +187,7 @@ class _Scope:
         return steps
 
     def _latest(self, handle: Handle) -> list[Ref]:
-        """As `_along`. Assignments that do not wait for each other are made in turn."""
+        """Call `_along` for the last version. Assignments that do not wait for each other are made in turn."""
         return self._along(handle, len(self.versions[handle.variable]) - 1)
 
     def _add_version(self, variable: str, value: Ref, depth: int) -> int:
@@ -197,7 +197,7 @@ class _Scope:
         return version
 
     def _assign(self, node: TfNode, handle: Handle, value: Ref, before: Sequence[Ref]) -> None:
-        """Adds a version, which keeps the value `before` in the branches that the node is not in."""
+        """Add a version, which keeps the value `before` in the branches that the node is not in."""
         dtype, depth = self.library.dtype(handle.variable), len(handle.path)
         self.library.changed.add(handle.variable)
         self.library.found_looped.update((frame, handle.variable) for _, frame in self._frames(handle))
@@ -208,12 +208,12 @@ class _Scope:
         self.awaited[node.name][handle.variable] = self._add_version(handle.variable, value, depth)
 
     def _frames(self, handle: Handle) -> list[tuple[int, str]]:
-        """The TensorFlow 1 loops that a handle has entered, each with its place in the path."""
+        """Return the TensorFlow 1 loops that a handle has entered, each with its place in the path."""
         entered = ((place, self.graph.nodes[step.node]) for place, step in enumerate(handle.path))
         return [(place, node.attrs["frame_name"]) for place, node in entered if node.op.endswith("Enter")]
 
     def _enter_loops(self, node: TfNode, handle: Handle) -> None:
-        """A loop of TensorFlow 1 that assigns the variable gets a loop variable for it, which the node then reads."""
+        """Give each TensorFlow 1 loop that assigns the variable a loop variable for it, which the node then reads."""
         emit, variable, dtype = self.emit, handle.variable, self.library.dtype(handle.variable)
         for place, frame in self._frames(handle):
             if (frame, variable) not in self.library.looped:
@@ -231,7 +231,7 @@ class _Scope:
             awaited[variable] = max(awaited.get(variable, 0), carried[variable].version)
 
     def _leave_loop(self, node: TfNode) -> None:
-        """At an Exit, which comes after the whole body."""
+        """Close the loop variables that `_enter_loops` added. An Exit comes after the whole body."""
         emit, frame = self.emit, frame_of(self.graph, node)
         for variable, loop in self.carried.pop(frame, {}).items():
             dtype, condition = self.library.dtype(variable), self.graph.source_of(node.inputs[0]).inputs[1]
@@ -331,7 +331,7 @@ class _Call:
         self.returned = {port: handles[ref].variable for port, ref in enumerate(self.results) if ref in handles}
 
     def write(self, returned: Mapping[int, str], added: Sequence[str]) -> Any:
-        """Adds the copy to the library. It gives last versions at the `returned` ports, and those of `added` after."""
+        """Add the copy to the library. It gives last versions at the `returned` ports, and those of `added` after."""
         library, scope, function = self.library, self.scope, type(self.original)()
         signature = function.signature
         signature.CopyFrom(self.original.signature)
@@ -362,7 +362,7 @@ def _callees(node: TfNode) -> list[str]:
 
 
 def _caller(node: TfNode, signatures: Sequence[Any], inputs: Sequence[Ref]) -> v1.NodeDef:
-    """The node, calling these functions instead. A choice that has one branch left is a plain call."""
+    """Make the node call these functions instead. A choice that has one branch left becomes a plain call."""
     op = node.op if node.op in LOOPS or len(inputs) > len(signatures[0].input_arg) else "StatefulPartitionedCall"
     proto = make_node(node.name, op, *inputs, *_controls(node))
     keys = ("body", "cond") if op in LOOPS else ("then_branch", "else_branch") if op.endswith("If") else ("f",)
@@ -389,7 +389,7 @@ def _with_inputs(node: TfNode, inputs: Sequence[Ref]) -> v1.NodeDef:
 
 
 def _in_function(graph: TfGraph, ref: Ref) -> str:
-    """A tensor's name as a function's body writes it."""
+    """Return a tensor's name as a function's body writes it."""
     node, port = graph.nodes.get(ref.node), ref.port
     for argument in node.signature.output_arg if node and node.signature else ():
         if port < (count := len(graph.nodes[ref.node].argument_types(argument))):

@@ -13,7 +13,7 @@ from migrate.frontends.tensorflow.graph import SELECTS, SWITCHES, Ref, TfNode
 
 class Known:
     def __init__(self, given: Mapping[Ref, np.ndarray | None], copies: Mapping[Ref, str]) -> None:
-        """`given` holds None for a tensor that is fed."""
+        """Start from the given values, which are None for a tensor that is fed."""
         self.given = given
         self.values = {ref: value for ref, value in given.items() if value is not None and value.size == 1}
         self.copies = dict(copies)
@@ -24,7 +24,7 @@ class Known:
         """Products with a factor of 0, as a moving average's step is outside training."""
 
     def visit(self, node: TfNode) -> None:
-        """Takes in a node whose inputs have been visited."""
+        """Take in a node whose inputs have been visited."""
         live = [ref for ref in node.inputs if ref not in self.dead]
         if node.op.endswith("Merge"):
             is_dead = not live
@@ -50,7 +50,7 @@ class Known:
             self.values[Ref(node.name, port)] = np.asarray(value)
 
     def take_results(self, call: TfNode, inner: Known, results: Sequence[Ref]) -> None:
-        """Takes in what is known of the results of the one function that a node runs."""
+        """Take in what is known of the results of the one function that a node runs."""
         for port, result in enumerate(results):
             if (ref := Ref(call.name, port)) not in self.given:
                 self.values.update({ref: inner.values[result]} if result in inner.values else {})
@@ -58,7 +58,7 @@ class Known:
 
 
 def _copied(node: TfNode, inputs: list[Ref]) -> dict[int, Ref]:
-    """The outputs that repeat an input. At inference, a batch norm hands its stored statistics on."""
+    """Find the outputs that repeat an input. At inference, a batch norm hands its stored statistics on."""
     if node.op.startswith("FusedBatchNorm") and node.attrs.get("is_training") is False and "Grad" not in node.op:
         return {1: inputs[3], 2: inputs[4]}
     if node.op in SWITCHES:

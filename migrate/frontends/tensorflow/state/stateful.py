@@ -31,7 +31,7 @@ class Lifted:
 
 
 def state_names(source: Source, graph: TfGraph) -> dict[str, str]:
-    """For each variable's node, the name that it has if it is state. Neither NAME nor NAME_next names anything else."""
+    """Choose each variable's name as state, by its node. Neither NAME nor NAME_next names anything else."""
     targets = {target_of(graph, node).name for node in updates_in(graph)}
     taken, names = {*graph.nodes, *source.inputs, *source.outputs, *source.aliases}, {}
     for node in graph.nodes.values():
@@ -53,7 +53,7 @@ def is_assigning(graph: TfGraph, ends: Iterable[Ref], cuts: Collection[Ref]) -> 
 
 
 def separate_updates(graph: TfGraph, ends: Sequence[Ref], cuts: Sequence[Ref]) -> dict[str, list[TfNode]]:
-    """For each variable that these tensors read and do not assign, the assignments that their inputs suffice for.
+    """List the assignments to each variable that these tensors only read, if their inputs suffice to run them.
 
     TensorFlow 1 programs may fetch those beside the outputs, and the graph does not say whether they do.
     """
@@ -81,7 +81,7 @@ def lift(
     effects: Sequence[Ref],
     given: Mapping[Ref, np.ndarray | None],
 ) -> Lifted | None:
-    """`effects` run in every call too. `given` has the pinned values, and None for the inputs.
+    """Turn variables into values. `effects` run in each call too. `given` has pinned values, and None for inputs.
 
     Gives None for a graph that lacks its variables' values, and for a frozen one whose assignments never run.
     """

@@ -7,21 +7,21 @@ pytest.importorskip("tensorflow")
 
 from migrate.errors import ConversionError
 from migrate.frontends.tensorflow.library import tf, v1
-from tests.frontends.tensorflow.ops.cases.control_flow import in_its_form
+from tests.frontends.tensorflow.ops.cases.control_flow import in_its_version
 from tests.frontends.tensorflow.ops.oracle import compared
 
 TABLE = np.arange(15, dtype="f4").reshape(5, 3)
-both_forms = pytest.mark.parametrize("form", ["Switch", "If"])
+both_versions = pytest.mark.parametrize("version", ["Switch", "If"])
 
 
-def check(form, build, lengths=(4,), numbers=(0,)):
+def check(version, build, lengths=(4,), numbers=(0,)):
     """Compares build(x, i) with TensorFlow, for x of each length and each number i."""
     rng = np.random.default_rng(0)
     samples = [{"x": rng.uniform(1, 2, (n, 3)).astype("f4"), "i": np.array(i, "i4")} for n in lengths for i in numbers]
     with tf.Graph().as_default() as graph:
         x = v1.placeholder(tf.float32, [None if len(lengths) > 1 else lengths[0], 3], "x")
         i = v1.placeholder(tf.int32, [], "i")
-        tf.identity(in_its_form(lambda *_: build(x, i))(None, form), "y")
+        tf.identity(in_its_version(lambda *_: build(x, i))(None, version), "y")
         tf.identity(tf.cast(i, tf.float32) + x, "both")
     assert not compared(graph.as_graph_def(), samples, ["y", "both"]).faults_in_onnx_runtime()
 
@@ -53,13 +53,13 @@ ON_NUMBERS = {
 }
 
 
-@both_forms
+@both_versions
 @pytest.mark.parametrize("name", ON_NUMBERS)
-def test_a_condition_on_a_number(form, name):
+def test_a_condition_on_a_number(version, name):
     def build(x, i):
         return tf.cond((i > 0) & (i < 3), lambda: ON_NUMBERS[name](x, i), lambda: -x)
 
-    check(form, build, numbers=(1, 2, 0, -1, -9, 5000, 2**31 - 1))
+    check(version, build, numbers=(1, 2, 0, -1, -9, 5000, 2**31 - 1))
 
 
 ON_LENGTHS = {
@@ -88,27 +88,27 @@ ON_LENGTHS = {
 }
 
 
-@both_forms
+@both_versions
 @pytest.mark.parametrize("name", ON_LENGTHS)
-def test_a_condition_on_a_length(form, name):
+def test_a_condition_on_a_length(version, name):
     test, branch = ON_LENGTHS[name]
 
     def build(x, _):
         n = tf.shape(x)[0]
         return tf.cond(test(n), lambda: tf.reduce_sum(tf.sin(branch(x, n))), lambda: x[0, 0])
 
-    check(form, build, lengths=range(1, 7))
+    check(version, build, lengths=range(1, 7))
 
 
-@both_forms
-def test_cases_and_nested_conditions(form):
+@both_versions
+def test_cases_and_nested_conditions(version):
     def build(x, i):
         def nested():
             return tf.cond(x[0, 0] > 0, lambda: doubled_until_large(x, i), lambda: x)
 
         return tf.switch_case(i, [lambda: x + tf.gather(TABLE, i + 4), nested, lambda: x * tf.cast(6 // i, tf.float32)])
 
-    check(form, build, numbers=(0, 1, 2, 9, -3))
+    check(version, build, numbers=(0, 1, 2, 9, -3))
 
 
 STEPS = {
@@ -119,17 +119,17 @@ STEPS = {
 }
 
 
-@both_forms
+@both_versions
 @pytest.mark.parametrize("most", [None, 6, 2000])
 @pytest.mark.parametrize("name", STEPS)
-def test_steps_that_a_loop_does_not_take(form, name, most):
+def test_steps_that_a_loop_does_not_take(version, name, most):
     def build(x, i):
         def body(k, y):
             return [k + 1, y + STEPS[name](x, i, k)]
 
         return tf.while_loop(lambda k, _: k < i, body, [0, x[0]], maximum_iterations=most)[1]
 
-    check(form, build, numbers=(0, 2, 4))
+    check(version, build, numbers=(0, 2, 4))
 
 
 def squeezed(then, batches):

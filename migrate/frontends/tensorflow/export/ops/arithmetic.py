@@ -17,7 +17,7 @@ def select(op: Op, condition: Value, chosen: Value, otherwise: Value) -> Value:
 
 @lowers("Less LessEqual Greater GreaterEqual Equal NotEqual")
 def compare(op: Op, a: Value, b: Value) -> Value:
-    """tf2onnx compares integers as floats, which loses those above 2**24 and hides a loop's count."""
+    """Compare in the operands' type. tf2onnx uses floats, which lose integers above 2**24 and hide a loop's count."""
     if op.type == "NotEqual":
         return ~a.eq(b)
     return a.eq(b) if op.type == "Equal" else a.apply(op.type.replace("Equal", "OrEqual"), b)
@@ -68,7 +68,7 @@ def zero_if_first_is_zero(op: Op, a: Value, b: Value) -> Value:
 
 @lowers("Log")
 def logarithm(op: Op, x: Value) -> Value:
-    """tf2onnx takes float64 through float32, which would hide the narrowing from `rewrites.legalise.integers`."""
+    """Keep the type. tf2onnx takes float64 through float32, which hides that from `rewrites.legalise.integers`."""
     return x.apply("Log")
 
 
@@ -78,7 +78,7 @@ def log1p(op: Op, x: Value) -> Value:
 
 
 def log_of_one_plus(x: Value) -> Value:
-    """1 + x loses a small x, so a series takes over there."""
+    """Compute log(1 + x), by a series where the sum would lose a small x."""
     return (abs(x) < 0.01).where(x * (1 - x * (0.5 - x * (1 / 3))), (x + 1).apply("Log"))
 
 
@@ -89,7 +89,7 @@ def expm1(op: Op, x: Value) -> Value:
 
 @lowers("Softplus")
 def softplus(op: Op, x: Value) -> Value:
-    """TensorRT's Softplus takes the exponential of large inputs as it is."""
+    """Keep large inputs away from TensorRT's Softplus, whose exponential would overflow."""
     return x.minimum(10 if x.dtype == np.float16 else 20).apply("Softplus").maximum(x)
 
 
@@ -115,7 +115,7 @@ def clip(op: Op, x: Value, low: Value, high: Value) -> Value:
 
 @lowers("Atan2")
 def atan2(op: Op, y: Value, x: Value) -> Value:
-    """Equal magnitudes are a case of their own, as 0 / 0 and inf / inf are NaN."""
+    """Compute the angle. Equal magnitudes are a case of their own, as 0 / 0 and inf / inf are NaN."""
     x_sign, y_sign = (((v < 0) | (1 / v < 0)).where(v.like(-1), 1) for v in (x, y))  # 1 / -0 is negative.
     angle = abs(x).eq(abs(y)).where(x.eq(0).where(0, x_sign * y_sign), y / x).apply("Atan")
     return (x_sign < 0).where(angle + y_sign * np.pi, angle)
@@ -129,5 +129,5 @@ def linspace(op: Op, start: Value, stop: Value, number: Value) -> Value:
 
 
 def round_half_away(x: Value) -> Value:
-    """Rounds as C does. Adding a whole half would carry the float just below a half up to 1."""
+    """Round as C does. Adding a whole half would carry the float just below a half up to 1."""
     return x.apply("Sign") * (abs(x) + np.nextafter(x.dtype.type(0.5), x.dtype.type(0))).apply("Floor")

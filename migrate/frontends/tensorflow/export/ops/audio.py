@@ -29,7 +29,7 @@ def _mel(hertz: Any) -> Any:
 
 
 def _filterbank(bins: int, rate: int, channels: int, low: float, high: float) -> np.ndarray:
-    """[bins, channels]: each bin is shared between the two nearest of the triangles."""
+    """Return weights [bins, channels] that share each bin between the two nearest triangular filters."""
     edges = _mel(low) + (_mel(high) - _mel(low)) / (channels + 1) * np.arange(channels + 2)
     per_bin = 0.5 * rate / (bins - 1)
     bank = np.zeros((bins, channels + 2))

@@ -79,11 +79,6 @@ def cast(op: Op, x: Value) -> Value | Complex:
     return ~x.eq(0) if op.dtype() == np.bool_ and x.dtype != np.bool_ else x.cast(op.dtype())
 
 
-@lowers("Fill", cheap=True)
-def fill(op: Op, shape: Value, value: Value) -> Value:
-    return value.expand(shape.items())
-
-
 @lowers("Empty", cheap=True)
 def empty(op: Op, shape: Value) -> Value:
     return op.b.full(shape.items(), 0, op.dtype())
@@ -100,8 +95,9 @@ def filled_like(op: Op, x: Value) -> Value:
     return op.b.full(x.sizes, op.type == "OnesLike", x.dtype)
 
 
-@lowers("BroadcastTo", cheap=True)
-def broadcast_to(op: Op, x: Value, shape: Value) -> Value:
+@lowers("BroadcastTo Fill", cheap=True)
+def broadcast_to(op: Op, a: Value, b: Value) -> Value:
+    x, shape = (b, a) if op.type == "Fill" else (a, b)
     return x.expand(shape.items())
 
 

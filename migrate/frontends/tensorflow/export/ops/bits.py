@@ -10,7 +10,7 @@ from rewrites.ir.values import Value
 
 
 def _bits(x: Value, width: int) -> Value:
-    """Along a new last axis, the lowest first, in two's complement."""
+    """Spread the bits of the two's complement along a new last axis, the lowest first."""
     wide = x.cast(np.int64).unsqueeze(-1)
     negative = (wide < 0).cast(np.int64)
     shifted = (wide < 0).where(-1 - wide, wide) / (1 << np.arange(min(width, 63)))

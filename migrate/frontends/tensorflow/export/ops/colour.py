@@ -19,7 +19,7 @@ def _hue_low_high(rgb: Value) -> tuple[Value, Value, Value]:
 
 
 def _rgb(hue: Value, low: Value, high: Value) -> Value:
-    """Each channel is a trapezium over the hue."""
+    """Compute each channel as a trapezium over the hue."""
     shares = (abs(hue * 6 - [3, 2, 4]) * [1, -1, -1] + [-1, 2, 2]).clip(0, 1)
     return low + (high - low) * shares
 

@@ -25,7 +25,7 @@ LONGEST_TRANSFORM = 8192
 
 
 def on_complex(node: TfNode, inputs: list[Any], convert: Callable[[TfNode, list[Any]], Sequence[Any]]) -> Sequence[Any]:
-    """An ordinary op that has complex inputs."""
+    """Convert an ordinary op that has complex inputs."""
     if node.op == "Mul":
         return [_times(*inputs)]
     if node.op in ("RealDiv", "Div"):
@@ -83,7 +83,7 @@ def fourier_matrix(points: int, rows: int, columns: int) -> np.ndarray:
 
 
 def _apply(z: Value | Complex, matrix: np.ndarray, axis: int) -> Complex:
-    """The first len(matrix) elements along an axis, times the matrix."""
+    """Multiply the first len(matrix) elements along an axis by the matrix."""
 
     def times(x: Value, m: np.ndarray) -> Value:
         return (x.slice(axis, 0, len(m)).move_axis(axis, -1) @ m).move_axis(-1, axis)

@@ -15,7 +15,7 @@ ONE_IMAGE = "Only a batch of one can be proven: TensorFlow's kernel is wrong for
 
 
 def _kernel(op: Op, w: Value) -> Value:
-    """[spatial..., in, out] as ONNX's [out, in, spatial...]. A depthwise kernel's two last axes make up its outputs."""
+    """Move [spatial..., in, out] to ONNX's [out, in, spatial...]. A depthwise kernel's outputs span two axes."""
     if op.type.startswith("Depthwise"):
         w = w.reshape([*w.sizes[:2], 1, w.size(2) * w.size(3)])
     return w.transpose([-1, -2, *range(w.rank - 2)])
@@ -59,13 +59,11 @@ def resize_pad_and_convolve(op: Op, x: Value, size: Value, amounts: Value, w: Va
     "Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput", "The kernel's size must be fixed."
 )
 def deconvolve(op: Op, shape: Value, w: Value, x: Value) -> Value:
-    """The gradient of the convolution from `shape` to x: the full result, less that convolution's padding."""
+    """Compute the gradient of the convolution from `shape` to x: the full result, less that one's padding."""
     layout = Layout.of(op, x, w.rank)
     wanted = shape.items()
-    sizes = wanted if len(wanted) < x.rank else layout.listed(wanted)[2:]
-    channels = (
-        w.fixed(-2) if len(wanted) < x.rank or isinstance(layout.listed(wanted)[1], Value) else layout.listed(wanted)[1]
-    )
+    _, channels, *sizes = [0, w.fixed(-2), *wanted] if len(wanted) < x.rank else layout.listed(wanted)
+    channels = w.fixed(-2) if isinstance(channels, Value) else channels
     x, w = layout.enter(x), _kernel(op, w)
     strides, rates, extents = _geometry(op, layout, w)
     starts = [before for before, _ in padding(op, layout, sizes, extents, strides)]

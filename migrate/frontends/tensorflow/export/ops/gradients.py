@@ -27,7 +27,7 @@ def squashing_slope(op: Op, y: Value, gradient: Value) -> Value:
 
 
 def _spread(y: Value, axis: int, size: Size, first: Size, stride: int) -> Value:
-    """Element i at place first + i * stride of an axis of this size, and zeros elsewhere."""
+    """Put element i at place first + i * stride of an axis of this size, and zeros elsewhere."""
     place = y.builder.arange(size) - first
     hit = (place >= 0) & (place % stride).eq(0) & (place // stride < y.size(axis))
     return y.pad_axis(axis, 0, 1).gather(hit.where(place // stride, y.size(axis)), axis)

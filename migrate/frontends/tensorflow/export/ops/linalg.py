@@ -23,7 +23,7 @@ def matmul(op: Op, a: Value, b: Value) -> Value:
 
 @lowers("Einsum", "No repeated letter in the output.")
 def einsum(op: Op, *operands: Value) -> Value:
-    """As a MatMul, which every TensorRT has and which it fuses into attention."""
+    """Rewrite an Einsum as a MatMul, which every TensorRT has and which it fuses into attention."""
     sides, result = op["equation"].replace(" ", "").split("->")
     hidden = [x.rank - len(side.replace("...", "")) for x, side in zip(operands, sides.split(","), strict=True)]
     digits = "".join(map(str, range(max(hidden))))
@@ -46,9 +46,8 @@ def _simplified(x: Value, letters: str, needed: str) -> tuple[Value, str]:
             places = x.builder.arange(x.size(first))
             x = places.along(first, x.rank).eq(places.along(last, x.rank)).where(x, 0).reduce("Sum", last)
             letters = letters[:last] + letters[last + 1 :]
-    return x.reduce("Sum", [i for i, letter in enumerate(letters) if letter not in needed]), "".join(
-        c for c in letters if c in needed
-    )
+    summed = [axis for axis, letter in enumerate(letters) if letter not in needed]
+    return x.reduce("Sum", summed), "".join(letter for letter in letters if letter in needed)
 
 
 def _contracted(a: Value, left: str, b: Value, right: str, result: str) -> tuple[Value, str]:
@@ -63,12 +62,8 @@ def _contracted(a: Value, left: str, b: Value, right: str, result: str) -> tuple
         return moved.reshape([*(size[c] for c in shared), *heads, count(size[c] for c in second)])
 
     product = as_matrices(a, left, rows, summed, bool(shared)) @ as_matrices(b, right, summed, columns, True)
-    sizes = [
-        *product.sizes[: len(shared)],
-        *(a.size(left.index(c)) for c in rows),
-        *(b.size(right.index(c)) for c in columns),
-    ]
-    return product.reshape(sizes), "".join((*shared, *rows, *columns))
+    outer = [*(a.size(left.index(c)) for c in rows), *(b.size(right.index(c)) for c in columns)]
+    return product.reshape([*product.sizes[: len(shared)], *outer]), "".join((*shared, *rows, *columns))
 
 
 def _small_size(matrix: Value) -> int:
@@ -79,7 +74,7 @@ def _small_size(matrix: Value) -> int:
 
 
 def _eliminate(matrix: Value, right: Value | None) -> tuple[Value, Value]:
-    """Gauss-Jordan elimination with row pivoting, as (the solution for `right`, the factors of the determinant)."""
+    """Run Gauss-Jordan elimination with pivoting. Return the solution for `right` and the determinant's factors."""
     n = _small_size(matrix)
     b, rows = matrix.builder, matrix.builder.constant(np.arange(n)[:, None])
     table = matrix if right is None else b.concat([matrix, right], -1)
@@ -115,7 +110,7 @@ def log_determinant(op: Op, matrix: Value) -> list[Value]:
 
 @lowers("MatrixTriangularSolve", LIMITS)
 def solve_triangular(op: Op, matrix: Value, right: Value) -> Value:
-    """Substitutes row by row, so that a row depends on no later one."""
+    """Substitute row by row, so that a row depends on no later one."""
     n, matrix = _small_size(matrix), matrix.move_axis(-1, -2) if op["adjoint"] else matrix
     order, solved = range(n)[:: 1 if op["lower"] != op["adjoint"] else -1], {}
     for k in order:
@@ -151,7 +146,7 @@ def take_tensor_diagonal(op: Op, x: Value) -> Value:
 
 @lowers("MatrixBandPart")
 def band(op: Op, x: Value, below: Value, above: Value) -> Value:
-    """tf2onnx multiplies by a mask, which lets NaN and infinity through."""
+    """Select the band. tf2onnx multiplies by a mask, which lets NaN and infinity through."""
     offset = op.b.arange(x.size(-1)) - op.b.arange(x.size(-2)).unsqueeze(1)
     below, above = below.cast(np.int64), above.cast(np.int64)
     return (((below < 0) | (-offset <= below)) & ((above < 0) | (offset <= above))).where(x, 0)

@@ -50,7 +50,7 @@ def retired_batch_norm(op: Op, x: Value, mean: Value, variance: Value, offset: V
 
 @lowers("LRN", "The number of channels must be fixed.")
 def local_response_norm(op: Op, x: Value) -> Value:
-    """Spelled out: TensorRT's layer has a narrow window, and ONNX Runtime's refuses some of TensorFlow's parameters."""
+    """Use plain ops: TensorRT's layer has a narrow window, and ONNX Runtime's refuses some parameters."""
     channels = x.fixed(3, "the number of channels")
     radius, squares = min(op["depth_radius"], channels - 1), x * x
     if radius == channels - 1:

@@ -43,16 +43,13 @@ def pooled(op: Op, layout: Layout, x: Value, window: list[int], steps: list[int]
     if pads is None and all(k >= stride for k, stride in zip(kernel, strides, strict=True)):
         return x.apply(kind, auto_pad="SAME_UPPER", **attrs)
     around = [(0, 0), (0, 0), *amounts]
-    if is_max:
-        return x.pad(around, lowest(x)).apply(kind, **attrs)
-    return x.pad(around).apply(kind, **attrs) / op.b.full([1, 1, *x.sizes[2:]], 1, x.dtype).pad(around).apply(
-        kind, **attrs
-    )
+    y = x.pad(around, lowest(x) if is_max else 0).apply(kind, **attrs)
+    return y if is_max else y / op.b.full([1, 1, *x.sizes[2:]], 1, x.dtype).pad(around).apply(kind, **attrs)
 
 
 @lowers("MaxPoolWithArgmax")
 def pool_with_indices(op: Op, x: Value) -> list[Value]:
-    """The first of the window's places that holds the maximum."""
+    """Pool, and find the first of each window's places that holds the maximum."""
     layout = Layout.of(op, x, 4)
     kernel, strides = op["ksize"][1:3], op["strides"][1:3]
     best = layout.leave(pooled(op, layout, layout.enter(x), [1, 1, *kernel], [1, 1, *strides]))
@@ -70,30 +67,27 @@ def pool_with_indices(op: Op, x: Value) -> list[Value]:
     return [best, index.expand(best.sizes).cast(op.dtype(1))]
 
 
-def _window_taps(op: Op, x: Value, kernel: Sequence[int], rates: Sequence[int], fill: Any) -> list[Value]:
-    strides, axes = op["strides"][1:-1], range(1, x.rank - 1)
+def _padded(op: Op, x: Value, kernel: Sequence[int], rates: Sequence[int], fill: Any) -> tuple[Value, list[int]]:
+    """Pad a channels-last tensor as the op says. Return it with the window's sizes, dilation included."""
     extents = [(k - 1) * rate + 1 for k, rate in zip(kernel, rates, strict=True)]
-    amounts = padding(op, Layout.of(op, x, len(kernel) + 2), x.sizes[1:-1], extents, strides)
-    return list(taps(x.pad([(0, 0), *amounts, (0, 0)], fill), axes, kernel, strides, rates))
+    amounts = padding(op, Layout.of(op, x, len(kernel) + 2), x.sizes[1:-1], extents, op["strides"][1:-1])
+    return x.pad([(0, 0), *amounts, (0, 0)], fill), extents
 
 
 @lowers("Dilation2D")
 def dilate(op: Op, x: Value, w: Value) -> Value:
-    rows = w.reshape([-1, w.size(2)])
-    sums = [
-        tap + rows.gather(i)
-        for i, tap in enumerate(_window_taps(op, x, [w.fixed(0), w.fixed(1)], op["rates"][1:3], -np.inf))
-    ]
+    rows, kernel, rates = w.reshape([-1, w.size(2)]), [w.fixed(0), w.fixed(1)], op["rates"][1:3]
+    windows = list(taps(_padded(op, x, kernel, rates, -np.inf)[0], (1, 2), kernel, op["strides"][1:3], rates))
+    sums = [tap + rows.gather(i) for i, tap in enumerate(windows)]
     return sums[0].apply("Max", *sums[1:]).maximum(lowest(x))
 
 
 @lowers("ExtractImagePatches ExtractVolumePatches")
 def patches(op: Op, x: Value) -> Value:
-    """One gather per axis, so the graph stays small for large patches."""
+    """Extract patches with one gather per axis, so that the graph stays small for large ones."""
     kernel, strides = op["ksizes"][1:-1], op["strides"][1:-1]
     n, rates = len(kernel), op.get("rates", [1] * 5)[1:-1]
-    extents = [(k - 1) * rate + 1 for k, rate in zip(kernel, rates, strict=True)]
-    x = x.pad([(0, 0), *padding(op, Layout.of(op, x, n + 2), x.sizes[1:-1], extents, strides), (0, 0)])
+    x, extents = _padded(op, x, kernel, rates, 0)
     for i in reversed(range(n)):
         room = x.size(1 + i) - extents[i]
         starts = op.b.arange(room // strides[i] + 1) * strides[i]

@@ -19,7 +19,7 @@ from rewrites.ir.values import Value
 
 
 def _unfused(product: Value) -> Value:
-    """Keeps a product that is never negative out of a fused multiply-add, which would skip its rounding."""
+    """Keep a product that is never negative out of a fused multiply-add, which would skip its rounding."""
     return product.maximum(0)
 
 
@@ -48,7 +48,7 @@ def fake_quantise(op: Op, x: Value, *bounds: Value) -> Value:
 
 
 def _symmetric_scale(low: Value, high: Value, first: int, last: int) -> Value:
-    """Levels per unit: the largest at which both ends of the range fit."""
+    """Return the most levels per unit at which both ends of the range fit."""
     sides = [
         (end * level > 0).where(level / end, np.finfo(np.float32).max) for end, level in ((low, first), (high, last))
     ]
@@ -62,11 +62,7 @@ def quantise_and_back(op: Op, x: Value, *operands: Value) -> Value:
     half = 1 << width - 1
     first, last = (op.get("narrow_range", 0) - half, half - 1) if op["signed_input"] else (0, 2 * half - 1)
     others = [axis for axis in range(x.rank) if axis != op.get("axis")]
-    low, high = (
-        _on_axis(op, x, low, high)
-        if op["range_given"]
-        else (x.reduce("Min", others, True), x.reduce("Max", others, True))
-    )
+    low, high = _on_axis(op, x, low, high) if op["range_given"] else (x.reduce(k, others, True) for k in ("Min", "Max"))
     scale = _symmetric_scale(low, high, first, last)
     scaled = (x * scale).clip(first, last) if op["range_given"] else x * scale
     return ((scaled + 0.5).apply("Floor") if op.get("round_mode") == "HALF_UP" else scaled.apply("Round")) / scale
@@ -78,7 +74,7 @@ def _step(dtype: Any, low: Value, high: Value) -> Value:
 
 
 def _to_float(codes: Value, low: Value, high: Value, exact: bool = False) -> Value:
-    """MIN_FIRST, the scheme of all the Quantized ops."""
+    """Dequantise by MIN_FIRST, the scheme of all the Quantized ops."""
     step = _step(codes.dtype, low, high)
     start = (abs(step) < np.finfo(np.float32).tiny).where(low, round_half_away(low / step) * step)
     scaled = codes.cast(np.float32) * step
@@ -89,7 +85,7 @@ def _to_float(codes: Value, low: Value, high: Value, exact: bool = False) -> Val
 def _to_codes(
     x: Value, low: Value, high: Value, dtype: np.dtype[Any], clamp: bool = True, double: bool = False
 ) -> Value:
-    """A range's start is often half a step from zero, so it matters whether TensorFlow's kernel works in `double`."""
+    """Quantise by MIN_FIRST. A range often starts half a step from zero, where a kernel in `double` differs."""
     first, last = _limits(dtype)
     scale = high.eq(low).where(0, float(last - first) / (high - low))
     start = round_half_away(low * scale)
@@ -115,7 +111,7 @@ def dequantise(op: Op, codes: Value, low: Value, high: Value) -> Value:
 
 @functools.cache
 def _runs_on_onednn() -> bool:
-    """Its kernels, the default on x86, round differently: here the gap to the range's start, not both ends of it."""
+    """Tell whether TensorFlow uses oneDNN, which rounds the gap to the range's start and not both its ends."""
     with tf.Graph().as_default() as graph:
         x = v1.placeholder(tf.float32)
         codes = tf.raw_ops.QuantizeV2(input=x, min_range=-0.4, max_range=254.6, T=tf.quint8, mode="MIN_FIRST").output
@@ -163,15 +159,14 @@ def multiply(op: Op, a: Value, b: Value, *ranges: Value) -> list[Value]:
 @lowers("QuantizedBiasAdd QuantizedAdd", cheap=True)
 def add(op: Op, a: Value, b: Value, *ranges: Value) -> list[Value]:
     a_low, a_high, b_low, b_high = (r.reshape([]) for r in ranges)
-    reach = a_high.maximum(-a_low).maximum(b_high.maximum(-b_low)) * float(
-        1 << (17 if op.type == "QuantizedBiasAdd" else 14)
-    )
+    headroom = float(1 << (17 if op.type == "QuantizedBiasAdd" else 14))
+    reach = a_high.maximum(-a_low).maximum(b_high.maximum(-b_low)) * headroom
     codes = [round_half_away(_to_float(*side) * (2.0**31 / reach)) for side in ((a, a_low, a_high), (b, b_low, b_high))]
     return [(codes[0] + codes[1]).cast(op.dtype()), -reach, reach]
 
 
 def _wide_to_float(codes: Value, low: Value, high: Value) -> Value:
-    """For 32-bit codes, measured from the middle of the range so that float32 keeps their precision."""
+    """Dequantise 32-bit codes from the middle of the range, so that float32 keeps their precision."""
     return codes.cast(np.float32) * _step(codes.dtype, low, high) + (low + high) / 2
 
 
@@ -214,7 +209,7 @@ def pool(op: Op, codes: Value, low: Value, high: Value) -> list[Value]:
 
 @lowers("QuantizedResizeBilinear", "Eight-bit codes.", cheap=True)
 def resize(op: Op, codes: Value, size: Value, low: Value, high: Value) -> list[Value]:
-    """In TensorFlow's fixed point, with seven bits after the point."""
+    """Interpolate in TensorFlow's fixed point, with seven bits after the point."""
     y, centres = codes.cast(np.int32), 0.5 * op["half_pixel_centers"]
     for axis, new in reversed(list(enumerate(size.items(), 1))):
         source = (op.b.arange(new).cast(np.float32) + centres) * pixel_ratio(op, y.size(axis), new) - centres

@@ -14,18 +14,15 @@ from rewrites.ir.values import Value
 def _lstm_step(
     op: Op, x: Value, cell: Value, hidden: Value, w: Value, peepholes: Sequence[Value], bias: Value
 ) -> list[Value]:
-    """The seven outputs of the fused ops, in their order."""
+    """Return the seven outputs of the fused ops, in their order."""
     gates = (op.b.concat([x, hidden], 1) @ w + bias).split([cell.size(1)] * 4, 1)
     i, candidate, f, o = (gates[index] for index in ((0, 2, 1, 3) if op.type.endswith("V2") else range(4)))
 
     def gate(value: Value, state: Value, peephole: Value) -> Value:
         return (value + state * peephole if op["use_peephole"] else value).apply("Sigmoid")
 
-    i, f, candidate = (
-        gate(i, cell, peepholes[0]),
-        gate(f + op.get("forget_bias", 0), cell, peepholes[1]),
-        candidate.apply("Tanh"),
-    )
+    i, f = gate(i, cell, peepholes[0]), gate(f + op.get("forget_bias", 0), cell, peepholes[1])
+    candidate = candidate.apply("Tanh")
     cell = candidate * i + cell * f
     cell = cell.clip(-op["cell_clip"], op["cell_clip"]) if op["cell_clip"] > 0 else cell
     o, squashed = gate(o, cell, peepholes[2]), cell.apply("Tanh")
@@ -42,12 +39,8 @@ def lstm(op: Op, length: Value, x: Value, cell: Value, hidden: Value, w: Value, 
     def step(state: list[Any]) -> list[Any]:
         time, cell, hidden, *records = state
         results = _lstm_step(op, x.gather(time), cell, hidden, w, rest[:3], rest[3])
-        return [
-            time + 1,
-            results[1],
-            results[6],
-            *(record.write(time, y) for record, y in zip(records, results, strict=True)),
-        ]
+        later = time + 1
+        return [later, results[1], results[6], *(kept.write(time, y) for kept, y in zip(records, results, strict=True))]
 
     start = [op.b.scalar(0), cell, hidden, *(TensorList(op.b, x.dtype, x.size(0), cell.sizes) for _ in range(7))]
     final = trace_loop(op.b, start, lambda state: state[0] < length.minimum(x.size(0)), step, [False] * len(start))

@@ -82,6 +82,6 @@ def in_top_k(op: Op, scores: Value, targets: Value, k: Value | None = None) -> V
 
 @lowers("OneHot")
 def one_hot(op: Op, indices: Value, depth: Value, on: Value, off: Value) -> Value:
-    """A comparison with a range: ONNX's OneHot counts a negative index from the end, and TensorFlow gives no class."""
+    """Compare with a range: ONNX's OneHot counts a negative index from the end, and TensorFlow gives no class."""
     axis = op["axis"] % (indices.rank + 1)
     return indices.cast(np.int64).unsqueeze(axis).eq(op.b.arange(depth).along(axis, indices.rank + 1)).where(on, off)

@@ -19,7 +19,7 @@ def _float(op: Op, size: Size) -> Value:
 
 
 def pixel_ratio(op: Op, old: Size, new: Size) -> Value:
-    """Input pixels per output pixel, in float32 as TensorFlow computes it."""
+    """Return the input pixels per output pixel, in float32 as TensorFlow computes it."""
     a, b = _float(op, old), _float(op, new)
     return (b > 1).where((a - 1) / (b - 1).maximum(1), a / b) if op.get("align_corners") else a / b
 
@@ -44,7 +44,7 @@ def resize_bilinear(op: Op, x: Value, size: Value) -> Value:
 
 
 def _shrinks_a_picture(x: Value, sizes: Sequence[Size]) -> bool:
-    """Resize rounds positions otherwise than TensorFlow. On raw pixels that is the largest error in a whole model."""
+    """Tell whether raw pixels shrink by a fraction. Resize's rounding would then be a model's largest error."""
     fixed = [size for size in (*x.shape[1:], *sizes) if isinstance(size, int)]
     if len(fixed) < 5:
         return False
@@ -63,7 +63,7 @@ def _native(x: Value, size: Sequence[Size], **attrs: str) -> Value:
 
 @lowers("ResizeNearestNeighbor")
 def resize_nearest(op: Op, x: Value, size: Value) -> Value:
-    """A Resize only for powers of two. At other ratios, runtimes round a pixel's edge in different directions."""
+    """Use a Resize only for powers of two. At other ratios, runtimes round a pixel's edge differently."""
     ratios = [
         new // old if new == new // old * old else None for old, new in zip(x.shape[1:3], op.b.dims(size), strict=True)
     ]
@@ -80,23 +80,23 @@ def resize_nearest(op: Op, x: Value, size: Value) -> Value:
     return x
 
 
-def _weighted(x: Value, axis: int, index: Value | None, weights: Value, spares: bool = False) -> Value:
-    """Each pixel as a sum over taps. `index` and `weights` are [pixels, taps]; without `index`, all pixels tap.
+def _weighted(x: Value, axis: int, index: Value | None, weights: Value, skips_zeros: bool = False) -> Value:
+    """Compute each pixel as a weighted sum. `index` and `weights` are [pixels, taps]; no `index` means all pixels.
 
-    With `spares`, a tap of weight 0 is one that TensorFlow does not read, so its NaN or infinity must not show.
+    With `skips_zeros`, a tap of weight 0 is one that TensorFlow does not read, so its NaN or infinity must not show.
     """
     if index is None:
         x, weights = x.move_axis(axis, -1), weights.transpose([1, 0])
-        return (_product_of_taps(x, weights) if spares else x @ weights).move_axis(-1, axis)
+        return (_product_of_taps(x, weights) if skips_zeros else x @ weights).move_axis(-1, axis)
     index, terms = index.cast(np.int64).clip(0, x.size(axis) - 1), []
     for tap in range(index.fixed(1)):
         pixels, weight = x.gather(index.gather(tap, 1), axis), weights.gather(tap, 1).along(axis, 4)
-        terms.append((weight.eq(0).where(0, pixels) if spares else pixels) * weight)
+        terms.append((weight.eq(0).where(0, pixels) if skips_zeros else pixels) * weight)
     return sum(terms[1:], terms[0])
 
 
 def _product_of_taps(x: Value, weights: Value) -> Value:
-    """Computes x @ weights, where NaN and infinity count only under a weight other than 0."""
+    """Compute x @ weights, where NaN and infinity count only under a weight other than 0."""
     finite, signs = abs(x) < np.inf, weights.apply("Sign")
     odd = (~finite).cast(np.float32) @ abs(signs)
     balance = (x.eq(np.inf).cast(np.float32) - x.eq(-np.inf).cast(np.float32)) @ signs
@@ -108,7 +108,7 @@ def _may_hold_nan(x: Value) -> bool:
 
 
 def _span(op: Op, old: Size, first: Value, width: Value) -> tuple[Value | None, Value]:
-    """The input pixels that each output pixel may draw on, as (index or None for all, their positions)."""
+    """Return the input pixels that each output pixel may draw on, as (index or None for all, their positions)."""
     if width.const is None or (taps := int(np.ceil(width.const)) + 1) > MOST_TAPS:
         return None, _places(op, old).unsqueeze(0)
     index = first.unsqueeze(1) + np.arange(taps)
@@ -134,7 +134,7 @@ def resize_bicubic(op: Op, x: Value, size: Value) -> Value:
 
 @lowers("ResizeArea")
 def resize_area(op: Op, x: Value, size: Value) -> Value:
-    x, spares = x.cast(np.float32), _may_hold_nan(x)
+    x, skips_zeros = x.cast(np.float32), _may_hold_nan(x)
     for axis, new in enumerate(size.items(), 1):
         scale, last = pixel_ratio(op, x.size(axis), new), _float(op, x.size(axis)) - 1
         scale = scale.eq(0).where(1, scale)  # One pixel, with its corners aligned.
@@ -142,7 +142,7 @@ def resize_area(op: Op, x: Value, size: Value) -> Value:
         index, pixel = _span(op, x.size(axis), start.squeeze(1).apply("Floor"), scale)
         # The last pixel extends outwards.
         end = pixel + 1 if index is not None else pixel.eq(last).where(np.inf, pixel + 1)
-        x = _weighted(x, axis, index, (stop.minimum(end) - start.maximum(pixel)).maximum(0) / scale, spares)
+        x = _weighted(x, axis, index, (stop.minimum(end) - start.maximum(pixel)).maximum(0) / scale, skips_zeros)
     return x
 
 
@@ -171,7 +171,7 @@ KERNELS: dict[str, tuple[float, Any]] = {
 @lowers("ScaleAndTranslate")
 def scale_and_translate(op: Op, x: Value, size: Value, scales: Value, shifts: Value) -> Value:
     radius, kernel = KERNELS[op["kernel_type"].lower()]
-    x, spares = x.cast(np.float32), _may_hold_nan(x)
+    x, skips_zeros = x.cast(np.float32), _may_hold_nan(x)
     for axis, new in enumerate(size.items(), 1):
         step, old = 1 / scales.gather(axis - 1), _float(op, x.size(axis))
         stretch = step.maximum(1) if op["antialias"] else step.like(1)
@@ -181,5 +181,5 @@ def scale_and_translate(op: Op, x: Value, size: Value, scales: Value, shifts: Va
         inside = (pixel >= 0) & (pixel < old) & (centre >= 0) & (centre <= old)
         weights = inside.where(kernel(abs((pixel + 0.5 - centre) * (1 / stretch))), 0)
         total = weights.reduce("Sum", 1, True)
-        x = _weighted(x, axis, index, (abs(total) > 1e-35).where(weights / total, 0), spares)
+        x = _weighted(x, axis, index, (abs(total) > 1e-35).where(weights / total, 0), skips_zeros)
     return x

@@ -10,7 +10,7 @@ from rewrites.ir.values import Value
 
 
 def _pixels(x: Value, image: Value, row: Value, column: Value) -> Value:
-    """x[image, row, column], for whole-numbered floats that are clamped to the image."""
+    """Read x[image, row, column], for whole-numbered floats that are clamped to the image."""
     _, h, w, c = x.sizes
     rows, columns = (
         place.cast(np.int32).clip(0, x.builder.scalar(size - 1).cast(np.int32))
@@ -48,7 +48,7 @@ def crop_and_resize(op: Op, x: Value, boxes: Value, image: Value, size: Value) -
 
 
 def _folded(place: Value, size: Value, mode: str) -> Value:
-    """A position outside the image, brought inside as the fill mode says."""
+    """Bring a position outside the image inside, as the fill mode says."""
     if mode == "CONSTANT":
         return place
     if mode == "REFLECT":

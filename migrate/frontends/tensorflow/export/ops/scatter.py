@@ -15,7 +15,7 @@ KINDS = {"Sum": "Add", "Add": "Add", "Sub": "Add", "Max": "Max", "Min": "Min", "
 
 
 def neutral(kind: str, x: Value) -> Any:
-    """Gives the operand with which the op `kind` changes no element."""
+    """Give the operand with which the op `kind` changes no element."""
     low, high = (-np.inf, np.inf) if x.is_float else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
     return {"Add": 0, "Mul": 1, "Max": low, "Min": high}[kind]
 

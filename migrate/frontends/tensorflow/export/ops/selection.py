@@ -54,7 +54,7 @@ def stitch(op: Op, *operands: Value) -> Value:
 
 
 def _reach(indices: Value) -> Size:
-    """Gives the largest index plus one. That of a range follows from its ends, and so stays a size."""
+    """Give the largest index plus one. That of a range follows from its ends, and so stays a size."""
     b, steps = indices.builder, (indices if (cast := indices.made_by("Cast")) is None else cast.x).made_by("Range")
     if steps is not None and steps.inputs[2].never_negative:
         return fixed_size(b.scalar(steps.x) + b.scalar(steps.inputs[2]) * (indices.size(0) - 1) + 1)
@@ -62,7 +62,7 @@ def _reach(indices: Value) -> Size:
 
 
 def _partitioned(value: Value, part: int) -> tuple[Value, Value] | None:
-    """(x, owners), if the tensor is this part of a DynamicPartition of the vector x."""
+    """Return (x, owners) if the tensor is this part of a DynamicPartition of the vector x."""
     gather = value.made_by("Gather")
     inner = None if gather is None or gather.x.rank != 1 else gather.inputs[1]
     for kind in ("Squeeze", "NonZero"):
@@ -74,7 +74,7 @@ def _partitioned(value: Value, part: int) -> tuple[Value, Value] | None:
 
 
 def _from_one_table(places: Sequence[Value], parts: Sequence[Value]) -> Value | None:
-    """A lookup in a sharded embedding, as one lookup in the joined shards. Hundreds of shards are not rare."""
+    """Rewrite a lookup in a sharded embedding as one lookup in the joined shards. There may be hundreds."""
     tables, sources = [], set()
     for index, (place, part) in enumerate(zip(places, parts, strict=True)):
         lookup = part.made_by("Gather")

@@ -53,7 +53,7 @@ def unravel(op: Op, indices: Value, shape: Value) -> Value:
 
 
 def _from_the_front(x: Value, axis: int, index: Size) -> Size:
-    """Older TensorRT has no negative indices in a Gather."""
+    """Make an index non-negative, as the Gather of older TensorRT needs."""
     if isinstance(index, int):
         return index if index >= 0 else x.size(axis) + index
     return index if index.never_negative else (index < 0).where(index + x.size(axis), index)
@@ -105,9 +105,8 @@ def gather(op: Op, x: Value, indices: Value, axis: Value | None = None) -> Value
     if not batch:
         return x.gather(indices, along)
     moved = x.move_axis(along, batch)
-    offsets = op.b.arange(count(x.sizes[:batch])).reshape([*x.sizes[:batch], *[1] * (indices.rank - batch)]) * x.size(
-        along
-    )
+    items = op.b.arange(count(x.sizes[:batch])).reshape([*x.sizes[:batch], *[1] * (indices.rank - batch)])
+    offsets = items * x.size(along)
     picked = moved.reshape([-1, *moved.sizes[batch + 1 :]]).gather(indices.cast(np.int64) + offsets)
     between = range(indices.rank, indices.rank + along - batch)
     return picked.transpose([*range(batch), *between, *range(batch, indices.rank), *range(between.stop, picked.rank)])
@@ -185,11 +184,8 @@ def move_blocks(op: Op, x: Value) -> Value:
     if x.is_float:
         y = x.apply(op.type, blocksize=k)
     elif op.type == "SpaceToDepth":
-        y = (
-            x.reshape([n, c, h // k, k, w // k, k])
-            .transpose([0, 3, 5, 1, 2, 4])
-            .reshape([n, c * k * k, h // k, w // k])
-        )
+        blocks = x.reshape([n, c, h // k, k, w // k, k]).transpose([0, 3, 5, 1, 2, 4])
+        y = blocks.reshape([n, c * k * k, h // k, w // k])
     else:
         y = x.reshape([n, k, k, c // k**2, h, w]).transpose([0, 3, 4, 1, 5, 2]).reshape([n, c // k**2, h * k, w * k])
     return y.transpose([0, 2, 3, 1]) if op["data_format"] == "NHWC" else y

@@ -16,7 +16,7 @@ SHIFT = 6
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """The constant term comes first."""
+    """Evaluate a polynomial whose constant term comes first."""
     total = x.like(coefficients[-1])
     for coefficient in coefficients[-2::-1]:
         total = total * x + coefficient
@@ -28,14 +28,14 @@ def _widened(x: Value) -> Value:
 
 
 def _scaled_tail() -> list[float]:
-    """log(erfc(z) / t) + z * z is nearly a polynomial in t = 2 / (2 + z), up to where erfc underflows."""
+    """Fit log(erfc(z) / t) + z * z by a polynomial in t = 2 / (2 + z), up to where erfc underflows."""
     z = np.linspace(0, 11, 400)
     t = 2 / (2 + z)
     return list(np.polynomial.polynomial.polyfit(2 * t - 1, np.log([math.erfc(v) for v in z] / t) + z * z, 9))
 
 
 def _is_gelu(op: Op) -> bool:
-    """Tells whether erfc(c * x) is only ever multiplied by x, as in GELU. Its far tail is then a rounding error."""
+    """Tell whether erfc(c * x) is only ever multiplied by x, as in GELU. Its far tail is then a rounding error."""
     if (graph := op.graph) is None:
         return False
 
@@ -61,18 +61,17 @@ def erfc(op: Op, x: Value) -> Value:
 
 
 def _normal_quantile(p: Value, centred: Value) -> Value:
-    """For the tail probability p, with the sign of `centred`, which is 1 - 2p but for that sign: erfinv(centred)."""
+    """Compute erfinv(centred), given the tail probability p = (1 - |centred|) / 2 too."""
     reach = np.linspace(1e-3, 9.2, 2000)
     tails = np.array([math.erfc(v) for v in reach])
     depth, ratio = np.sqrt(-np.log(tails * (2 - tails))), reach / (1 - tails)
     root = (-(4 * p * (1 - p)).apply("Log")).maximum(0).apply("Sqrt")
-    result = None
+    result = root
     for low, high in ((4.0, 9.4), (2.0, 4.0), (0.0, 2.0)):  # erfinv(y) / y is smooth in sqrt(-log(1 - y * y)).
         inside = (depth >= low) & (depth <= high)
         fit = np.polynomial.polynomial.polyfit((2 * depth[inside] - low - high) / (high - low), ratio[inside], 10)
         piece = _polynomial((2 * root - (low + high)) / (high - low), list(fit))
-        result = piece if result is None else (root <= high).where(piece, result)
-    assert result is not None
+        result = piece if result is root else (root <= high).where(piece, result)
     return (p < 0).where(np.nan, p.eq(0).where(np.inf, result)) * centred
 
 

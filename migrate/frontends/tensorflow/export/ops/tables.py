@@ -24,7 +24,7 @@ def table(op: Op, keys: Any, values: Any) -> Table:
 
 
 def count_below(ordered: Value, queries: Value, or_equal: bool) -> Value:
-    """A binary search of each row of `queries` in the same row of `ordered`."""
+    """Find each row of `queries` in the same row of `ordered`, by binary search."""
     size = ordered.size(1)
     found = ordered.builder.full(queries.sizes, 0, np.int64)
     for power in reversed(range(size.bit_length() if isinstance(size, int) else 31)):
@@ -39,11 +39,8 @@ def find(op: Op, contents: Table, queries: Any, default: Any) -> Value:
     if not isinstance(queries, Value):
         raise UnsupportedError("an engine cannot look up strings")
     keys = op.b.constant(contents.keys)
-    place = (
-        count_below(keys.unsqueeze(0), queries.reshape([1, -1]), False)
-        .minimum(len(contents.keys) - 1)
-        .reshape(queries.sizes)
-    )
+    below = count_below(keys.unsqueeze(0), queries.reshape([1, -1]), False)
+    place = below.minimum(len(contents.keys) - 1).reshape(queries.sizes)
     return keys.gather(place).eq(queries).where(op.b.constant(contents.values).gather(place), default)
 
 

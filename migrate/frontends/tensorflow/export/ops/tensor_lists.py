@@ -21,7 +21,7 @@ def _declared(shape: Value) -> list[Size] | None:
 
 
 def _described(items: TensorList, shape: list[Any] | None) -> TensorList:
-    """With the elements' shape, if a reader knows it and the list does not."""
+    """Give a list its elements' shape, if a reader knows it and the list does not."""
     is_whole = shape is not None and not any(isinstance(size, int) and size < 0 for size in shape)
     return replace(items, element=shape) if is_whole and items.is_blank else items
 
@@ -59,19 +59,14 @@ def new_array(op: Op, size: Value) -> list[Any]:
     return [op.b.constant(0), array]
 
 
-@lowers_lists("TensorArrayWriteV3")
+@lowers_lists("TensorArrayWriteV3 TensorArrayScatterV3")
 def array_write(op: Op, _: Any, index: Value, value: Value, array: TensorList) -> TensorList:
-    return array.write(index, value)
+    return array.write(index, value) if op.type == "TensorArrayWriteV3" else _scatter(array, index, value)
 
 
 @lowers_lists("TensorArrayReadV3")
 def array_read(op: Op, _: Any, index: Value, array: TensorList) -> Value:
     return array.read(index)
-
-
-@lowers_lists("TensorArrayScatterV3")
-def array_scatter(op: Op, _: Any, indices: Value, values: Value, array: TensorList) -> TensorList:
-    return _scatter(array, indices, values)
 
 
 @lowers_lists("TensorArrayGatherV3")

@@ -1,4 +1,4 @@
-"""Each graph is drawn in TensorFlow 1's form (Switch, Merge, TensorArray) or 2's (If, While, TensorList)."""
+"""Each graph is drawn in TensorFlow 1's version (Switch, Merge, TensorArray) or 2's (If, While, TensorList)."""
 
 import functools
 
@@ -9,7 +9,7 @@ from tests.frontends.tensorflow.ops.cases import raw
 from tests.frontends.tensorflow.ops.drawing import draws
 
 
-def in_its_form(build):
+def in_its_version(build):
     @functools.wraps(build)
     def drawn(c, op):
         before = control_flow_util.ENABLE_CONTROL_FLOW_V2
@@ -27,7 +27,7 @@ def _test(c, x):
 
 
 @draws("Switch StatelessIf")
-@in_its_form
+@in_its_version
 def condition(c, op):
     x = c.tensor([c.size(2), 3])
     inner = _test(c, x)
@@ -42,7 +42,7 @@ def condition(c, op):
 
 
 @draws("Switch StatelessIf")
-@in_its_form
+@in_its_version
 def resize_by_shape(c, op):
     x = c.tensor([1, c.size(2, 6), c.size(2, 6), 2])
     wide = tf.shape(x)[1] < tf.shape(x)[2]
@@ -50,7 +50,7 @@ def resize_by_shape(c, op):
 
 
 @draws("Merge StatelessCase")
-@in_its_form
+@in_its_version
 def cases(c, op):
     x, index = c.tensor([c.size(), 3]), c.tensor([], "int32", -1, 3)
     branches = [lambda: x + 1, lambda: x * x, lambda: -x]
@@ -60,7 +60,7 @@ def cases(c, op):
 
 
 @draws("Enter StatelessWhile")
-@in_its_form
+@in_its_version
 def counted_loop(c, op):
     x, w = c.tensor([c.size(), 3]), c.weights(3, 3)
     stop = c.pick(c.integer(0, 4), tf.shape(x)[0], c.tensor([], "int32", 0, 5), 9000)
@@ -76,7 +76,7 @@ def counted_loop(c, op):
 
 
 @draws("Enter StatelessWhile")
-@in_its_form
+@in_its_version
 def open_loop(c, op):
     x, most = c.tensor([c.size(), 3], low=0.1), c.pick(None, 3, 2000)
     down = c.flag()
@@ -88,7 +88,7 @@ def open_loop(c, op):
 
 
 @draws("Enter StatelessWhile")
-@in_its_form
+@in_its_version
 def growing_state(c, op):
     x = c.tensor([c.size(), 2])
     loose = [tf.TensorShape([]), tf.TensorShape([None, None])]
@@ -99,7 +99,7 @@ def growing_state(c, op):
 
 
 @draws("TensorArrayScatterV3 TensorArrayGatherV3 TensorListFromTensor TensorListStack")
-@in_its_form
+@in_its_version
 def maps_and_scans(c, op):
     x = c.tensor([c.size(), c.size(), 2])
     step = c.pick(
@@ -112,13 +112,13 @@ def maps_and_scans(c, op):
 
 
 @draws("TensorArrayReadV3 TensorListGetItem")
-@in_its_form
+@in_its_version
 def folds(c, op):
     return c.pick(tf.foldl, tf.foldr)(lambda total, row: total * 0.5 + row, c.tensor([c.size(2), c.size()]))
 
 
 @draws("TensorArrayV3 TensorArrayWriteV3 TensorListReserve TensorListSetItem")
-@in_its_form
+@in_its_version
 def masked_recurrence(c, op):
     """What dynamic_rnn builds for sequences of different lengths."""
     steps, batch = c.size(2, 6), c.size()
@@ -140,7 +140,7 @@ def masked_recurrence(c, op):
 
 
 @draws("TensorArrayConcatV3 TensorArraySizeV3 TensorListConcatV2 TensorListLength TensorListGather")
-@in_its_form
+@in_its_version
 def arrays(c, op):
     x, order = c.tensor([3, c.size(), 2]), c.order(3)
     array = tf.TensorArray(tf.float32, 3, clear_after_read=False, dynamic_size=True)
@@ -155,7 +155,7 @@ def arrays(c, op):
 
 
 @draws("TensorArraySplitV3 TensorListSplit")
-@in_its_form
+@in_its_version
 def pieces(c, op):
     lengths = c.integers(3, 1, 3)
     array = tf.TensorArray(tf.float32, 3, infer_shape=False).split(c.tensor([sum(lengths), c.size()]), lengths)
