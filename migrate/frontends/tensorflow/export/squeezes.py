@@ -116,8 +116,14 @@ def _compute_alike(first: Mapping[str, Value], second: Mapping[str, Value]) -> b
     for outputs in (first, second):
         shapes.append({name: _fixed(x) for name, x in outputs.items()})
         nodes = sorted_nodes(list(outputs.values()))
-        steps.append(Counter(_step(node) for node in nodes if node.op not in (*kinds.RESHAPES, "Identity")))
+        steps.append(Counter(_step(node) for node in nodes if not _only_reshapes(node)))
     return shapes[0] == shapes[1] and steps[0] == steps[1]
+
+
+def _only_reshapes(node: Node) -> bool:
+    if node.op in ("ReduceSum", "ReduceMean", "ReduceProd", "ReduceMax", "ReduceMin"):
+        return [size for size in node.x.shape if size != 1] == [size for size in node.y.shape if size != 1]
+    return node.op in (*kinds.RESHAPES, "Identity")
 
 
 def _fixed(x: Value) -> tuple[Any, ...]:

@@ -50,7 +50,7 @@ def _traced(graph: TfGraph, node: TfNode, function: Callable[..., tf.Tensor], sc
 def _like(node: TfNode, *inputs: tf.Tensor, **changed: str | Sequence[int]) -> tf.Tensor:
     """Add the node's op with other inputs, and with some attributes changed."""
     attrs = dict(make_node("", node.op, **changed).attr)
-    return inputs[0].graph.create_op(node.op, inputs, attrs={**node.proto.attr, **attrs}).outputs[0]
+    return inputs[0].graph.create_op(node.op, list(inputs), attrs={**node.proto.attr, **attrs}).outputs[0]
 
 
 def _empty_range(graph: TfGraph, node: TfNode) -> Mended:
