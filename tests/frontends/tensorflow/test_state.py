@@ -241,7 +241,7 @@ def test_rounding_errors_that_add_up_in_fp16_are_caught(tmp_path):
     def model(x):
         return {"y": total.assign(total @ turn + x / 1000) + x / 4}
 
-    with pytest.raises(migrate.MismatchError, match=r"(?s)sequence of calls.*in call \d\d of 100.*fp32"):
+    with pytest.raises(migrate.MismatchError, match=r"(?s)sequence of calls.*in call \d\d,.*fp32"):
         convert(model, tmp_path, precision="fp16")
 
 
