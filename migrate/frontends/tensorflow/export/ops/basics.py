@@ -118,4 +118,6 @@ def expand_dims(op: Op, x: Value, axis: Value) -> Value:
     return x.unsqueeze(*checked_axes(axis.ints("the axis"), x.rank + 1))
 
 
-lowers("Squeeze", "Without axes, it is refused where an open size of 1 would change a result.", cheap=True)(squeeze)
+@lowers("Squeeze", "Without axes, it is refused where an open size of 1 would change a result.", cheap=True)
+def drop_axes(op: Op, x: Value) -> Value:
+    return squeeze(op, x)
