@@ -18,12 +18,8 @@ MOST_BYTES = 1 << 23
 """A sequence is longer than USUAL_CALLS only while it stays below this size."""
 
 
-def _state(model: Model) -> State | None:
-    return getattr(model, "state", None)
-
-
 def first_values(model: Model) -> Tensors:
-    return dict(state.first) if (state := _state(model)) else {}
+    return dict(model.state.first) if model.state else {}
 
 
 def fed_inputs(model: Model) -> list[Input]:
@@ -34,7 +30,7 @@ def fed_inputs(model: Model) -> list[Input]:
 def with_state(model: Model, data: Sequence[tuple[str, Tensors]], run: bool = False) -> list[tuple[str, Tensors]]:
     """Add to each of the user's samples the first state or, with `run`, the state that those before it leave."""
     first, reached = first_values(model), list[Sample]()
-    if run and data and first and (state := _state(model)):
+    if run and data and first and (state := model.state):
         with suppress(RejectedError):  # The sampler then says which sample it was.
             reached = _calls(state, [feed for _, feed in data], 1)
     fed = [call.inputs for call in reached]
@@ -43,7 +39,7 @@ def with_state(model: Model, data: Sequence[tuple[str, Tensors]], run: bool = Fa
 
 def record(model: Model, samples: Sequence[Sample]) -> list[Sample]:
     """Call the real model with the samples' inputs: first in their order, then in a random one."""
-    if (state := _state(model)) is None:
+    if (state := model.state) is None:
         return []
     rng = np.random.default_rng(0)
     size = max(sum(array.nbytes for array in (*s.inputs.values(), *s.outputs.values())) for s in samples)

@@ -118,7 +118,7 @@ def test_large_weights_go_into_a_file_of_their_own(tmp_path, monkeypatch):
 def test_sources_that_are_too_large_for_one_message(tmp_path, monkeypatch):
     from migrate.frontends.tensorflow.library import tf
 
-    for module in ("tensorflow.readers.live", "onnx_file"):
+    for module in ("tensorflow.readers.function", "onnx_reference"):
         monkeypatch.setattr(f"migrate.frontends.{module}.LARGEST_INLINE", 1000)
     w, x = tf.Variable(weights(300, 300) / 9), noise(2, 300)
     function = tf.function(lambda x: tf.tanh(x @ w), input_signature=[tf.TensorSpec(x.shape, name="x")])

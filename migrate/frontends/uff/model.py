@@ -12,7 +12,7 @@ import numpy as np
 from migrate.errors import ConversionError, InputError, first_line
 from migrate.events import Log
 from migrate.frontends.earlier import walk_back
-from migrate.frontends.model import Exported, Model, Reference, RejectedError, engine_name, jittered
+from migrate.frontends.model import Exported, Model, Reference, RejectedError, State, engine_name, jittered
 from migrate.frontends.uff import feeds
 from migrate.frontends.uff.evaluate import OPERATIONS
 from migrate.frontends.uff.evaluate_plugins import PLUGINS
@@ -34,6 +34,7 @@ TENSORFLOW_NAMES = {"Activation": "Relu", "Binary": "Add", "Stack": "Pack"}
 
 class UffModel(Subgraph):
     origin: Mapping[str, str]
+    state: State | None = None
     frozen: Model | None = None
 
     def open_frozen(self, read: Callable[[Any, Options, Log], Model]) -> None:
