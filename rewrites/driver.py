@@ -1,4 +1,4 @@
-"""Run rewrites, verify the result once, and on a mismatch find the guilty rewrite and leave it out."""
+"""Run rewrites, verify the result once, and on a mismatch find the rewrite at fault and leave it out."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ def _sweep(graph: Graph, nodes: list[Node], function: Callable[[Node], Outcome],
     for node in nodes:
         if node.dead:
             continue
-        b.label = node.y.name.partition("#")[0]
+        b.label = node.y.label
         try:
             outcome = function(node)
         except UnsupportedError as error:
@@ -116,18 +116,18 @@ class Result:
 
 def run(source: Graph, rewrites: Sequence[Rewrite], check: Check | None = None) -> Result:
     """Apply the rewrites to a copy of the graph. One that raises, or that makes `check` fail, is rolled back."""
-    guilty: dict[str, str] = {}
+    left_out: dict[str, str] = {}
     source_is_right = False
     while True:
-        steps = [step for step in rewrites if step.name not in guilty]
+        steps = [step for step in rewrites if step.name not in left_out]
         try:
             graph, records = _apply(source, steps)
         except _RewriteError as error:
-            guilty[error.name] = f"it failed: {error.__cause__!r}"
+            left_out[str(error)] = f"it failed: {error.__cause__!r}"
             continue
         fault = check(graph) if check else None
         if check is None or fault is None:
-            return Result(graph, [*records, *(Record(name, rolled_back=why) for name, why in guilty.items())])
+            return Result(graph, [*records, *(Record(name, rolled_back=why) for name, why in left_out.items())])
         if not source_is_right and (first_fault := check(source)) is not None:
             return Result(source, [], first_fault)
         source_is_right = True
@@ -138,12 +138,11 @@ def run(source: Graph, rewrites: Sequence[Rewrite], check: Check | None = None) 
             right, wrong, fault = (right, middle, found) if found else (middle, wrong, fault)
         if wrong == 0:
             return Result(source, [Record("fold_constants", rolled_back=f"it changed the values: {fault}")])
-        guilty[steps[wrong - 1].name] = f"it changed the values: {fault}"
+        left_out[steps[wrong - 1].name] = f"it changed the values: {fault}"
 
 
 class _RewriteError(Exception):
-    def __init__(self, name: str) -> None:
-        self.name = name
+    """The rewrite of this name raised an exception."""
 
 
 def _apply(source: Graph, steps: Sequence[Rewrite]) -> tuple[Graph, list[Record]]:

@@ -77,7 +77,7 @@ def _find(graph: gs.Graph, name: str) -> gs.Tensor:
 def _insert(
     graph: gs.Graph, tensor: gs.Tensor, op: str, shape: Any, operand: Sequence[int] | None, **attrs: Any
 ) -> gs.Variable:
-    """The result takes the tensor's name, so that edits can follow one another. A graph's input keeps its own."""
+    """Add an op after a tensor, and give it the tensor's name so that edits chain. A graph's input keeps its name."""
     spare = f"{tensor.name}#edit{len(graph.nodes)}"
     result = gs.Variable(spare, tensor.dtype, shape)
     for reader in list(tensor.outputs):
@@ -91,13 +91,11 @@ def _insert(
 
 
 def to_editable(graph: Graph, hidden: Collection[str] = ()) -> gs.Graph:
-    """A copy made of graphsurgeon's own classes, with every tensor's type and shape filled in."""
+    """Return a copy made of graphsurgeon's own classes, with every tensor's type and shape filled in."""
     editable = gs.import_onnx(to_model(graph, hidden=hidden))
     known = {value.name: value for node in graph.walk() for value in node.outputs}
     for name, tensor in editable.tensors().items():
         if name in known:
-            tensor.dtype, tensor.shape = (
-                known[name].dtype,
-                [s if isinstance(s, int) else str(s) for s in known[name].shape],
-            )
+            tensor.dtype = known[name].dtype
+            tensor.shape = [s if isinstance(s, int) else str(s) for s in known[name].shape]
     return editable

@@ -25,7 +25,7 @@ def run_model(model: onnx.ModelProto, feeds: Sequence[Feed]) -> list[list[np.nda
 
 
 def same_outputs(original: onnx.ModelProto, feeds: Sequence[Feed], rtol: float, atol: float) -> Check:
-    """`atol` is a share of each output's largest value."""
+    """Return a check that a graph gives the original's outputs. `atol` is a share of each output's largest value."""
     try:
         expected = run_model(original, feeds)
     except Exception as error:  # ONNX Runtime's errors share no base class.
@@ -40,10 +40,9 @@ def same_outputs(original: onnx.ModelProto, feeds: Sequence[Feed], rtol: float, 
             for output, a, b in zip(graph.outputs, got, want, strict=True):
                 if (a.dtype, a.shape) != (b.dtype, b.shape):
                     return f"{output.name} is {a.dtype}{list(a.shape)}, not {b.dtype}{list(b.shape)}"
-                margin = atol * np.abs(b[np.abs(b) < SENTINEL]).max(initial=0) if b.dtype.kind == "f" else 0
-                if not (
-                    np.allclose(a, b, rtol, margin, equal_nan=True) if b.dtype.kind == "f" else np.array_equal(a, b)
-                ):
+                is_float = b.dtype.kind == "f"
+                margin = atol * np.abs(b[np.abs(b) < SENTINEL]).max(initial=0) if is_float else 0
+                if not (np.allclose(a, b, rtol, margin, equal_nan=True) if is_float else np.array_equal(a, b)):
                     return f"{output.name} differs by up to {np.abs(a.astype(float) - b).max():.3g}"
         return None
 

@@ -1,40 +1,24 @@
-"""Activations that are spelled out in arithmetic. Each is recognised by what it computes, in whichever spelling."""
+"""Activations that are written out in arithmetic. Each is recognised by what it computes, however it is written."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 from rewrites.driver import Outcome, Skipped, rewrite
 from rewrites.fuse.finite import Holds, may_hold
 from rewrites.fuse.matching import affine_step, is_magnified, number, scalar_affine
+from rewrites.ir.sweep import ELEMENTWISE
 from rewrites.ir.values import Node, Value
 
 DEEPEST = 5
 PIECEWISE = ("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Relu", "Max", "Min", "Where")
-IN_NUMPY: dict[str, Callable[..., np.ndarray]] = {
-    "Abs": np.abs,
-    "Add": np.add,
-    "Div": np.divide,
-    "Greater": np.greater,
-    "GreaterOrEqual": np.greater_equal,
-    "Less": np.less,
-    "LessOrEqual": np.less_equal,
-    "Max": lambda *parts: np.maximum(parts[0], parts[-1]),
-    "Min": lambda *parts: np.minimum(parts[0], parts[-1]),
-    "Mul": np.multiply,
-    "Neg": np.negative,
-    "Relu": lambda x: np.maximum(x, 0),
-    "Sub": np.subtract,
-    "Where": np.where,
-}
 
 
 @rewrite("Min", "Max")
 def fuse_clip(node: Node) -> Outcome:
-    """Before: Max[0] -> Min[6], or Relu -> Min[6].  After: Clip[0, 6].  Max[0] alone becomes Relu."""
+    """Replace Max[0] -> Min[6], or Relu -> Min[6], with Clip[0, 6], and Max[0] alone with Relu."""
     if not node.y.is_float or (outer := _bound(node)) is None:
         return None
     x, low, high = outer
@@ -47,7 +31,7 @@ def fuse_clip(node: Node) -> Outcome:
 
 @rewrite("Relu")
 def drop_idle_relu(node: Node) -> Outcome:
-    """Before: Clip[0, 6] -> Relu, or Relu -> Relu.  After: the first alone."""
+    """Remove a Relu that follows a Clip[0, 6] or another Relu."""
     clip = node.x.made_by("Clip")
     is_clipped = clip is not None and all((end := number(clip.arg(i))) is not None and end >= 0 for i in (1, 2))
     return node.x if is_clipped or node.x.made_by("Relu") else None
@@ -66,7 +50,7 @@ def _bound(node: Node | None) -> tuple[Value, float, float] | None:
 
 @rewrite("Add", "Sub", "Max", "Where")
 def fuse_leaky_relu(node: Node) -> Outcome:
-    """Before: Max(x, a * x), Relu(x) - a * Relu(-x), Relu(x) + a * (x - |x|) / 2, and the like.  After: PRelu[a]
+    """Replace Max(x, a * x), Relu(x) - a * Relu(-x), Relu(x) + a * (x - |x|) / 2 and the like with PRelu[a].
 
     Equal slopes are not enough: Where(x > 0, x, 0) removes NaN, and x - |x| makes one of infinity.
     """
@@ -85,12 +69,12 @@ def fuse_leaky_relu(node: Node) -> Outcome:
 
 
 def _differs(y: Value, x: Value, below: np.ndarray) -> str | None:
-    """Why y is not the activation of x with this slope, which it equals on ordinary numbers."""
+    """Return why y is not the activation of x with this slope, although it equals it on ordinary numbers."""
 
     def at(value: Value, probe: np.ndarray) -> np.ndarray:
         if value is x or value.node is None:
             return probe if value is x else value.array()
-        return IN_NUMPY[value.node.op](*(at(operand, probe) for operand in value.node.inputs))
+        return ELEMENTWISE[value.node.op](*(at(operand, probe) for operand in value.node.inputs))
 
     def both(element: float) -> tuple[np.ndarray, np.ndarray]:
         probe = np.array(element, x.dtype)
@@ -108,7 +92,7 @@ def _differs(y: Value, x: Value, below: np.ndarray) -> str | None:
 
 
 def _ancestors(value: Value, depth: int) -> list[Value]:
-    """The tensors that several nodes read, nearest first: where the two arms of an activation may part."""
+    """Return the tensors that several nodes read, nearest first: where the two arms of an activation may part."""
     found: dict[Value, None] = {}
     level = [value]
     for _ in range(depth):
@@ -119,7 +103,7 @@ def _ancestors(value: Value, depth: int) -> list[Value]:
 
 
 def _slopes(value: Value, x: Value, depth: int) -> tuple[np.ndarray, np.ndarray] | None:
-    """The slopes for x > 0 and for x < 0, if the tensor is linear in x on each side of 0."""
+    """Return the slopes for x > 0 and for x < 0, if the tensor is linear in x on each side of 0."""
     if value is x or number(value) == 0:
         return np.array(float(value is x)), np.array(float(value is x))
     node = value.made_by(*PIECEWISE)
@@ -149,7 +133,7 @@ def _slopes(value: Value, x: Value, depth: int) -> tuple[np.ndarray, np.ndarray]
 
 @rewrite("Mul", "Div")
 def fuse_gates(node: Node) -> Outcome:
-    """Products of a tensor and a gate, in the spellings that TensorRT recognises. Swish has only one.
+    """Rewrite the product of a tensor and a gate as the hard swish, GELU or swish that TensorRT recognises.
 
     Before: x * Clip(x + 3, 0, 6) / 6,  0.5 * x * (1 - Erf(-x / sqrt(2))),  x / (1 + Exp(-x))
     After:  x * HardSigmoid(x),  x * (Erf(x / sqrt(2)) + 1) * 0.5,  x * Sigmoid(x)
@@ -192,7 +176,7 @@ def _is_usual_gelu(last: Node, erf: Node) -> bool:
 
 
 def _hard_sigmoid(value: Value, factor: float) -> Value | None:
-    """`value * factor` as a HardSigmoid, if it is a line that is clipped to [0, 1]."""
+    """Return `value * factor` as a HardSigmoid, if it is a line that is clipped to [0, 1]."""
     clip = value.made_by("Clip")
     if clip is None or factor <= 0 or number(clip.arg(1)) != 0 or not _near((number(clip.arg(2)) or 0) * factor, 1):
         return None
@@ -203,7 +187,7 @@ def _hard_sigmoid(value: Value, factor: float) -> Value | None:
 
 
 def _logit(divisor: Value) -> Value | None:
-    """The x for which the divisor is 1 + Exp(-x)."""
+    """Return the x for which the divisor is 1 + Exp(-x)."""
     power, scale, shift = scalar_affine(divisor)
     exp = power.made_by("Exp")
     negation = None if exp is None else exp.x.made_by("Neg")

@@ -20,7 +20,7 @@ LARGEST_SHIFT = 256
 
 @rewrite("BatchNormalization")
 def spell_out_batch_norm(node: Node) -> Outcome:
-    """Before: BatchNormalization with constant statistics.  After: Mul -> Add, which fold like any others."""
+    """Replace a BatchNormalization that has constant statistics with Mul -> Add, which fold like any others."""
     if node.attrs.get("training_mode") or len(node.outputs) > 1 or any(v.const is None for v in node.inputs[1:]):
         return None
     scale, shift, mean, variance = (value.array().astype(np.float64) for value in node.inputs[1:])
@@ -34,7 +34,7 @@ def spell_out_batch_norm(node: Node) -> Outcome:
 
 @rewrite(*AFFINE)
 def fold_into_producer(node: Node) -> Outcome:
-    """Biases, batch norms and scales after a convolution, a matrix product or a norm, also across reshapes.
+    """Fold a bias or a scale into the convolution, matrix product or norm before it, also across reshapes.
 
     Before: Conv[w] -> Add[C] -> Mul[C] -> Add[C].  After: Conv[w', b']
     """
@@ -54,7 +54,7 @@ def fold_into_producer(node: Node) -> Outcome:
 
 
 def _before(move: Node, step: Affine) -> Affine | None:
-    """The same map, applied before a transpose or a reshape."""
+    """Return the same map, applied before a transpose or a reshape."""
 
     def moved(array: np.ndarray) -> np.ndarray | None:
         if array.size == 1:
@@ -91,6 +91,11 @@ def _scaled(w: np.ndarray, factors: np.ndarray) -> np.ndarray:
     return scaled
 
 
+def _by_group(vector: np.ndarray, groups: int, kernel: np.ndarray) -> np.ndarray:
+    """Spread a number per channel over a kernel whose second axis holds the channels of one group."""
+    return vector.reshape([groups, -1] + [1] * (kernel.ndim - 2)).repeat(len(kernel) // groups, 0)
+
+
 def _into_layer(layer: Node, step: Affine) -> Value | Skipped | None:
     is_layer_norm = layer.op == "LayerNormalization"
     if (vectors := _vectors(step, -1 if is_layer_norm else 1)) is None or len(layer.outputs) > 1:
@@ -102,20 +107,18 @@ def _into_layer(layer: Node, step: Affine) -> Value | Skipped | None:
         if not has_own_weights(layer):
             return Skipped("the weights are shared, or computed at run time")
         kernel, groups = w.array(), layer.attrs.get("group", 1)
-        if layer.op == "ConvTranspose":  # [in, out / groups, ...]
-            factors = scale.reshape(groups, -1).repeat(kernel.shape[0] // groups, 0)
+        if layer.op == "ConvTranspose":
+            factors = _by_group(scale, groups, kernel)
         else:
-            factors = scale
-        w = w.like(
-            _scaled(kernel, factors.reshape(factors.shape + (1,) * (kernel.ndim - factors.ndim) * (not is_layer_norm)))
-        )
+            factors = scale if is_layer_norm else scale.reshape([-1] + [1] * (kernel.ndim - 1))
+        w = w.like(_scaled(kernel, factors))
     total = (0 if bias is None else bias.array()) * scale + shift
     total = np.broadcast_to(total, w.array().shape) if is_layer_norm and w.const is not None else total
     return x.apply(layer.op, w, x.like(total), **layer.attrs)
 
 
 def _into_product(node: Node, step: Affine, is_moved: bool) -> Value | None:
-    """A product's bias stays an Add, directly after it."""
+    """Fold a scale into a MatMul's weights. The bias stays an Add, directly after it."""
     bias = affine_step(node)
     if bias is not None and (bias.scale == 1).all() and bias.x.used_once and bias.x.node is not None:
         node, step, is_moved = bias.x.node, Affine(bias.x, step.scale, bias.shift * step.scale + step.shift), True
@@ -131,7 +134,7 @@ def _into_product(node: Node, step: Affine, is_moved: bool) -> Value | None:
 
 @rewrite("Conv")
 def fold_into_consumer(node: Node) -> Outcome:
-    """Input normalisation. A shift stays where the convolution pads, since the padding is added after it.
+    """Fold an input's normalisation into a convolution. If that pads, the shift stays: padding must not get it.
 
     Before: x -> Mul[C] -> Add[C] -> Conv[w].  After: x -> Conv[w', b'], or x -> Add[C] -> Conv[w']
     """
@@ -145,15 +148,11 @@ def fold_into_consumer(node: Node) -> Outcome:
     if np.abs(shift).max() > LARGEST_SHIFT:
         return Skipped("the shift is so large that the sums would lose their digits")
 
-    def spread(vector: np.ndarray) -> np.ndarray:
-        each = vector.reshape(conv.groups, -1).repeat(len(conv.w) // conv.groups, 0)
-        return each.reshape(each.shape + (1,) * len(conv.kernel))
-
     bias = conv.bias
     if any(conv.pads):
         if (scale == 1).all() and shift.any() and node.x.inputs[0].inputs.count(x):
             return None
         x = x + (shift / scale).reshape([-1] + [1] * len(conv.kernel))
     elif shift.any():
-        bias = bias + (conv.w * spread(shift)).reshape(len(bias), -1).sum(1)
-    return replace(conv, x=x, w=_scaled(conv.w, spread(scale)), bias=bias).convolve()
+        bias = bias + (conv.w * _by_group(shift, conv.groups, conv.w)).reshape(len(bias), -1).sum(1)
+    return replace(conv, x=x, w=_scaled(conv.w, _by_group(scale, conv.groups, conv.w)), bias=bias).convolve()

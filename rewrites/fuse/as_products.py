@@ -15,7 +15,7 @@ from rewrites.ir.values import END, Value
 
 
 def _taps(conv: Window, x: Value) -> list[Value]:
-    """For each place in the window, what every window of a channels-last tensor has there."""
+    """Return, for each place in the kernel, the slice of a channels-last tensor that this place reads."""
     n = len(conv.kernel)
     padded, taps = x.pad([(0, 0), *zip(conv.pads[:n], conv.pads[n:], strict=True), (0, 0)]), []
     for place in itertools.product(*map(range, conv.kernel)):
@@ -27,7 +27,7 @@ def _taps(conv: Window, x: Value) -> list[Value]:
 
 
 def gather_first(conv: Window, multiply: Callable[[Value, np.ndarray], Value] = operator.matmul) -> Value:
-    """Each window is laid out as a row, and the rows are multiplied."""
+    """Convolve by laying each window out as a row (im2col), and multiplying the rows."""
     rows, w = conv.x.builder.concat(_taps(conv, conv.x.move_axis(1, -1)), -1), np.moveaxis(conv.w, (0, 1), (-1, -2))
     w = w.reshape(-1, len(conv.w))
     spare = -len(w) % 8 if len(w) > conv.w.shape[1] else 0  # Whole groups of eight reach the matrix units.
@@ -36,7 +36,7 @@ def gather_first(conv: Window, multiply: Callable[[Value, np.ndarray], Value] = 
 
 
 def multiply_first(conv: Window) -> Value:
-    """Each pixel is multiplied for all places of the window at once, and the results are shifted and added."""
+    """Convolve by multiplying each pixel with the whole kernel at once, then shifting and adding the results."""
     outputs, inputs = conv.w.shape[:2]
     products = conv.x.move_axis(1, -1) @ np.ascontiguousarray(np.moveaxis(conv.w, 0, -1)).reshape(inputs, -1)
     parts = [tap.slice(-1, i * outputs, (i + 1) * outputs) for i, tap in enumerate(_taps(conv, products))]
@@ -44,7 +44,7 @@ def multiply_first(conv: Window) -> Value:
 
 
 def by_rows(conv: Window, convolve: Callable[[Window], Value] = Window.convolve) -> Value:
-    """Each row of the window is summed into channels of its own, and those are shifted and added."""
+    """Convolve with each row of the kernel into channels of its own, then shift and add those."""
     (outputs, inputs, rows), n = conv.w.shape[:3], len(conv.kernel)
     w = np.moveaxis(conv.w, 2, 0).reshape(rows * outputs, inputs, 1, *conv.kernel[1:])
     w = np.pad(w, [(0, -len(w) % 8), *[(0, 0)] * (n + 1)])

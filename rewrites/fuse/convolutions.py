@@ -16,7 +16,7 @@ MOST_MERGED = 1 << 17
 
 @rewrite("Conv")
 def spell_out_channel_scale(node: Node) -> Outcome:
-    """Before: a depthwise 1x1 Conv.  After: Mul[C] -> Add[C], which fold into a neighbour."""
+    """Replace a depthwise 1x1 Conv with Mul[C] -> Add[C], which fold into a neighbour."""
     conv = Window.of(node)
     if conv is None or not conv.is_pixelwise or not conv.groups == len(conv.w) == conv.w.size:
         return None
@@ -26,7 +26,7 @@ def spell_out_channel_scale(node: Node) -> Outcome:
 
 @rewrite("Conv")
 def merge_chained(node: Node) -> Outcome:
-    """Before: Conv -> Conv[1x1], with nothing between.  After: one Conv, where that is no more arithmetic."""
+    """Replace Conv -> Conv[1x1] with one Conv, where that is no more arithmetic."""
     second, first = Window.of(node), Window.of(node.x.node)
     if first is None or second is None or not second.is_pixelwise or not node.x.used_once:
         return None
@@ -42,7 +42,7 @@ def merge_chained(node: Node) -> Outcome:
 
 @rewrite("Conv", "MatMul")
 def merge_siblings(node: Node) -> Outcome:
-    """Before: x -> Conv[w1], x -> Conv[w2], of one geometry.  After: x -> Conv[w1 and w2] -> Split. Likewise MatMul."""
+    """Replace Convs of one input and one geometry with a wider Conv -> Split. MatMuls are merged likewise."""
     siblings = [other for other in readers(node.x) if other.x is node.x and _geometry(other) == _geometry(node)]
     if _geometry(node) is None or len(siblings) < 2:
         return None

@@ -1,4 +1,4 @@
-"""Atrous convolution, which TensorFlow spells as plain convolutions between SpaceToBatch and BatchToSpace."""
+"""Atrous convolution, which TensorFlow writes as plain convolutions between SpaceToBatch and BatchToSpace."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from rewrites.ir.sizes import product
 from rewrites.ir.values import Node, Value
 
 Whole: TypeAlias = tuple[Value, list[int]]
-"""A tensor of the sandwich at full resolution, and for each axis how many blocks it had been dealt into."""
+"""A tensor between the two at full resolution, and for each axis how many blocks it had been split into."""
 BATCH = 0
 """In place of that number, for the axis that the blocks were stacked along."""
 DEEPEST = 64
@@ -20,7 +20,7 @@ DEEPEST = 64
 
 @rewrite("Reshape")
 def dilate_convolutions(last: Node) -> Outcome:
-    """Whatever sits inside is replayed on the whole image, as long as it does not mix the blocks.
+    """Repeat the ops between SpaceToBatch and BatchToSpace on the whole image, unless they mix the blocks.
 
     Before: SpaceToBatch[2, 2] -> Conv -> Add -> Relu -> Conv -> BatchToSpace[2, 2]
     After:  Conv[dilations 2, 2] -> Add -> Relu -> Conv[dilations 2, 2]
@@ -33,19 +33,17 @@ def dilate_convolutions(last: Node) -> Outcome:
     if own != factors:
         raise UnsupportedError("BatchToSpace has other blocks than SpaceToBatch")
     result = {last.y: y}
-    for value, (
-        whole,
-        dealt,
-    ) in replayed.items():  # Open sizes are read from these tensors, which must not stay for that.
+    # Open sizes are read from these tensors, which must not stay for that.
+    for value, (whole, split) in replayed.items():
         for reader in (node for node in list(value.outputs) if node.op == "Shape" and not node.attrs):
-            blocks = math.prod(filter(None, dealt))
-            sizes = [size * blocks if f == BATCH else size // f for size, f in zip(whole.sizes, dealt, strict=True)]
+            blocks = math.prod(filter(None, split))
+            sizes = [size * blocks if f == BATCH else size // f for size, f in zip(whole.sizes, split, strict=True)]
             result[reader.y] = y.builder.vector(sizes)
     return result
 
 
 def _shuffle(last: Node | None) -> tuple[Value, Node, int] | None:
-    """Reshape -> Transpose -> Reshape that keeps the rank: its input, the transpose, and how many axes it adds."""
+    """Match Reshape -> Transpose -> Reshape that keeps the rank. Return its input, the transpose and the added axes."""
     swap = None if last is None or last.op != "Reshape" else last.x.made_by("Transpose")
     first = None if swap is None else swap.x.made_by("Reshape")
     if last is None or swap is None or first is None or first.x.rank != last.y.rank:
@@ -103,14 +101,13 @@ def _replay(node: Node, done: dict[Value, Whole], depth: int) -> Whole:
         for x in (x for x in node.inputs if x not in wholes):
             if any(size != 1 and factor != 1 for size, factor in zip(x.shape[::-1], factors[::-1], strict=False)):
                 raise refusal
-        args = [wholes[x][0] if x in wholes else x for x in node.args]
-        return node.y.builder.op(node.op, *args, **node.attrs), factors
+        return node.apply_to([wholes[x][0] if x in wholes else x for x in node.args])[0], factors
     if node.op not in ("Transpose", "Squeeze", "Unsqueeze", "Conv"):
         raise refusal
     x, factors = _whole(node.x, done, depth)
     if node.op == "Transpose":
-        dealt = [axis for axis in node.attrs["perm"] if factors[axis] > 1]
-        if dealt != sorted(dealt):  # The pixels within each block would keep their order.
+        split = [axis for axis in node.attrs["perm"] if factors[axis] > 1]
+        if split != sorted(split):  # The pixels within each block would keep their order.
             raise refusal
         return x.transpose(node.attrs["perm"]), [factors[axis] for axis in node.attrs["perm"]]
     if node.op == "Conv":

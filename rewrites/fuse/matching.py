@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from rewrites.ir import kinds
+from rewrites.ir.graph import reachable
 from rewrites.ir.values import Node, Value
 
 AFFINE = ("Add", "Sub", "Mul", "Div", "Neg")
@@ -22,7 +24,7 @@ class Affine:
 
 
 def affine_step(node: Node | None) -> Affine | None:
-    """The node as an affine map of its one operand that is not constant, if it keeps that operand's shape."""
+    """Return the node as an affine map of its one operand that is not constant, if it keeps that operand's shape."""
     if node is None or node.op not in AFFINE or not node.y.is_float:
         return None
     one, zero = np.ones(()), np.zeros(())
@@ -41,7 +43,7 @@ def affine_step(node: Node | None) -> Affine | None:
 
 
 def scalar_affine(value: Value, base: Value | None = None) -> tuple[Value, float, float]:
-    """(x, a, b) such that the tensor is `a * x + b`, followed back to `base` or as far as it goes."""
+    """Return (x, a, b) such that the tensor is `a * x + b`, followed back to `base` or as far as it goes."""
     a, b = 1.0, 0.0
     while value is not base and (step := affine_step(value.node)) and step.scale.size == step.shift.size == 1:
         value, a, b = step.x, a * step.scale.item(), b + a * step.shift.item()
@@ -49,19 +51,17 @@ def scalar_affine(value: Value, base: Value | None = None) -> tuple[Value, float
 
 
 def number(value: Value | None) -> float | None:
-    return (
-        float(value.const.item()) if value is not None and value.const is not None and value.const.size == 1 else None
-    )
+    return None if value is None or value.const is None or value.const.size != 1 else float(value.const.item())
 
 
 def per_axis(array: np.ndarray, axis: int, rank: int, size: int) -> np.ndarray | None:
-    """A broadcast constant as a vector along one axis, if it varies along no other."""
+    """Return a broadcast constant as a vector along one axis, if it varies along no other."""
     shape = (1,) * (rank - array.ndim) + array.shape
     return np.broadcast_to(array.reshape(-1), size) if shape[axis] == array.size else None
 
 
 def is_pointwise(node: Node, x: Value) -> bool:
-    """Whether the node treats every pixel of the channels-first tensor x alike, its other operands being constant."""
+    """Return whether the node treats every pixel of the channels-first x alike, with constant other operands."""
     others = [other for other in node.args if other is not None and other is not x]
     return node.op in kinds.ELEMENTWISE and all(
         other.const is not None and other.rank <= x.rank and other.const.size in (1, other.with_rank(x.rank).shape[1])
@@ -76,29 +76,28 @@ def before_reshapes(value: Value) -> Value:
 
 
 def readers(value: Value) -> list[Node]:
-    """The live nodes that read the tensor's elements."""
+    """Return the live nodes that read the tensor's elements."""
     return [node for node in dict.fromkeys(value.outputs) if not node.dead and node.op != "Shape"]
 
 
 def is_magnified(value: Value) -> bool:
-    """Whether a logarithm, a root or a division reads the tensor, so that its digits near 0 and the sign of 0 count."""
-    pending, seen = [value], {value}
-    while pending:
-        x = pending.pop()
+    """Return whether a logarithm, root or division reads the tensor, so that tiny values and the sign of 0 count."""
+
+    def passed_on(x: Value) -> Iterator[Value]:
         for node in readers(x):
-            is_root = node.op == "Pow" and node.x is x and (number(node.inputs[1]) or 0) < 1
-            if is_root or node.op in ("Log", "Reciprocal", "Sqrt") or (node.op == "Div" and node.inputs[1] is x):
-                return True
-            if node.op in kinds.MOVES or node.op in (*AFFINE, "Cast", "Clip", "Max", "Min", "Where"):
-                is_passed_on = node.op in kinds.MOVES or sum(other.from_data for other in node.inputs) == 1
-                following = [y for y in node.outputs if is_passed_on and y not in seen]
-                pending += following
-                seen.update(following)
-    return False
+            is_mild = node.op in (*AFFINE, "Cast", "Clip", "Max", "Min", "Where")
+            if node.op in kinds.MOVES or (is_mild and sum(other.from_data for other in node.inputs) == 1):
+                yield from node.outputs
+
+    def magnifies(node: Node, x: Value) -> bool:
+        is_root = node.op == "Pow" and node.x is x and (number(node.inputs[1]) or 0) < 1
+        return is_root or node.op in ("Log", "Reciprocal", "Sqrt") or (node.op == "Div" and node.inputs[1] is x)
+
+    return any(magnifies(node, x) for x in reachable([value], passed_on) for node in readers(x))
 
 
 def has_own_weights(node: Node) -> bool:
-    """Whether the node's weights are constant, and a changed copy would not be stored beside the original."""
+    """Return whether the node's weights are constant, and a changed copy would not be stored beside the original."""
     w = node.inputs[1]
     return w.const is not None and (w.const.size <= 4096 or len(readers(w)) == 1)
 

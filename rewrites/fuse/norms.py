@@ -1,6 +1,6 @@
-"""Layer, instance and group norm that are spelled out in arithmetic.
+"""Layer, instance and group norm that are written out in arithmetic.
 
-Spellings differ in where they multiply out, so the result is expanded as a polynomial in three tensors: the input x,
+Models differ in where they multiply out, so the result is expanded as a polynomial in three tensors: the input x,
 its mean m, and r = 1 / sqrt(variance + epsilon). A norm is whatever comes to g*x*r - g*m*r + b.
 """
 
@@ -32,7 +32,7 @@ class Statistics:
 
 @rewrite("Add", "Sub", "Mul", "Div")
 def fuse_norm(node: Node) -> Outcome:
-    """Before: (x - Mean(x)) / Sqrt(Mean((x - Mean(x)) ** 2) + e) * g + b.  After: one normalisation, then g and b."""
+    """Replace (x - Mean(x)) / Sqrt(Mean((x - Mean(x)) ** 2) + e) * g + b with a normalisation layer, then g and b."""
     if not node.y.is_float or node.y.rank < 2 or (found := _find_statistics(node.y, DEEPEST)) is None:
         return None
     terms = _expand(node.y, lambda value: _factor(value, found), DEEPEST)
@@ -47,10 +47,6 @@ def fuse_norm(node: Node) -> Outcome:
 def _normalised(found: Statistics) -> Value | Skipped:
     x, axes = found.x, found.axes
     kept = [axis for axis in range(x.rank) if axis not in axes]
-    trailing = x.shape[axes[0] :]
-    if axes == [x.rank - 1] and isinstance(trailing[0], int):
-        ones = np.ones(trailing[0])
-        return x.apply("LayerNormalization", x.like(ones), x.like(0 * ones), axis=-1, epsilon=found.epsilon)
     if len(kept) == 2 and isinstance(x.shape[kept[1]], int) and x.rank <= 5 and len(axes) > 1:
         ones, order = np.ones(x.fixed(kept[1])), [*kept, *axes]
         y = x.transpose(order).apply("InstanceNormalization", x.like(ones), x.like(0 * ones), epsilon=found.epsilon)
@@ -62,14 +58,14 @@ def _normalised(found: Statistics) -> Value | Skipped:
         return y.move_axis(1, -1).reshape(rows.sizes).move_axis(-1, kept[0])
     if all(isinstance(x.shape[axis], int) for axis in axes) and (len(axes) == 1 or axes[0] == len(kept)):
         ones, order = np.ones([x.fixed(axis) for axis in axes]), [*kept, *axes]
-        arguments = (x.like(ones), x.like(0 * ones))
-        y = x.transpose(order).apply("LayerNormalization", *arguments, axis=len(kept), epsilon=found.epsilon)
+        arguments, first = (x.like(ones), x.like(0 * ones)), -1 if axes == [x.rank - 1] else len(kept)
+        y = x.transpose(order).apply("LayerNormalization", *arguments, axis=first, epsilon=found.epsilon)
         return y.transpose(np.argsort(order))
     return Skipped("no normalisation layer reduces over these axes")
 
 
 def _mean(value: Value) -> tuple[Value, list[int]] | None:
-    """What the tensor is a mean of, and over which axes, if it is shaped to broadcast against that."""
+    """Return what the tensor is a mean of, and over which axes, if it is shaped to broadcast against that."""
     inner = before_reshapes(value)
     if (node := inner.made_by("ReduceMean")) is None or not (axes := node.axes):
         return None
@@ -78,7 +74,7 @@ def _mean(value: Value) -> tuple[Value, list[int]] | None:
 
 
 def _root_of(value: Value) -> tuple[Value, float] | None:
-    """The tensor as base ** 0.5 or base ** -0.5."""
+    """Return the tensor as base ** 0.5 or base ** -0.5."""
     if (node := value.made_by("Sqrt", "Pow")) is None:
         return None
     power = 0.5 if node.op == "Sqrt" else number(node.inputs[1])
@@ -98,7 +94,7 @@ def _find_statistics(value: Value, depth: int) -> Statistics | None:
 
 
 def _variance_of(value: Value) -> tuple[Value, list[int]] | None:
-    """Mean((x - m) ** 2), or Mean(x ** 2) - m ** 2, perhaps kept from going below 0."""
+    """Match Mean((x - m) ** 2) or Mean(x ** 2) - m ** 2, perhaps clipped at 0. Return x and the axes."""
     if (floor := value.made_by("Relu", "Max")) is not None and all(number(y) == 0 for y in floor.inputs[1:]):
         value = floor.x
     difference = value.made_by("Sub")
@@ -122,7 +118,7 @@ def _base_of_square(value: Value) -> Value | None:
 
 
 def _factor(value: Value, found: Statistics) -> str | None:
-    """The letter of a tensor; "s" is 1 / r."""
+    """Return the letter that stands for a tensor in the polynomial; "s" is 1 / r."""
     if value is found.x:
         return "x"
     if (root := _root_of(value)) is not None and root[0] is found.padded_variance:

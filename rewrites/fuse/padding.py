@@ -11,7 +11,7 @@ from rewrites.ir.values import Node, Value
 
 @rewrite("Conv", "MaxPool")
 def fold_pad(node: Node) -> Outcome:
-    """Before: Pad[0] -> Conv.  After: Conv[pads].  The same for a MaxPool of values that are never negative."""
+    """Replace Pad[0] -> Conv with Conv[pads], and likewise for a MaxPool of values that are never negative."""
     pad, n = node.x.made_by("Pad"), node.x.rank - 2
     if pad is None or pad.attrs.get("mode", "constant") != "constant" or len(pad.inputs) > 3 or len(node.outputs) > 1:
         return None
@@ -22,9 +22,8 @@ def fold_pad(node: Node) -> Outcome:
     amounts = pad.inputs[1].ints()
     if min(amounts) < 0 or any(amounts[:2] + amounts[n + 2 : n + 4]):
         return None
-    pads = [
-        a + b for a, b in zip(amounts[2 : n + 2] + amounts[n + 4 :], node.attrs.get("pads", [0] * 2 * n), strict=True)
-    ]
+    own = node.attrs.get("pads", [0] * 2 * n)
+    pads = [a + b for a, b in zip(amounts[2 : n + 2] + amounts[n + 4 :], own, strict=True)]
     if node.op == "MaxPool":
         sees_data = all(amount < size for amount, size in zip(pads, node.attrs["kernel_shape"] * 2, strict=True))
         is_plain = not node.attrs.get("ceil_mode") and max(node.attrs.get("dilations", [1])) == 1
@@ -42,7 +41,7 @@ def _never_negative(x: Value) -> bool:
 
 @rewrite("Slice")
 def fold_crop(node: Node) -> Outcome:
-    """Before: Conv[pads 4, 7] -> Relu -> Slice[:-3].  After: Conv[pads 4, 4] -> Relu"""
+    """Replace Conv[pads 4, 7] -> Relu -> Slice[:-3] with Conv[pads 4, 4] -> Relu."""
     x, between = node.x, list[tuple[Node, Value]]()
     while x.used_once and x.node is not None and x.rank > 2:
         source = next((value for value in x.node.inputs if value.name and value.const is None), None)
@@ -65,7 +64,5 @@ def fold_crop(node: Node) -> Outcome:
         return None
     y = replace(conv, pads=pads).convolve()
     for step_node, source in between:
-        y = y.builder.op(
-            step_node.op, *(y if value is source else value for value in step_node.args), **step_node.attrs
-        )
+        (y,) = step_node.apply_to([y if value is source else value for value in step_node.args])
     return y

@@ -1,4 +1,4 @@
-"""Matrix products: attention in the form that TensorRT fuses, and the input projection of recurrent layers."""
+"""Matrix products: attention as TensorRT fuses it, and the input projection of recurrent layers."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ FEWEST_STEPS = 4
 
 @rewrite(*kinds.RESHAPES)
 def drop_flattening(last: Node) -> Outcome:
-    """Before: x[N, T, C] -> Reshape[N*T, C] -> MatMul[w] -> Reshape[N, T, D].  After: x -> MatMul[w]"""
+    """Replace x[N, T, C] -> Reshape[N*T, C] -> MatMul[w] -> Reshape[N, T, D] with x -> MatMul[w]."""
     product = last.x.made_by("MatMul")
     first = None if product is None else product.x.made_by(*kinds.RESHAPES)
     if product is None or first is None or product.inputs[1].rank != 2 or not last.x.used_once or first.x.rank < 2:
@@ -29,7 +29,7 @@ def drop_flattening(last: Node) -> Outcome:
 
 @rewrite("MatMul")
 def fold_flatten_order(node: Node) -> Outcome:
-    """Before: x[N, C, H, W] -> Transpose[N, H, W, C] -> Reshape[N, H*W*C] -> MatMul.  After: w's rows are moved."""
+    """Remove the Transpose in x[N, C, H, W] -> Transpose -> Reshape[N, H*W*C] -> MatMul[w] by reordering w's rows."""
     flatten = node.x.made_by(*kinds.RESHAPES)
     swap = None if flatten is None else flatten.x.made_by("Transpose")
     if swap is None or node.x.rank != 2 or node.inputs[1].rank != 2 or not has_own_weights(node):
@@ -44,7 +44,7 @@ def fold_flatten_order(node: Node) -> Outcome:
 
 @rewrite("MatMul")
 def straighten_attention(last: Node) -> Outcome:
-    """Einsum leaves transposes between the two products, and TensorRT fuses attention only without them.
+    """Remove the transposes that Einsum leaves between attention's products, so that TensorRT fuses them.
 
     Before: MatMul(k, q') -> Add[mask] -> Softmax[2] -> Transpose -> MatMul(., v)
     After:  MatMul(q, k') -> Add[mask'] -> Softmax[3] -> MatMul(., v)
@@ -66,7 +66,7 @@ def straighten_attention(last: Node) -> Outcome:
 
 
 def _scores(value: Value, perm: Sequence[int], depth: int) -> Value | None:
-    """The tensor transposed, computed from a matrix product with no transpose after it."""
+    """Return the tensor transposed, computed from a matrix product with no transpose after it."""
     node, rank = value.node, len(perm)
     if node is None or not depth or not value.used_once:
         return None
@@ -86,7 +86,7 @@ def _scores(value: Value, perm: Sequence[int], depth: int) -> Value | None:
 
 @rewrite("MatMul")
 def hoist_input_projection(node: Node) -> Outcome:
-    """One large product for all the steps of a recurrent layer, unrolled or in a Loop.
+    """Project the inputs of all steps of a recurrent layer, unrolled or in a Loop, with one large MatMul.
 
     Before: for each t, MatMul(Concat(x[t], h), w).  After: p = MatMul(x, w_x); for each t, p[t] + MatMul(h, w_h)
     """
@@ -100,36 +100,29 @@ def hoist_input_projection(node: Node) -> Outcome:
     result: dict[Value, Value] = {}
     for (sequence, _), steps in groups.items():
         rows, gather = steps[0][1].fixed(1), steps[0][1].made_by("Gather")
-        is_direct = gather is not None and all(
-            _takes_row(x, sequence, gather.attrs.get("axis", 0)) for _, x, _ in steps
-        )
+        axis = 0 if gather is None else gather.attrs.get("axis", 0)
+        is_direct = all(_takes_row(x, sequence, axis) for _, x, _ in steps)
         in_loop = is_direct and steps[0][1].scope is not sequence.scope
         if not in_loop and len(steps) < FEWEST_STEPS:
             continue
         own, recurrent = w.like(w.const[:rows]), w.like(w.const[rows:])
-        is_whole = (
-            is_direct and gather is not None and (in_loop or sequence.shape[gather.attrs.get("axis", 0)] == len(steps))
-        )
+        is_whole = is_direct and (in_loop or sequence.shape[axis] == len(steps))
         projected = (sequence if is_whole else w.builder.stack([x for _, x, _ in steps])) @ own
         for index, (reader, x, state) in enumerate(steps):
-            y = (
-                projected.apply("Gather", x.inputs[0].inputs[1], **x.inputs[0].attrs)
-                if is_whole
-                else projected.gather(index)
-            )
+            y = x.inputs[0].apply_to([projected, x.inputs[0].inputs[1]])[0] if is_whole else projected.gather(index)
             result[reader.y] = y + w.builder.concat(state, 1) @ recurrent if state else y
     return result or None
 
 
 def _step_input(product: Node) -> tuple[Value, list[Value]] | None:
-    """The part of the left operand that is cut from a sequence, and the rest of it."""
+    """Return the part of the left operand that is cut from a sequence, and the rest of that operand."""
     join = product.x.made_by("Concat")
     x, *state = join.inputs if join is not None and join.attrs["axis"] % join.y.rank == 1 else [product.x]
     return (x, state) if x.rank == 2 and isinstance(x.shape[1], int) and _sequence(x) is not x else None
 
 
 def _sequence(x: Value) -> Value:
-    """What the tensor is a piece of, or itself."""
+    """Return the tensor that x is a piece of, or x itself."""
     inner = before_reshapes(x)
     cut = inner.made_by("Gather", "Slice", "Split")
     if cut is None or cut.x.const is not None:

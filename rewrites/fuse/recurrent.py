@@ -42,7 +42,7 @@ class _Step:
 
 @whole_graph
 def fuse_lstm(graph: Graph) -> Graph | None:
-    """Before: for each t, MatMul -> Split -> gates -> c[t], h[t].  After: Concat(x[t]) -> LSTM -> Gather[t]"""
+    """Replace the steps MatMul -> Split -> gates -> c[t], h[t] with Concat(x[t]) -> LSTM -> Gather[t]."""
     graph.builder.in_order, fused = False, False
     while found := next((pair for pair in _chains(graph) if not _feeds_itself(*pair)), None):
         _fuse(*found)
@@ -52,13 +52,13 @@ def fuse_lstm(graph: Graph) -> Graph | None:
 
 
 def is_lstm_state(value: Value) -> bool:
-    """Whether the tensor is the output of a step that `fuse_lstm` would join with others like it."""
+    """Return whether the tensor is the output of a step that `fuse_lstm` would join with others like it."""
     node = value.made_by("Mul")
     return node is not None and _step(node) is not None
 
 
 def _chains(graph: Graph) -> Iterator[tuple[list[_Step], tuple[Block, ...]]]:
-    """Runs of steps with the same weights, and the recurrent ones among those."""
+    """Yield each run of steps with the same weights, and which of those weights are the recurrent ones."""
     steps = {step.c: step for node in graph.walk() if node.op == "Mul" and (step := _step(node))}
     taken: set[Value] = set()
     for last in reversed(steps.values()):
@@ -78,19 +78,19 @@ def _chains(graph: Graph) -> Iterator[tuple[list[_Step], tuple[Block, ...]]]:
 
 
 def _feeds_itself(chain: list[_Step], recurrent: tuple[Block, ...]) -> bool:
-    """As a decoder does, whose next input is its last output."""
+    """Return whether a step's input depends on an earlier step's output, as in a decoder."""
     return chain[0].c.node in set(sorted_nodes([x for step in chain for x in step.inputs(recurrent)]))
 
 
 def _fuse(chain: list[_Step], recurrent: tuple[Block, ...]) -> None:
     first, b = chain[0], chain[0].h.builder
-    b.label, width = chain[-1].h.name.partition("#")[0], first.h.fixed(1)
+    b.label, width = chain[-1].h.label, first.h.fixed(1)
 
     def weights(blocks: tuple[Block, ...], rows: int) -> np.ndarray:
         return np.concatenate([w.array()[row : row + rows, at : at + width].T for w, row, at in blocks])[None]
 
     def state(value: Value | None) -> Value | None:
-        is_zero = value is None or (value.const is not None and not value.const.any())
+        is_zero = value is not None and value.const is not None and not value.const.any()
         return None if value is None or is_zero else value.expand(first.h.sizes).unsqueeze(0)
 
     columns = zip(*(step.inputs(recurrent) for step in chain), strict=True)
@@ -119,7 +119,7 @@ def _fuse(chain: list[_Step], recurrent: tuple[Block, ...]) -> None:
 
 
 def _places_of_nan(sums: Value, c: Value | None, gate: tuple[str, float, float]) -> tuple[Value, Value]:
-    """Where each step's output and cell are NaN. ONNX Runtime's LSTM clips its sums, and so turns NaN into numbers."""
+    """Mark where each step's output and cell are NaN. ONNX Runtime's LSTM clips its sums, and so loses NaN."""
     i, o, f, g = sums.split([sums.fixed(2) // 4] * 4, 2)
     if c is not None and may_hold(c):  # An infinite cell stays so until its gate is 0, and then is NaN.
         f = c * (f.apply("Sigmoid") if gate[0] == "Sigmoid" else f.apply(gate[0], alpha=gate[1], beta=gate[2]))

@@ -27,6 +27,7 @@ LARGEST_TOTAL_GROWTH = 1 << 24
 TOO_MANY = 2**31
 """TensorRT has no tensor with this many elements."""
 NEVER_FOLDED = kinds.RANDOM | kinds.PRIVATE | {"QuantizeLinear", "DequantizeLinear"}
+SMALL_RESULTS = frozenset("ArgMax ArgMin NonMaxSuppression NonZero OneHot Range SelectBoxes Shape Sign Size".split())
 
 
 class Builder(BaseBuilder):
@@ -86,8 +87,8 @@ class Builder(BaseBuilder):
         return Sym(f"{'?' * signed}_{next(self._numbers)}")
 
     def elements(self, value: Value) -> np.ndarray | None:
-        """The elements of a small integer tensor as sizes, with new unknowns where nothing is known."""
-        if value.known is None and value.dtype.kind == "i" and _small(value.shape):
+        """Return the elements of a small integer tensor as sizes, with new unknowns where nothing is known."""
+        if value.known is None and value.dtype.kind == "i" and is_small(value.shape):
             if value.const is not None:
                 value.known = value.const.astype(object)
             else:
@@ -106,7 +107,7 @@ class Builder(BaseBuilder):
         return list(elements.flat)
 
     def ops(self, op: str, inputs: Sequence[Value | None], attrs: Attrs, count: int) -> list[Value]:
-        """The outputs of an op. They may be constants, or tensors that already exist."""
+        """Return the outputs of an op. They may be constants, or tensors that already exist."""
         args = list(inputs)
         while args and args[-1] is None:
             args.pop()
@@ -126,17 +127,13 @@ class Builder(BaseBuilder):
         if (folded := self._fold(op, args, attrs, typed)) is not None:
             return folded
         known = None
-        if all(dtype.kind in "ib" and _small(shape) for dtype, shape in typed) and given:
+        if all(dtype.kind in "ib" and is_small(shape) for dtype, shape in typed) and given:
             known = fold.on_sizes(op, args, attrs, typed)
         if known is not None and all(is_static(array.flat) for array in known):
             return [self.constant(array.astype(dtype)) for array, (dtype, _) in zip(known, typed, strict=True)]
         scope = max((x.scope for x in given), key=lambda s: s.depth, default=self.root)
-        if (
-            known is not None
-            and count == 1
-            and (equal := self._equal_tensor(op, given, known[0], typed[0], scope)) is not None
-        ):
-            return [equal]
+        if known and count == 1 and (same := self._same_sizes(op, given, known[0], typed[0], scope)) is not None:
+            return [same]
 
         node = self.add_node(op, args, attrs, typed, scope)
         for value, array in zip(node.outputs, known or (), strict=False):
@@ -151,8 +148,7 @@ class Builder(BaseBuilder):
         """Add a node exactly as given."""
         self.made += 1
         given = [x for x in args if x is not None]
-        deciding = [x for i, x in enumerate(args) if x is not None and i in kinds.SIZE_INPUTS.get(op, ())]
-        by_data = op in kinds.SIZED_BY_DATA or any(x.from_data for x in deciding) or any(x.sized_by_data for x in given)
+        by_data = is_sized_by_data(op, args) or any(x.sized_by_data for x in given)
         from_data = by_data or op in kinds.RANDOM or (op not in ("Shape", "Size") and any(x.from_data for x in given))
         outputs = [self.variable(dtype, shape, scope) for dtype, shape in typed]
         for value in outputs:
@@ -162,7 +158,7 @@ class Builder(BaseBuilder):
         return Node(op, outputs[0].name, dict(attrs), inputs, outputs)
 
     def named(self, value: Value, name: str) -> Value:
-        """A tensor of its own with this name, which no simplification removes."""
+        """Return a tensor of its own with this name, which no simplification removes."""
         result = self.add_node("Identity", [value], {}, [(value.dtype, value.shape)], value.scope).y
         result.name, result.known = name, value.known
         return result
@@ -196,9 +192,8 @@ class Builder(BaseBuilder):
                 break
             loose |= changed  # The step took those sizes for granted, so it is traced again.
         for entry, (before, after) in enumerate(zip(carried, following, strict=True)):
-            changes = (
-                a - b for i, (a, b) in enumerate(zip(before.shape, after.shape, strict=True)) if (entry, i) not in loose
-            )
+            sizes = enumerate(zip(before.shape, after.shape, strict=True))
+            changes = (a - b for axis, (a, b) in sizes if (entry, axis) not in loose)
             if before.rank != after.rank or any(isinstance(change, int) and change for change in changes):
                 raise UnsupportedError("the state of a loop changes its shape, and the number of steps is not fixed")
         results = [going if go_on is None else go_on, *following, *stacked]
@@ -207,9 +202,8 @@ class Builder(BaseBuilder):
         limit = None if trips is None else self.scalar(trips)
         length = self.unknown() if limit is None or go_on is not None else self.dims(limit)[0]
         typed = [(v.dtype, shape(i)) for i, v in enumerate(state)] + [(v.dtype, (length, *v.shape)) for v in stacked]
-        node = self.add_node(
-            "Loop", [limit, self.constant(True) if start is None else start, *state], {"body": body}, typed, outer
-        )
+        first_test = self.constant(True) if start is None else start
+        node = self.add_node("Loop", [limit, first_test, *state], {"body": body}, typed, outer)
         for index, value in enumerate(node.outputs):
             value.from_data, value.unbounded = True, results[1 + index].unbounded
             ragged = index >= len(state) and (limit is None or limit.from_data or go_on is not None)
@@ -247,8 +241,8 @@ class Builder(BaseBuilder):
             value.stored = stored if value.array().size > SMALL else None
         return results
 
-    def _equal_tensor(self, op: str, given: list[Value], known: np.ndarray, typed: Typed, scope: Scope) -> Value | None:
-        """A tensor that is known to hold the same sizes, read from where those sizes first appear."""
+    def _same_sizes(self, op: str, given: list[Value], known: np.ndarray, typed: Typed, scope: Scope) -> Value | None:
+        """Return a tensor that is known to hold the same sizes, read from where those sizes first appear."""
         equal = self._by_elements.get(_elements_key(typed[0], known)) if self.in_order else None
         if equal is not None and equal.scope.encloses(scope):
             return equal
@@ -263,9 +257,14 @@ class Builder(BaseBuilder):
         return shape.gather(np.full(known.shape, axis)).cast(typed[0])
 
 
-def _small(shape: Shape) -> bool:
-    size = product(shape)
-    return is_static(shape) and isinstance(size, int) and size <= SMALL
+def is_small(shape: Shape) -> bool:
+    return is_static(shape) and int(product(shape)) <= SMALL
+
+
+def is_sized_by_data(op: str, inputs: Sequence[Any]) -> bool:
+    deciding = (0,) if op == "Loop" else kinds.SIZE_INPUTS.get(op, ())
+    sizes = (x for i, x in enumerate(inputs) if i in deciding)
+    return op in kinds.SIZED_BY_DATA or any(isinstance(x, Value) and x.from_data for x in sizes)
 
 
 def _stored(value: Value) -> frozenset[tuple[int, int]]:
@@ -276,17 +275,8 @@ def _stored(value: Value) -> frozenset[tuple[int, int]]:
 
 
 def _is_unbounded(op: str, given: Sequence[Value]) -> bool:
-    """Whether the integers that an op makes of data may be as large as their type allows."""
-    if op in (
-        "Shape",
-        "Size",
-        "ArgMax",
-        "ArgMin",
-        "Sign",
-        "Range",
-        "OneHot",
-        *kinds.SIZED_BY_DATA - {"Compress", "Unique"},
-    ):
+    """Return whether the integers that an op makes of data may be as large as their type allows."""
+    if op in SMALL_RESULTS:
         return False
 
     def is_large(x: Value) -> bool:
@@ -310,7 +300,7 @@ def _elements_key(dtype: np.dtype[Any], known: np.ndarray) -> Hashable:
 
 
 def _unchanged_input(op: str, args: Sequence[Any], attrs: Attrs, typed: Typed) -> Value | None:
-    """The input that an op hands on as it is, if there is one."""
+    """Return the input that an op hands on as it is, if there is one."""
     if op in ("Add", "Mul", "And", "Or", "Sub", "Div"):
         neutral = int(op in ("Mul", "And", "Div"))
         for x, c in [args, args[::-1]][: 1 if op in ("Sub", "Div") else 2]:

@@ -2,7 +2,7 @@
 
 
 class UnsupportedError(Exception):
-    """A valid computation that has no form here. The message is shown to users."""
+    """A valid computation that cannot be converted. The message is shown to users."""
 
 
 class ShapeError(UnsupportedError):

@@ -13,15 +13,16 @@ from onnx import helper
 
 from rewrites.ir import kinds, sizes
 from rewrites.ir.errors import ShapeError
-from rewrites.ir.infer import make_node
+from rewrites.ir.infer import make_node, value_info
 from rewrites.ir.sizes import Dim, never_negative
-from rewrites.ir.values import Attrs, Typed
+from rewrites.ir.values import Attrs, Node, Typed
 
 ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Abs": np.abs,
     "Add": np.add,
     "And": np.logical_and,
     "Ceil": np.ceil,
+    "Div": lambda a, b: truncate(a, b) if a.dtype.kind in "iu" else a / b,
     "Equal": np.equal,
     "Floor": np.floor,
     "Greater": np.greater,
@@ -71,8 +72,18 @@ def move(op: str, data: Sequence[Any], attrs: Attrs, shapes: Sequence[Any]) -> l
     return [x.reshape(shapes[0])]
 
 
+def move_like(node: Node, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Rearrange arrays as the node rearranges its operands. Its options must be constant."""
+    options = [x.const for x in node.inputs[len(operands) :]]
+    return move(node.op, [*operands, *options], node.attrs, [y.shape for y in node.outputs])
+
+
+def truncate(a: Any, b: Any) -> Any:
+    return (a - np.fmod(a, b)) // b
+
+
 def on_constants(op: str, data: Sequence[Any], attrs: Attrs, typed: list[Typed], opset: int) -> list[np.ndarray] | None:
-    """The outputs of an op whose inputs are all constant; None if nothing here can compute them."""
+    """Compute the outputs of an op whose inputs are all constant. Return None if nothing here can."""
     dtype = typed[0][0]
     with np.errstate(all="ignore"):
         if op in kinds.MOVES:
@@ -81,9 +92,7 @@ def on_constants(op: str, data: Sequence[Any], attrs: Attrs, typed: list[Typed],
             return [np.asarray(ARITHMETIC[op](*data), dtype)]
         if op == "Cast":
             return [data[0].astype(dtype)]
-        if op == "Div":
-            a, b = data
-            return [np.asarray((a - np.fmod(a, b)) // b if dtype.kind in "iu" else a / b, dtype)]
+
         if op == "Mod":
             return [np.asarray((np.fmod if attrs.get("fmod") else np.mod)(*data), dtype)]
         if op == "ConstantOfShape":
@@ -97,9 +106,7 @@ def _in_onnx_runtime(op: str, data: Sequence[Any], attrs: Attrs, count: int, ops
     names = ["" if array is None else f"i{index}" for index, array in enumerate(data)]
     feed = {name: np.asarray(array, order="C") for name, array in zip(names, data, strict=True) if name}
     node = make_node(op, names, [f"o{index}" for index in range(count)], attrs)
-    inputs = [
-        helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape) for n, a in feed.items()
-    ]
+    inputs = [value_info(name, array.dtype, array.shape) for name, array in feed.items()]
     graph = helper.make_graph([node], "fold", inputs, [helper.make_empty_tensor_value_info(n) for n in node.output])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=8)
     options = ort.SessionOptions()
@@ -121,10 +128,6 @@ def _divide(a: Dim, b: Dim) -> Dim:
     return sizes.opaque("truncate", a, b, signed=True)
 
 
-def _remainder(a: Dim, b: Dim) -> Dim:
-    return a - sizes.floor_divide(a, b) * b
-
-
 def _less(a: Dim, b: Dim) -> bool | None:
     return True if never_negative(b - a - 1) else False if never_negative(a - b) else None
 
@@ -143,7 +146,7 @@ SYMBOLIC: dict[str, Callable[..., Any]] = {
     "LessOrEqual": lambda a, b: _less(a, b + 1),
     "Max": lambda *values: functools.reduce(sizes.maximum, values),
     "Min": lambda *values: functools.reduce(sizes.minimum, values),
-    "Mod": _remainder,
+    "Mod": lambda a, b: a - sizes.floor_divide(a, b) * b,
     "Mul": operator.mul,
     "Neg": operator.neg,
     "Sub": operator.sub,
@@ -152,28 +155,24 @@ SYMBOLIC_REDUCTIONS = {"ReduceProd": "Mul", "ReduceSum": "Add", "ReduceMax": "Ma
 
 
 def on_sizes(op: str, inputs: Sequence[Any], attrs: Attrs, typed: list[Typed]) -> list[np.ndarray] | None:
-    """The elements of small integer or boolean outputs, where they follow from the inputs' elements."""
+    """Return the elements of small integer or boolean outputs, where they follow from the inputs' elements."""
     dtype, shape = typed[0]
     if op == "Shape":
         return [np.array(inputs[0].shape[attrs.get("start", 0) : attrs.get("end")], object)]
     if op == "Size":
         return [np.array(sizes.product(inputs[0].shape), object)]
     is_exact = op in (*kinds.MOVES, "Where") or (op == "Cast" and np.can_cast(inputs[0].dtype, dtype))
-    if not is_exact and any(
-        x is not None and (x.unbounded or (x.dtype.kind == "i" and x.dtype.itemsize < 4)) for x in inputs
-    ):
+    may_wrap = any(x is not None and (x.unbounded or x.dtype in (np.int8, np.int16)) for x in inputs)
+    if may_wrap and not is_exact:
         return None  # These may wrap around, which sizes do not.
-    data_inputs = len(inputs) if op == "Concat" or op in SYMBOLIC or op == "Where" else 1
-    if any(x is not None and x.const is None for x in inputs[data_inputs:]):
+    count = len(inputs) if op == "Concat" or op in SYMBOLIC or op == "Where" else 1
+    if any(x is not None and x.const is None for x in inputs[count:]):
         return None
-    if op == "Where":
-        elements = [inputs[0].const, *(x.builder.elements(x) for x in inputs[1:])]
-    else:
-        elements = [x.builder.elements(x) for x in inputs[:data_inputs]]
+    elements = [x.const if op == "Where" and not i else x.builder.elements(x) for i, x in enumerate(inputs[:count])]
     if any(array is None for array in elements):
         return None
     if op in kinds.MOVES:
-        rest = [None if x is None else x.const for x in inputs[data_inputs:]]
+        rest = [None if x is None else x.const for x in inputs[count:]]
         return move(op, [*elements, *rest], attrs, [shape for _, shape in typed])
     if op == "Where":
         return [np.where(*elements)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import onnx_graphsurgeon as gs
 
@@ -45,23 +45,19 @@ class Graph(gs.Graph):
                 list.append(value.outputs, node)
         self.builder.forget()
 
-    def walk(self) -> Iterator[Node]:
-        """Every node, those in loop bodies too."""
-        return _walk(self)
+    def walk(self, body: gs.Graph | None = None) -> Iterator[Node]:
+        """Yield every node of the graph, or of one loop's body. A loop comes after the nodes inside it."""
+        for node in (self if body is None else body).nodes:
+            if node.op == "Loop":
+                yield from self.walk(node.attrs["body"])
+            yield node
 
     def op_counts(self) -> dict[str, int]:
         return dict(Counter(node.op for node in self.walk() if node.op != "Identity").most_common())
 
 
-def _walk(graph: gs.Graph) -> Iterator[Node]:
-    for node in graph.nodes:
-        if node.op == "Loop":
-            yield from _walk(node.attrs["body"])
-        yield node
-
-
 def sorted_nodes(outputs: list[Value]) -> list[Node]:
-    """The nodes that the tensors depend on, producers first. Graphs are too deep for recursion."""
+    """Return the nodes that the tensors depend on, producers first. Graphs are too deep for recursion."""
     order: list[Node] = []
     seen: set[Node] = set()
     stack: list[tuple[Node | None, Iterator[Value]]] = [(None, iter(outputs))]
@@ -79,6 +75,17 @@ def sorted_nodes(outputs: list[Value]) -> list[Node]:
             if node is not None:
                 order.append(node)
     return order
+
+
+def reachable(starts: Iterable[Value], following: Callable[[Value], Iterable[Value]]) -> list[Value]:
+    """List the tensors that are reached by `following` from these, depth first and each once."""
+    found: dict[Value, None] = {}
+    pending = list(starts)
+    while pending:
+        if (x := pending.pop()) not in found:
+            found[x] = None
+            pending += following(x)
+    return list(found)
 
 
 def replace(old: Value, new: Value) -> None:

@@ -24,9 +24,9 @@ def infer(b: BaseBuilder, op: str, inputs: Inputs, attrs: Attrs, count: int) -> 
         return [(_element_type(op, inputs, attrs), broadcast(*(x.shape for x in inputs if x is not None)))]
     if op == "Split" and len(inputs) > 1:
         axis = attrs.get("axis", 0) % inputs[0].rank
-        return [(inputs[0].dtype, _replaced(inputs[0].shape, axis, size)) for size in b.dims(inputs[1])]
+        return [(inputs[0].dtype, with_size(inputs[0].shape, axis, size)) for size in b.dims(inputs[1])]
     if op == "TopK":
-        shape = _replaced(inputs[0].shape, attrs.get("axis", -1) % inputs[0].rank, b.dims(inputs[1])[0])
+        shape = with_size(inputs[0].shape, attrs.get("axis", -1) % inputs[0].rank, b.dims(inputs[1])[0])
         return [(inputs[0].dtype, shape), (np.dtype(np.int64), shape)]
     if op in kinds.PRIVATE:
         shape = (b.unknown(),) if op == "SelectBoxes" else (inputs[1].shape[0], attrs["limit"])
@@ -55,7 +55,7 @@ def broadcast(*shapes: Shape) -> Shape:
     return tuple(result)
 
 
-def _replaced(shape: Shape, axis: int, size: Dim) -> Shape:
+def with_size(shape: Shape, axis: int, size: Dim) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
@@ -78,15 +78,17 @@ def make_node(op: str, inputs: Sequence[str], outputs: Sequence[str], attrs: Att
     return node
 
 
+def value_info(name: str, dtype: np.dtype[Any], shape: Sequence[Dim | None]) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape)
+
+
 def _ask_onnx(b: BaseBuilder, op: str, inputs: Inputs, attrs: Attrs, count: int) -> list[Typed]:
     if not onnx.defs.has(op):
         raise UnsupportedError(f"{op} is not a standard ONNX op")
     names = ["" if x is None else f"i{index}" for index, x in enumerate(inputs)]
     given = {name: x for name, x in zip(names, inputs, strict=True) if name}
     node = make_node(op, names, [f"o{index}" for index in range(count)], attrs)
-    types = {
-        n: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), x.shape) for n, x in given.items()
-    }
+    types = {name: value_info(name, x.dtype, x.shape).type for name, x in given.items()}
     data = {n: numpy_helper.from_array(x.const) for n, x in given.items() if x.const is not None and x.const.size <= 64}
     try:
         found = onnx.shape_inference.infer_node_outputs(
@@ -101,10 +103,8 @@ def _ask_onnx(b: BaseBuilder, op: str, inputs: Inputs, attrs: Attrs, count: int)
         if name not in found or not found[name].tensor_type.HasField("shape"):
             raise UnsupportedError(f"the rank of the result of {op} is not known before run time")
         tensor = found[name].tensor_type
-        shape = (
-            d.dim_value if d.HasField("dim_value") else symbols.get(d.dim_param) or b.unknown()
-            for d in tensor.shape.dim
-        )
+        dims = tensor.shape.dim
+        shape = (d.dim_value if d.HasField("dim_value") else symbols.get(d.dim_param) or b.unknown() for d in dims)
         results.append((helper.tensor_dtype_to_np_dtype(tensor.elem_type), tuple(shape)))
     return results
 

@@ -12,10 +12,14 @@ REDUCTIONS = frozenset(f"Reduce{kind}" for kind in "L1 L2 LogSum LogSumExp Max M
 RESHAPES = frozenset("Flatten Reshape Squeeze Unsqueeze".split())
 MOVES = RESHAPES | frozenset("Concat Expand Gather Identity Slice Split Tile Transpose".split())
 """Ops that only rearrange the elements of their first input (of all inputs, for Concat)."""
+IMAGE_OPS = frozenset("AveragePool Conv ConvTranspose DepthToSpace MaxPool Resize SpaceToDepth".split())
+"""Ops on channels-first images, each of which they treat by itself."""
+DEFAULT_AXIS = {"LogSoftmax": -1, "Softmax": -1, "TopK": -1}
+"""The ops whose `axis` attribute has a default other than 0."""
 RANDOM = frozenset("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split())
 SIZED_BY_DATA = frozenset("Compress NonMaxSuppression NonZero SelectBoxes Unique".split())
 PRIVATE = frozenset(["SelectBoxes", "Suppress"])
-"""Ops of this package alone, which `legalise` spells out: TensorFlow's suppression, and its form at a fixed size."""
+"""Ops of this package alone, which `legalise` expands: TensorFlow's suppression, and its variant of a fixed size."""
 SIZE_INPUTS = {
     "ConstantOfShape": (0,),
     "Expand": (1,),

@@ -45,10 +45,11 @@ class Retracer:
         return self.b.input(tensor.name, tensor.dtype, shape)
 
     def output(self, tensor: Any) -> Mapping[str, Value]:
-        return {tensor.name: self.get(tensor)}
+        return {tensor.name: self.plain(self.get(tensor))}
 
-    def constant(self, array: np.ndarray) -> Any:
-        return self.b.constant(array)
+    def plain(self, translated: Any) -> Any:
+        """Turn what a subclass holds in place of a tensor back into one, where it leaves a graph or a loop's body."""
+        return translated
 
     def get(self, tensor: Any) -> Any:
         if not tensor.name:
@@ -56,7 +57,7 @@ class Retracer:
         if id(tensor) not in self.values:
             if not isinstance(tensor, gs.Constant):
                 raise UnsupportedError(f"nothing computes the tensor {tensor.name!r}")
-            self.values[id(tensor)] = copy = self.constant(tensor.values)
+            self.values[id(tensor)] = copy = self.b.constant(tensor.values)
             if isinstance(tensor, Value) and isinstance(copy, Value):
                 copy.stored = tensor.stored
         return self.values[id(tensor)]
@@ -68,7 +69,7 @@ class Retracer:
             self.values.update((id(tensor), value) for tensor, value in zip(node.outputs, results, strict=False))
 
     def node(self, node: Any, args: list[Any]) -> Sequence[Any]:
-        """The translated outputs of a node, given its translated inputs."""
+        """Return the translated outputs of a node, given its translated inputs."""
         if node.domain not in (None, "", "ai.onnx"):
             raise UnsupportedError(f"{node.domain}.{node.op} is not a standard ONNX op")
         if node.op == "Loop":
@@ -80,7 +81,7 @@ class Retracer:
         attrs = {key: value.values if isinstance(value, gs.Constant) else value for key, value in node.attrs.items()}
         if node.op == "Constant":
             (key, value), *_ = attrs.items()
-            return [self.constant(np.asarray(value, np.float32 if "float" in key else None))]
+            return [self.b.constant(np.asarray(value, np.float32 if "float" in key else None))]
         if node.op == "Dropout" and not any(tensor.outputs for tensor in node.outputs[1:]):
             return args[:1]
         if node.op == "CastLike":
@@ -93,7 +94,7 @@ class Retracer:
     def body(self, body: gs.Graph, inputs: Sequence[Any]) -> list[Any]:
         self.values.update((id(tensor), value) for tensor, value in zip(body.inputs, inputs, strict=True))
         self.trace(body)
-        return [self.get(tensor) for tensor in body.outputs]
+        return [self.plain(result) for result in list(map(self.get, body.outputs))]
 
     def loop(self, body: gs.Graph, args: list[Any]) -> Sequence[Any]:
         trips, start, *state = args
@@ -113,7 +114,7 @@ class Retracer:
 
 
 def choose(condition: Value, chosen: Value, otherwise: Value) -> Value:
-    """One of two tensors, whose shapes may differ. Both are computed: TensorRT's If cannot change shape."""
+    """Choose one of two tensors, whose shapes may differ. Both are computed: TensorRT's If cannot change shape."""
     condition = condition.reshape([])
     if chosen.rank != otherwise.rank:
         raise UnsupportedError("the two branches of a condition give different ranks")
@@ -134,12 +135,12 @@ def retrace(source: gs.Graph) -> Graph:
 
 
 def load(model: onnx.ModelProto) -> Graph:
-    """An ONNX model as a graph that can be rewritten."""
+    """Return an ONNX model as a graph that can be rewritten."""
     return retrace(import_model(model))
 
 
 def import_model(model: onnx.ModelProto) -> gs.Graph:
-    """Functions are inlined, and opsets below 17 are raised to it."""
+    """Import a model into graphsurgeon, with its functions inlined and an opset below 17 raised to it."""
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
     opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), OPSET)

@@ -15,7 +15,7 @@ REDUCTIONS = {"Add": "Sum", "Mul": "Prod", "Max": "Max", "Min": "Min"}
 
 
 def combine_rows(rows: Value, index: Value, size: Size, kind: str, neutral: Any) -> Value:
-    """result[i] is `kind` over the rows[j] with index[j] == i, or `neutral`. Indices outside 0..size are dropped."""
+    """Reduce by `kind` the rows[j] with index[j] == i into result[i], from `neutral`. Drop indices outside 0..size."""
     b, index, size = rows.builder, index.cast(np.int64), fixed_size(size)
     if index.const is not None and isinstance(size, int) and (owners := _owners(index.const, size)) is not None:
         return rows.pad_axis(0, 0, 1, neutral).gather(owners).reduce(REDUCTIONS[kind], 1)
@@ -27,7 +27,7 @@ def combine_rows(rows: Value, index: Value, size: Size, kind: str, neutral: Any)
 
 
 def _owners(index: np.ndarray, size: int) -> np.ndarray | None:
-    """[size, most]: the rows of each index, filled up with len(index). None where it would be mostly filling."""
+    """Return a table of the rows of each index, padded with len(index), or None if it would be mostly padding."""
     rows = np.flatnonzero((index >= 0) & (index < size))
     rows = rows[np.argsort(index[rows], kind="stable")]
     place = np.arange(len(rows)) - np.searchsorted(index[rows], index[rows])
@@ -40,7 +40,7 @@ def _owners(index: np.ndarray, size: int) -> np.ndarray | None:
 
 
 def _in_rounds(rows: Value, index: Value, size: Size, kind: str, neutral: Any) -> Value:
-    """Each waiting row writes its number into its slot. The one that stays there is combined, and the others try again.
+    """Combine rows in a loop: each writes its number into its slot, one wins, and the others try again.
 
     Distinct indices take one round. Each index has several slots, so that even a histogram takes few.
     """
@@ -56,7 +56,7 @@ def _in_rounds(rows: Value, index: Value, size: Size, kind: str, neutral: Any) -
     ticket, padded = number.cast(np.int32) + 1, rows.pad_axis(0, 1, 0, neutral)
 
     def one_round(slot: Value) -> tuple[Value, Value]:
-        """Where the rows wait afterwards, and what each slot has gained. Finished rows wait in a spare slot."""
+        """Return where the rows wait afterwards, and what each slot has gained. Finished rows wait in a spare slot."""
         winner = nobody.apply("ScatterElements", slot, ticket)
         return winner.gather(slot).eq(ticket).where(slots, slot), padded.gather(winner.slice(0, 0, slots))
 

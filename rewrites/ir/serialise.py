@@ -12,7 +12,7 @@ import onnx_graphsurgeon as gs
 from onnx import helper
 
 from rewrites.ir.graph import Graph
-from rewrites.ir.infer import make_node
+from rewrites.ir.infer import make_node, value_info
 from rewrites.ir.values import Node, Value
 
 LARGEST_INLINE = 1_900_000_000
@@ -29,7 +29,7 @@ class WeightFile:
         self._originals: dict[bytes, np.ndarray] = {}
 
     def share(self, graph: Graph) -> None:
-        """From now on, a float16 copy of one of the graph's weights is written as a Cast of the original.
+        """Write every later float16 copy of one of the graph's weights as a Cast of the original.
 
         A transposed copy is not shared: TensorRT-RTX 1.6 computes MatMul(x, Reshape(Transpose(w))) wrongly.
         """
@@ -39,7 +39,7 @@ class WeightFile:
                 self._originals.setdefault(_digest(array.astype(np.float16)), array)
 
     def original(self, array: np.ndarray) -> np.ndarray | None:
-        """The shared array that this one is a rounded copy of."""
+        """Return the shared array that this one is a rounded copy of."""
         found = self._originals.get(_digest(array)) if array.dtype == np.float16 and array.size else None
         return None if found is None else found.reshape(array.shape)
 
@@ -95,7 +95,7 @@ def to_model(graph: Graph, weights: WeightFile | None = None, hidden: Collection
 
 
 def save(graph: Graph, path: Path, weights: WeightFile | None = None, hidden: Collection[str] = ()) -> None:
-    """`to_model` as a file. The weights go straight into it, where protobuf would copy them five times."""
+    """Write `to_model` to a file. The weights go straight into it, where protobuf would copy them five times."""
     model, inline = _without_inline_weights(graph, weights, hidden)
     parts: list[bytes | memoryview] = [model.graph.SerializeToString()]
     for tensor, array in inline:
@@ -108,7 +108,7 @@ def save(graph: Graph, path: Path, weights: WeightFile | None = None, hidden: Co
 
 
 def _field_start(number: int, length: int) -> bytes:
-    """In protobuf's wire format: the tag of a field below 16 that has a length, and that length."""
+    """Encode, in protobuf's wire format, the tag of a length-delimited field below 16, and its length."""
     start = bytearray([number << 3 | 2])
     while length > 0x7F:
         start.append(length & 0x7F | 0x80)
@@ -119,7 +119,7 @@ def _field_start(number: int, length: int) -> bytes:
 def _without_inline_weights(
     graph: Graph, weights: WeightFile | None, hidden: Collection[str]
 ) -> tuple[onnx.ModelProto, list[tuple[onnx.TensorProto, np.ndarray]]]:
-    """With the initializers that are still to be added, and their values."""
+    """Return the model, and the initializers that are still to be added to it, with their values."""
     inline = []
     opset = helper.make_opsetid("", graph.opset)
     model = onnx.ModelProto(producer_name="trt-migrate", opset_import=[opset])
@@ -142,7 +142,7 @@ def _without_inline_weights(
 
 
 def _stored_as(graph: Graph, value: Value, weights: WeightFile | None) -> np.ndarray | None:
-    """The array of another type that the constant is written as a Cast of."""
+    """Return the array of another type that the constant is written as a Cast of, if there is one."""
     array = value.array()
     if array.dtype == np.uint8 and value in graph.results.values():  # TensorRT reads such constants as int32.
         return array.astype(np.float32)
@@ -154,7 +154,7 @@ def _stored_as(graph: Graph, value: Value, weights: WeightFile | None) -> np.nda
 
 
 def _multiplies_halves(node: Node) -> bool:
-    """TensorRT gives an fp32 product of two casts from fp16 to its fp16 matrix units."""
+    """Return whether the node is a MatMul of a cast from fp16. TensorRT runs two such casts on fp16 matrix units."""
     return node.op == "MatMul" and (cast := node.x.made_by("Cast")) is not None and cast.x.dtype == np.float16
 
 
@@ -168,7 +168,7 @@ def _output_names(graph: Graph) -> dict[Value, str]:
 
 
 def _only_counts(loop: Node) -> bool:
-    """Given a condition, even one that is always true, TensorRT waits for the GPU to answer it at every step."""
+    """Return whether a Loop's condition is always true. Given one, TensorRT waits for the GPU at every step."""
     body, start = loop.attrs["body"], loop.inputs[1].const
     return loop.arg(0) is not None and start is not None and bool(start) and body.outputs[0].node.x is body.inputs[1]
 
@@ -196,6 +196,4 @@ def _write(graph: gs.Graph, proto: onnx.GraphProto, names: dict[Value, str], hid
                 # Only an input's own unknowns are named: TensorRT takes equal names as a promise.
                 plain = [size if isinstance(size, int) or listed is proto.input else None for size in value.shape]
                 shape = [s if isinstance(s, int) or isinstance(graph, Graph) else None for s in plain]
-                listed.append(
-                    helper.make_tensor_value_info(value.name, helper.np_dtype_to_tensor_dtype(value.dtype), shape)
-                )
+                listed.append(value_info(value.name, value.dtype, shape))

@@ -6,7 +6,9 @@ Nothing here uses the range of an optimisation profile, so a graph stays right o
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import operator
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any, TypeAlias
@@ -74,7 +76,7 @@ def _from_terms(terms: Terms) -> Dim:
 
 
 def opaque(function: str, *arguments: object, signed: bool = False) -> Sym:
-    """An unknown that stands for a function of sizes. Equal arguments give the same unknown."""
+    """Return an unknown that stands for a function of sizes. Equal arguments give the same unknown."""
     digest = hashlib.blake2b(repr(arguments).encode(), digest_size=6).hexdigest()
     name = f"{'?' * signed}{function}_{digest}"
     MEANINGS[name] = function, arguments
@@ -86,12 +88,12 @@ def never_negative(size: Dim) -> bool:
 
 
 def may_be_empty(size: Dim) -> bool:
-    """Inputs are never empty, so a size is 0 only as a number or by way of a slice."""
+    """Return whether a size can be 0. Inputs are never empty, so only the number 0 or a slice makes it so."""
     return size == 0 or any(name.startswith(("slice_", "min_", "max_")) for names in _terms(size) for name in names)
 
 
 def exact_quotient(a: Dim, b: Dim) -> Dim | None:
-    """a / b where b is a single term that divides every term of a."""
+    """Return a / b if b is a single term that divides every term of a."""
     (names, factor), *others = _terms(b).items()
     if a == b and b != 0:
         return 1
@@ -136,10 +138,7 @@ def maximum(a: Dim, b: Dim) -> Dim:
 
 
 def product(sizes: Iterable[Dim]) -> Dim:
-    result: Dim = 1
-    for size in sizes:
-        result = result * size
-    return result
+    return functools.reduce(operator.mul, sizes, 1)
 
 
 def is_static(sizes: Iterable[object]) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from rewrites.ir import fold, kinds
 from rewrites.ir.builder import Builder
 from rewrites.ir.errors import UnsupportedError
-from rewrites.ir.infer import infer
+from rewrites.ir.infer import infer, with_size
 from rewrites.ir.sizes import MEANINGS, Dim, Sym, product
 from rewrites.ir.values import Node, Value
 
@@ -25,10 +25,6 @@ USUAL_RANGE = (1, 1024)
 
 class NotSweptError(Exception):
     """A value does not follow from the inputs' sizes alone, or there are too many combinations of them."""
-
-
-def _truncate(a: Any, b: Any) -> Any:
-    return (a - np.fmod(a, b)) // b
 
 
 def _slice_length(size: Any, start: Any, stop: Any, step: Any) -> Any:
@@ -45,12 +41,11 @@ UNKNOWNS: dict[str, Callable[..., Any]] = {
     "min": np.minimum,
     "slice": _slice_length,
     "slice_div": np.floor_divide,
-    "truncate": _truncate,
+    "truncate": fold.truncate,
 }
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **fold.ARITHMETIC,
     "Clip": np.clip,
-    "Div": lambda a, b: a / b if a.dtype.kind == "f" else _truncate(a, b),
     "Exp": np.exp,
     "Log": np.log,
     "Mod": np.mod,
@@ -71,7 +66,7 @@ class Sweep:
     """Each size, and each element of a tensor, is an array with an entry for every point that it varies over."""
 
     def __init__(self, b: Builder, points: Mapping[str, np.ndarray], narrow: bool = False) -> None:
-        """With `narrow`, float64 is computed in float32."""
+        """Prepare to compute at these values of the open sizes. With `narrow`, float64 is computed in float32."""
         self.b, self.points, self.narrow = b, points, narrow
         self.peak = 0.0
         """The largest integer product so far, as it would be without wrapping around."""
@@ -80,7 +75,7 @@ class Sweep:
 
     @classmethod
     def everywhere(cls, b: Builder) -> Sweep:
-        """Every combination of sizes. Each has an axis, so a value only spreads over those that it depends on."""
+        """Sweep every combination of sizes. Each has an axis, so a value only spreads over those that it depends on."""
         ranges = dict(list(input_ranges(b).items())[:31])
         ranges = {name: ends for name, ends in ranges.items() if ends[1] - ends[0] < MOST_POINTS}
         axes = np.ix_(*(np.arange(low, high + 1) for low, high in ranges.values()))
@@ -88,7 +83,7 @@ class Sweep:
 
     @classmethod
     def sampled(cls, b: Builder) -> Sweep:
-        """The largest sizes, the smallest, other corners, and points between, for finding how large values get."""
+        """Sweep the largest sizes, the smallest, other corners and points between, to find how large values get."""
         rng, points = np.random.default_rng(0), {}
         for name, (low, high) in input_ranges(b).items():
             corners, between = rng.choice([low, high], DRAWN_POINTS), rng.integers(low, high + 1, DRAWN_POINTS)
@@ -106,7 +101,7 @@ class Sweep:
         return total
 
     def elements(self, value: Value) -> np.ndarray:
-        """An array of the tensor's shape that holds arrays."""
+        """Return an array of the tensor's shape that holds arrays."""
         if value not in self._elements:
             if value.from_data or not value.static or int(product(value.shape)) > MOST_ELEMENTS:
                 raise NotSweptError
@@ -140,7 +135,7 @@ class Sweep:
         return self._sizes[name]
 
     def _inferred(self, node: Node, y: Value, axis: int) -> np.ndarray:
-        """A size that no formula was kept for. ONNX's inference gives it, for each size of the input's own axis."""
+        """Compute a size that has no formula, by ONNX's inference for each size of the input's own axis."""
         if node.op == "Range":
             start, stop, step = (self.elements(x).flat[0] for x in node.inputs)
             return combine(lambda a, b, c: np.maximum(np.ceil((b - a) / c), 0).astype(np.int64), start, stop, step)
@@ -157,9 +152,7 @@ class Sweep:
         distinct, places = np.unique(given, return_inverse=True)
         found, scratch = [], Builder(self.b.opset)
         for size in distinct:
-            x = scratch.variable(
-                node.x.dtype, (*node.x.shape[:axis], int(size), *node.x.shape[axis + 1 :]), scratch.root
-            )
+            x = scratch.variable(node.x.dtype, with_size(node.x.shape, axis, int(size)), scratch.root)
             try:
                 result = infer(scratch, node.op, [x, *node.args[1:]], node.attrs, len(node.outputs))
             except UnsupportedError as error:
@@ -174,12 +167,8 @@ class Sweep:
         if op in ("Shape", "Size"):
             assert y.known is not None
             return [_each(self.size, y.known)]
-        if op in kinds.MOVES:
-            count = len(node.inputs) if op == "Concat" else 1
-            if any(x is not None and x.const is None for x in node.args[count:]):
-                raise NotSweptError
-            data = [*map(self.elements, node.inputs[:count]), *(x if x is None else x.const for x in node.args[count:])]
-            return fold.move(op, data, node.attrs, [value.shape for value in node.outputs])
+        if op in kinds.MOVES and node.has_constant_options:
+            return fold.move_like(node, [self.elements(x) for x in node.operands])
         if op in REDUCTIONS and (axes := node.axes) is not None and 0 not in node.x.shape:
             x = self.elements(node.x)
             rows = np.moveaxis(x, axes, range(len(axes))).reshape(-1, int(product(y.shape)))
@@ -207,7 +196,7 @@ class Sweep:
 
 
 def combine(function: Callable[..., Any], *arrays: np.ndarray) -> np.ndarray:
-    """The function at every point that any of the arrays varies over."""
+    """Return the function at every point that any of the arrays varies over."""
     if math.prod(np.broadcast_shapes(*(array.shape for array in arrays))) > MOST_POINTS:
         raise NotSweptError
     with np.errstate(all="ignore"):

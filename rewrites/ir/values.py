@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +15,7 @@ import onnx
 import onnx_graphsurgeon as gs
 from numpy.typing import DTypeLike
 
+from rewrites.ir import kinds
 from rewrites.ir.errors import UnsupportedError
 from rewrites.ir.sizes import Dim, Shape, Sym, is_static, may_be_empty, never_negative
 
@@ -64,7 +67,7 @@ class BaseBuilder(ABC):
         return size.cast(np.int64).reshape([]) if isinstance(size, Value) else self.constant(size, np.int64)
 
     def vector(self, sizes: Sizes) -> Value:
-        """An int64 vector from numbers and integer scalars."""
+        """Return an int64 vector from numbers and integer scalars."""
         if isinstance(sizes, Value):
             return sizes.cast(np.int64)
         listed = list(sizes)
@@ -89,12 +92,20 @@ class BaseBuilder(ABC):
 
     @contextmanager
     def inside(self, scope: Scope) -> Iterator[None]:
-        """Loops that are added meanwhile are nested in this scope."""
+        """Nest the loops that are added meanwhile in this scope."""
         outer, self.scope = self.scope, scope
         try:
             yield
         finally:
             self.scope = outer
+
+
+def _binary(op: str) -> Callable[[Value, Any], Value]:
+    return lambda x, other: x.apply(op, x.like(other))
+
+
+def _reflected(function: Callable[[Value, Value], Value]) -> Callable[[Value, Any], Value]:
+    return lambda x, other: function(x.like(other), x)
 
 
 class Value:
@@ -128,6 +139,11 @@ class Value:
         raise TypeError(f"the value of {self.name!r} is not known while the graph is built")
 
     @property
+    def label(self) -> str:
+        """Return the name of the original model's node that this tensor comes from."""
+        return self.name.partition("#")[0]
+
+    @property
     def rank(self) -> int:
         return len(self.shape)
 
@@ -157,7 +173,7 @@ class Value:
         return self.inputs[0] if self.inputs and self.inputs[0].op in ops else None
 
     def array(self, what: str = "an operand") -> np.ndarray:
-        """The elements, which the caller cannot do without."""
+        """Return the elements, which the caller cannot do without."""
         if self.const is None:
             raise UnsupportedError(f"{what} must be constant, and is computed at run time")
         return self.const
@@ -166,14 +182,14 @@ class Value:
         return [int(element) for element in self.array(what).flat]
 
     def fixed(self, axis: int, what: str = "a size") -> int:
-        """The size of an axis, which the caller cannot do without."""
+        """Return the size of an axis, which the caller cannot do without."""
         size = self.shape[axis]
         if not isinstance(size, int):
             raise UnsupportedError(f"{what} must be fixed, and varies at run time")
         return size
 
     def size(self, axis: int) -> Size:
-        """The size of an axis: a number where it is fixed, else an int64 scalar."""
+        """Return the size of an axis: a number where it is fixed, else an int64 scalar."""
         size = self.shape[axis]
         return size if isinstance(size, int) else self.apply("Shape").gather(axis % self.rank)
 
@@ -182,7 +198,7 @@ class Value:
         return [self.size(axis) for axis in range(self.rank)]
 
     def items(self) -> list[Size]:
-        """The elements of a short integer tensor, as numbers where they are fixed."""
+        """Return the elements of a short integer tensor, as numbers where they are fixed."""
         if self.const is not None:
             return list(self.ints())
         flat = self.cast(np.int64).reshape([-1])
@@ -193,29 +209,29 @@ class Value:
         return self.builder.op(op, self, *others, **attrs)
 
     def like(self, value: Any) -> Value:
-        """A number or array as a constant of this tensor's type."""
+        """Return a number or array as a constant of this tensor's type."""
         return value if isinstance(value, Value) else self.builder.constant(value, self.dtype)
 
-    def __add__(self, other: Any) -> Value:
-        return self.apply("Add", self.like(other))
-
-    def __sub__(self, other: Any) -> Value:
-        return self.apply("Sub", self.like(other))
-
-    def __rsub__(self, other: Any) -> Value:
-        return self.like(other) - self
-
-    def __mul__(self, other: Any) -> Value:
-        return self.apply("Mul", self.like(other))
-
-    __radd__ = __add__
-    __rmul__ = __mul__
-
-    def __truediv__(self, other: Any) -> Value:
-        return self.apply("Div", self.like(other))
-
-    def __rtruediv__(self, other: Any) -> Value:
-        return self.like(other) / self
+    __add__ = __radd__ = _binary("Add")
+    __mul__ = __rmul__ = _binary("Mul")
+    __sub__ = _binary("Sub")
+    __truediv__ = _binary("Div")
+    __mod__ = _binary("Mod")  # Of integers, with the divisor's sign.
+    __matmul__ = _binary("MatMul")
+    __lt__ = _binary("Less")
+    __gt__ = _binary("Greater")
+    __le__ = _binary("LessOrEqual")
+    __ge__ = _binary("GreaterOrEqual")
+    __and__ = _binary("And")
+    __or__ = _binary("Or")
+    eq = _binary("Equal")
+    minimum = _binary("Min")
+    maximum = _binary("Max")
+    __rsub__ = _reflected(operator.sub)
+    __rtruediv__ = _reflected(operator.truediv)
+    __rfloordiv__ = _reflected(operator.floordiv)
+    __rmod__ = _reflected(operator.mod)
+    __rmatmul__ = _reflected(operator.matmul)
 
     def __floordiv__(self, other: Any) -> Value:
         other = self.like(other)
@@ -223,57 +239,14 @@ class Value:
             return (self / other).apply("Floor")
         return self / other if self.never_negative and other.never_negative else (self - self % other) / other
 
-    def __rfloordiv__(self, other: Any) -> Value:
-        return self.like(other) // self
-
-    def __mod__(self, other: Any) -> Value:
-        """The remainder of integers, with the divisor's sign."""
-        return self.apply("Mod", self.like(other))
-
-    def __rmod__(self, other: Any) -> Value:
-        return self.like(other) % self
-
-    def __matmul__(self, other: Any) -> Value:
-        return self.apply("MatMul", self.like(other))
-
-    def __rmatmul__(self, other: Any) -> Value:
-        return self.like(other) @ self
-
     def __neg__(self) -> Value:
         return self.apply("Neg")
 
     def __abs__(self) -> Value:
         return self.apply("Abs")
 
-    def __lt__(self, other: Any) -> Value:
-        return self.apply("Less", self.like(other))
-
-    def __gt__(self, other: Any) -> Value:
-        return self.apply("Greater", self.like(other))
-
-    def __le__(self, other: Any) -> Value:
-        return self.apply("LessOrEqual", self.like(other))
-
-    def __ge__(self, other: Any) -> Value:
-        return self.apply("GreaterOrEqual", self.like(other))
-
-    def __and__(self, other: Any) -> Value:
-        return self.apply("And", self.like(other))
-
-    def __or__(self, other: Any) -> Value:
-        return self.apply("Or", self.like(other))
-
     def __invert__(self) -> Value:
         return self.apply("Not")
-
-    def eq(self, other: Any) -> Value:
-        return self.apply("Equal", self.like(other))
-
-    def minimum(self, other: Any) -> Value:
-        return self.apply("Min", self.like(other))
-
-    def maximum(self, other: Any) -> Value:
-        return self.apply("Max", self.like(other))
 
     def clip(self, low: Any, high: Any) -> Value:
         return self.maximum(low).minimum(high)
@@ -289,7 +262,7 @@ class Value:
         return self.apply("Cast", to=onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
     def reshape(self, sizes: Sizes) -> Value:
-        """As NumPy's: a 0 is a size of 0."""
+        """Reshape as NumPy does: a 0 is a size of 0."""
         target = self.builder.vector(sizes)
         elements = target.const if target.const is not None else target.known
         if elements is not None and any(map(may_be_empty, elements.tolist())):
@@ -319,7 +292,7 @@ class Value:
         return self.unsqueeze(*range(rank - self.rank))
 
     def along(self, axis: int, rank: int) -> Value:
-        """This vector, placed on one axis of a tensor of the given rank."""
+        """Place this vector on one axis of a tensor of the given rank."""
         return self.unsqueeze(*(other for other in range(rank) if other != axis % rank))
 
     def gather(self, indices: Any, axis: int = 0) -> Value:
@@ -334,7 +307,7 @@ class Value:
         return self.builder.ops("Split", [self, lengths], {"axis": axis % self.rank}, lengths.fixed(0))
 
     def pad(self, amounts: Sequence[Sequence[Size]], value: Any = 0) -> Value:
-        """`amounts` holds a (before, after) pair for each axis."""
+        """Pad with a value. `amounts` holds a (before, after) pair for each axis."""
         pads = self.builder.vector([pair[side] for side in (0, 1) for pair in amounts])
         fill = self.like(value)
         return self.apply("Pad", pads) if fill.const is not None and fill.const == 0 else self.apply("Pad", pads, fill)
@@ -343,7 +316,7 @@ class Value:
         return self.pad([(before, after) if a == axis % self.rank else (0, 0) for a in range(self.rank)], value)
 
     def reduce(self, op: str, axes: int | Iterable[int] | None = None, keep: bool = False) -> Value:
-        """`op` is "Sum", "Max", "Min", "Mean", "Prod" or another suffix of ONNX's Reduce ops."""
+        """Reduce over these axes. `op` is "Sum", "Max", "Mean" or another suffix of ONNX's Reduce ops."""
         chosen = range(self.rank) if axes is None else [axes] if isinstance(axes, int) else axes
         listed = sorted({int(axis) % self.rank for axis in chosen})
         if not listed:
@@ -397,19 +370,43 @@ class Node(gs.Node):
 
     @property
     def args(self) -> list[Value | None]:
-        """The inputs, with None for an optional one that is left out."""
+        """Return the inputs, with None for an optional one that is left out."""
         return [value if value.name else None for value in self.inputs]
 
     def arg(self, index: int) -> Value | None:
         return self.inputs[index] if index < len(self.inputs) and self.inputs[index].name else None
 
     def other(self, value: Value) -> Value:
-        """The other operand of a binary op."""
+        """Return the other operand of a binary op."""
         return self.inputs[1] if self.inputs[0] is value else self.inputs[0]
+
+    def apply_to(self, inputs: Sequence[Value | None], **changed: Any) -> list[Value]:
+        """Apply the same op to other inputs, in their graph, and return its outputs."""
+        builder = next((x for x in inputs if x is not None), self.y).builder
+        return builder.ops(self.op, inputs, {**self.attrs, **changed}, len(self.outputs))
+
+    def apply_along(self, x: Value, axes: list[int]) -> Value:
+        """Apply this reduction, Squeeze or Unsqueeze to other axes of another tensor."""
+        if self.op in kinds.REDUCTIONS:
+            return x.reduce(self.op.removeprefix("Reduce"), axes, bool(self.attrs.get("keepdims", 1)))
+        return x.squeeze(*axes) if self.op == "Squeeze" else x.unsqueeze(*axes)
+
+    @property
+    def operands(self) -> list[Value]:
+        """Return the inputs that the result's elements come from. Those after them are options, such as axes."""
+        return self.inputs[:] if self.op in kinds.BROADCASTING or self.op == "Concat" else self.inputs[:1]
+
+    @property
+    def has_constant_options(self) -> bool:
+        return all(x is None or x.const is not None for x in self.args[len(self.operands) :])
+
+    @property
+    def axis(self) -> int:
+        return int(self.attrs.get("axis", kinds.DEFAULT_AXIS.get(self.op, 0))) % self.x.rank
 
     @property
     def axes(self) -> list[int] | None:
-        """The sorted axes of a reduction, Squeeze or Unsqueeze; None if they are computed at run time."""
+        """Return the sorted axes of a reduction, Squeeze or Unsqueeze; None if they are computed at run time."""
         given = self.arg(1)
         if given is not None and given.const is None:
             return None
@@ -428,7 +425,7 @@ Step: TypeAlias = Callable[[Value, list[Value]], tuple[Value | None, list[Value]
 
 
 def fixed_size(size: Size) -> Size:
-    """A size as a number, if it turned out to be constant."""
+    """Return a size as a number, if it turned out to be constant."""
     return int(size.const) if isinstance(size, Value) and size.const is not None else size
 
 
@@ -441,7 +438,4 @@ def smaller(a: Size, b: Size) -> Size:
 
 
 def count(sizes: Iterable[Size]) -> Size:
-    result: Size = 1
-    for size in sizes:
-        result = result * size
-    return result
+    return functools.reduce(operator.mul, sizes, 1)

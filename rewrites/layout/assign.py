@@ -2,34 +2,28 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator
 from typing import TypeAlias
 
 import numpy as np
 
+from rewrites.ir import kinds
 from rewrites.ir.graph import Graph
 from rewrites.ir.values import Node, Value
 from rewrites.layout.table import Follows, Order, extended, follows, induced
 
 OPEN_SIZE = 32
 """What an open dimension counts as when bytes are weighed."""
-CHANNELS_FIRST_OPS = (
-    "Conv",
-    "ConvTranspose",
-    "MaxPool",
-    "AveragePool",
-    "DepthToSpace",
-    "SpaceToDepth",
-    "LRN",
-    "Resize",
-)
+
 Use: TypeAlias = tuple[Node | None, Order, Order]
 """A producer or consumer, and the layout that it has a tensor in when it keeps its own order and when it does not."""
 
 
 def choose_orders(graph: Graph) -> dict[Node, Order]:
-    """The ops that should work in another order of axes, each with that order."""
+    """Return the ops that should work in another order of axes, each with that order."""
     nodes = list(graph.walk())
     table = {node: rule for node in nodes if (rule := follows(node)) is not None}
     candidates = _candidates(nodes, table)
@@ -77,14 +71,14 @@ def _candidates(nodes: list[Node], table: dict[Node, Follows]) -> dict[Node, Ord
 
 
 def _root(value: Value, order: Order) -> tuple[Value, Order]:
-    """The tensor behind any transposes, and the layout in its terms. Axes of size 1 move freely, so are left out."""
+    """Return the tensor behind any transposes, and the layout in its terms, less the axes of size 1."""
     while (node := value.made_by("Transpose")) is not None:
         value, order = node.x, tuple(node.attrs["perm"][axis] for axis in order)
     return value, tuple(axis for axis in order if value.shape[axis] != 1)
 
 
 def _uses(nodes: list[Node], table: dict[Node, Follows], candidates: dict[Node, Order]) -> dict[Value, list[Use]]:
-    """For each tensor, its producer's use and then its consumers'."""
+    """List, for each tensor, its producer's use and then its consumers'."""
 
     def use(node: Node | None, value: Value, axes: Order | None) -> tuple[Value, Use]:
         root, kept = _root(value, tuple(range(value.rank)))
@@ -104,21 +98,18 @@ def _uses(nodes: list[Node], table: dict[Node, Follows], candidates: dict[Node, 
 
 
 def _weight(value: Value) -> float:
-    return (
-        float(np.prod([float(size) if isinstance(size, int) else OPEN_SIZE for size in value.shape]))
-        * value.dtype.itemsize
-    )
+    return math.prod(float(s) if isinstance(s, int) else OPEN_SIZE for s in value.shape) * value.dtype.itemsize
 
 
 def _cost(uses: dict[Value, list[Use]], changed: set[Node]) -> float:
-    """A tensor is transposed once for each layout that is asked for and not produced."""
+    """Count the bytes that are transposed: each tensor once for each layout that is asked for and not produced."""
     return sum(
         _weight(value) * (len({use[1 + (use[0] in changed)] for use in listed}) - 1) for value, listed in uses.items()
     )
 
 
 def _minimum_cut(uses: dict[Value, list[Use]], nodes: list[Node]) -> set[Node]:
-    """The source's side takes its candidate. Ties go that way too, which keeps activations by their convolutions."""
+    """Return the ops that should take their candidate. Ties do, which keeps activations by their convolutions."""
     from scipy.sparse import csr_array
     from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
@@ -127,7 +118,7 @@ def _minimum_cut(uses: dict[Value, list[Use]], nodes: list[Node]) -> set[Node]:
     edges: dict[tuple[Hashable, Hashable], int] = defaultdict(int)
 
     def link(a: Hashable, b: Hashable, capacity: int, side: int) -> None:
-        """Costs `capacity` if a is on `side` and b is not."""
+        """Add an edge that costs `capacity` if a is on `side` and b is not."""
         key = (a, b) if side else (b, a)
         edges[key] = min(edges[key] + capacity, unbreakable)
 
@@ -137,23 +128,15 @@ def _minimum_cut(uses: dict[Value, list[Use]], nodes: list[Node]) -> set[Node]:
             for side in (0, 1) if producer[1:] != (layout, layout) else ():
                 supplies = producer[1 + side] == layout
                 this_side, other_side = (source, sink) if side else (sink, source)
-                askers = (
-                    [this_side] * supplies if always_asked else [use[0] for use in consumers if use[1 + side] == layout]
-                )
+                wanting = [use[0] for use in consumers if use[1 + side] == layout]
+                askers = [this_side] * supplies if always_asked else wanting
+                transpose = (value, layout, side)
                 for asker in askers:
-                    link(asker, (value, layout, side), unbreakable, side)
+                    link(asker, transpose, unbreakable, side)
                 if askers:
-                    link(
-                        (value, layout, side),
-                        producer[0] if supplies else other_side,
-                        int(_weight(value) / unit) + 1,
-                        side,
-                    )
-
-    index = {
-        vertex: i
-        for i, vertex in enumerate(dict.fromkeys([source, sink, *nodes, *(v for edge in edges for v in edge)]))
-    }
+                    link(transpose, producer[0] if supplies else other_side, int(_weight(value) / unit) + 1, side)
+    vertices = dict.fromkeys([source, sink, *nodes, *itertools.chain(*edges)])
+    index = {vertex: i for i, vertex in enumerate(vertices)}
     ends = np.array([[index[a], index[b]] for a, b in edges], np.int32).reshape(-1, 2)
     capacities = csr_array((np.array(list(edges.values()), np.int32), tuple(ends.T)), shape=(len(index), len(index)))
     residual = (capacities - maximum_flow(capacities, 0, 1).flow) > 0
@@ -162,9 +145,9 @@ def _minimum_cut(uses: dict[Value, list[Use]], nodes: list[Node]) -> set[Node]:
 
 
 def channel_axes(graph: Graph) -> dict[Value, tuple[int, int]]:
-    """For tensors linked to a convolution or the like: which axis is its channels, and the rank it has there."""
+    """Find, for each tensor linked to a convolution or the like, its axis of channels and the rank it has there."""
     found: dict[Value, tuple[int, int]] = {}
-    anchors = [node for node in graph.walk() if node.op in CHANNELS_FIRST_OPS]
+    anchors = [node for node in graph.walk() if node.op in (*kinds.IMAGE_OPS, "LRN")]
     queue = deque((value, 1, value.rank) for node in anchors for value in (node.x, node.y))
     while queue:
         value, axis, rank = queue.popleft()

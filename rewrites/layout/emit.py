@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import onnx_graphsurgeon as gs
 
 from rewrites.ir import kinds
 from rewrites.ir.graph import Graph
@@ -22,11 +21,13 @@ class Stored:
     order: Order
 
 
+def _stored(tensor: Value | Stored) -> Stored:
+    return tensor if isinstance(tensor, Stored) else Stored(tensor, tuple(range(tensor.rank)))
+
+
 def _in_order(tensor: Value | Stored, order: Sequence[int] | None = None) -> Value:
-    stored = tensor if isinstance(tensor, Stored) else Stored(tensor, tuple(range(tensor.rank)))
-    return stored.value.transpose(
-        stored.order.index(axis) for axis in (sorted(stored.order) if order is None else order)
-    )
+    x = _stored(tensor)
+    return x.value.transpose(x.order.index(axis) for axis in (sorted(x.order) if order is None else order))
 
 
 class Relayout(Retracer):
@@ -34,15 +35,12 @@ class Relayout(Retracer):
         super().__init__(source)
         self.orders = orders
 
-    def output(self, tensor: Any) -> Mapping[str, Value]:
-        return {tensor.name: _in_order(self.get(tensor))}
-
-    def body(self, body: gs.Graph, inputs: Sequence[Any]) -> list[Any]:
-        return [_in_order(result) for result in super().body(body, inputs)]
+    def plain(self, translated: Any) -> Value:
+        return _in_order(translated)
 
     def node(self, node: Any, args: list[Any]) -> Sequence[Any]:
         if node.op in ("Transpose", "Shape"):
-            x = args[0] if isinstance(args[0], Stored) else Stored(args[0], tuple(range(args[0].rank)))
+            x = _stored(args[0])
             if node.op == "Transpose":
                 return [Stored(x.value, tuple(node.attrs["perm"].index(axis) for axis in x.order))]
             sizes = [x.value.size(x.order.index(axis)) for axis in range(x.value.rank)]
@@ -59,26 +57,23 @@ class Relayout(Retracer):
         return [Stored(y, induced(order, rule.output)) for y in self._reordered(node, inputs, order)]
 
     def _reordered(self, node: Node, inputs: list[Any], order: Order) -> Sequence[Value]:
-        op, attrs, x, rank = node.op, dict(node.attrs), inputs[0], len(order)
+        op, x, rank = node.op, inputs[0], len(order)
 
         def moved(axes: Any) -> list[int]:
             return [order.index(axis % rank) for axis in axes]
 
-        if op in kinds.REDUCTIONS:
-            return [x.reduce(op.removeprefix("Reduce"), moved(node.axes), bool(attrs.get("keepdims", 1)))]
-        if op in ("Squeeze", "Unsqueeze"):
-            return [(x.squeeze if op == "Squeeze" else x.unsqueeze)(*moved(node.axes))]
+        if op in (*kinds.REDUCTIONS, "Squeeze", "Unsqueeze"):
+            return [node.apply_along(x, moved(node.axes))]
         if op in ONE_AXIS:
-            (attrs["axis"],) = moved([attrs.get("axis", ONE_AXIS[op])])
-        elif op == "Slice":
+            return node.apply_to(inputs, axis=order.index(node.axis))
+        if op == "Slice":
             inputs += [None] * (5 - len(inputs))
-            inputs[3] = self.b.constant(
-                moved(range(inputs[1].fixed(0)) if inputs[3] is None else inputs[3].ints()), inputs[1].dtype
-            )
+            axes = range(inputs[1].fixed(0)) if inputs[3] is None else inputs[3].ints()
+            inputs[3] = self.b.constant(moved(axes), inputs[1].dtype)
         elif op == "CumSum":
             inputs[1] = self.b.constant(moved(inputs[1].ints())[0])
         elif op == "Pad":
             inputs[1] = inputs[1].gather([*order, *np.add(order, rank)])
         elif op in ("Tile", "Expand"):
             inputs[1] = inputs[1].gather(order)
-        return self.b.ops(op, inputs, attrs, len(node.outputs))
+        return node.apply_to(inputs)

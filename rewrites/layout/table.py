@@ -11,8 +11,7 @@ from rewrites.ir.values import Node, Value
 Order: TypeAlias = tuple[int, ...]
 """A layout: the tensor is stored as `tensor.transpose(order)`."""
 
-ONE_AXIS = {"Concat": 0, "Split": 0, "Softmax": -1, "LogSoftmax": -1, "ArgMax": 0, "ArgMin": 0, "Gather": 0}
-"""Ops with an `axis` attribute, and its default."""
+ONE_AXIS = ("Concat", "Split", "Softmax", "LogSoftmax", "ArgMax", "ArgMin", "Gather")
 PER_AXIS_INPUT = ("Slice", "Pad", "Tile", "CumSum", "Expand")
 
 
@@ -29,19 +28,18 @@ class Follows:
 
 
 def induced(order: Order, axes: Order) -> Order:
-    """The layout of a tensor that has these of the op's axes, when the op works in `order`."""
+    """Return the layout of a tensor that has these of the op's axes, when the op works in `order`."""
     return tuple(axes.index(axis) for axis in order if axis in axes)
 
 
 def extended(order: Order, axes: Order, rank: int) -> Order:
-    """An order for the op in which a tensor with these axes has this layout. Other axes stay by their neighbours."""
+    """Return an order for the op that gives a tensor with these axes this layout. Others stay by their neighbours."""
     result = [axes[position] for position in order]
     for axis in range(rank):
         if axis not in result:
             is_before_channels = axis + 1 in result[2:] and axis == 1
-            result.insert(
-                result.index(axis + 1) if is_before_channels else result.index(axis - 1) + 1 if axis else 0, axis
-            )
+            place = result.index(axis + 1) if is_before_channels else result.index(axis - 1) + 1 if axis else 0
+            result.insert(place, axis)
     return tuple(result)
 
 
@@ -60,14 +58,10 @@ def follows(node: Node) -> Follows | None:
         rest = tuple(axis for axis in every if axis not in axes)
         return Follows(rank, {0: every if node.x.rank == rank else rest}, every if node.y.rank == rank else rest)
     if op in ONE_AXIS and node.x.rank == rank and (op != "Gather" or node.inputs[1].rank <= 1):
-        axis = node.attrs.get("axis", ONE_AXIS[op]) % rank
-        return Follows(rank, {0: every}, every if node.y.rank == rank else every[:axis] + every[axis + 1 :])
+        return Follows(rank, {0: every}, every if node.y.rank == rank else every[: node.axis] + every[node.axis + 1 :])
     if op in PER_AXIS_INPUT and node.x.rank == rank:
         axes_input = node.arg({"Slice": 3, "CumSum": 1}.get(op, 99))
         is_plain = (op != "Pad" or len(node.inputs) < 4) and (op != "Expand" or node.inputs[1].shape == (rank,))
-        return (
-            Follows(rank, {0: every}, every)
-            if is_plain and (axes_input is None or axes_input.const is not None)
-            else None
-        )
+        if is_plain and (axes_input is None or axes_input.const is not None):
+            return Follows(rank, {0: every}, every)
     return None

@@ -14,7 +14,7 @@ import numpy as np
 from rewrites.ir import kinds
 from rewrites.ir.builder import SMALL
 from rewrites.ir.errors import NodeError
-from rewrites.ir.graph import Graph
+from rewrites.ir.graph import Graph, reachable
 from rewrites.ir.retrace import Retracer
 from rewrites.ir.sizes import product
 from rewrites.ir.sweep import ELEMENTWISE, NotSweptError, Sweep, combine
@@ -30,13 +30,9 @@ LONGEST_SHAPE = 8
 
 
 def compute_in_integers(graph: Graph) -> Graph:
-    """Before: Cast(int(h) * 0.8).  After: h * 4 / 5, with the sizes at which floats give another answer listed."""
-    needed = any(
-        node.x.dtype == np.float64 or (_is_discrete(node) and not node.y.from_data)
-        for node in graph.walk()
-        if node.inputs
-    )
-    if not needed:
+    """Replace Cast(int(h) * 0.8) with h * 4 / 5, and a table of the sizes at which floats give another answer."""
+    nodes = (node for node in graph.walk() if node.inputs)
+    if not any(node.x.dtype == np.float64 or (_is_discrete(node) and not node.y.from_data) for node in nodes):
         return graph
     try:  # Small terms come first, since TensorRT before 10 has only 32 bits for them.
         result = (exact := _Exact(graph, short=True)).run()
@@ -46,7 +42,7 @@ def compute_in_integers(graph: Graph) -> Graph:
 
 
 def _is_discrete(node: Node) -> bool:
-    """Whether the node turns the smallest error of a float into a whole step."""
+    """Return whether the node turns the smallest error of a float into a whole step."""
     rounds = node.op in (*ROUNDINGS, *kinds.COMPARISONS) or (node.op == "Cast" and node.y.dtype.kind in "iu")
     return rounds and node.x.dtype in (np.float32, np.float64)
 
@@ -85,13 +81,9 @@ class _Exact(Retracer):
         operands = [part for x in copy.inputs if (part := self.ratio_of(x)) is not None]
         if all(part.reach <= USUAL for part in operands) or (node.op == "Mod" and ratio.fidelity == Fidelity.NEAR):
             return results
-        return [self._in_place_of(y, ratio)]
-
-    def _in_place_of(self, y: Value, ratio: Ratio) -> Value:
-        self.changed = True
-        result = ratio.as_float(y.dtype).expand(y.sizes)
+        self.changed, result = True, ratio.as_float(y.dtype).expand(y.sizes)
         self.ratios[result] = ratio
-        return result
+        return [result]
 
     def _discrete(self, node: Node) -> Value:
         y, is_double = node.y, node.x.dtype == np.float64
@@ -127,13 +119,12 @@ class _Exact(Retracer):
         return result
 
     def _argument(self, node: Node) -> Ratio | None:
-        """What is rounded, or the difference between what is compared."""
-        if any(x.const is None and self.ratio_of(x) is None for x in node.inputs):
+        """Return what is rounded, or the difference between what is compared, as a ratio."""
+        if (parts := ratios.of_operands(node.inputs, self.ratio_of)) is None:
             return None
-        parts = [part for x in node.inputs if (part := self.ratio_of(x)) is not None]
-        if len(parts) < len(node.inputs) or node.op not in kinds.COMPARISONS:
-            return parts[0] if len(parts) == len(node.inputs) else None
-        if any(isinstance(part.below, Value) and part.below.from_data for part in parts):
+        if node.op not in kinds.COMPARISONS:
+            return parts[0]
+        if any(part.divides_by_data for part in parts):
             return None
         (a, b), _, reaches = ratios.aligned(parts)
         computed = [part.fidelity for part, x in zip(parts, node.inputs, strict=True) if x.const is None]
@@ -144,7 +135,7 @@ class _Exact(Retracer):
         return Ratio(a - b, 1, sum(reaches), min(computed))
 
     def _swept(self, node: Node, ratio: Ratio | None, widest: type) -> Value | None:
-        """The node's result at every size of the ranges: that of the ratio, except where the floats differ."""
+        """Return the node's result at every size of the ranges: that of the ratio, except where the floats differ."""
         most, largest = (MOST_EXCEPTIONS, 2**62) if widest is np.float64 else (FEW_EXCEPTIONS, 2**31)
         sweep, y, leaves = Sweep.everywhere(self.b), node.y, [x for x in _under(node) if x.dtype.kind == "i"]
         try:
@@ -166,43 +157,35 @@ class _Exact(Retracer):
                 return whole
             if len(wanted) > 4 * SMALL:
                 return None
-            flat, mended = whole.reshape([-1]), []
+            flat, corrected = whole.reshape([-1]), []
             for index, (mask, values) in enumerate(zip(wrong, wanted, strict=True)):
                 keyed = (_keys(keys, y, index) for keys in choices)
                 tables = ((keys, _exceptions(sweep, keys, mask, values, most)) for keys in keyed)
                 keys, table = next((pair for pair in tables if pair[1] is not None), ([], None))
                 if table is None:
                     return None
-                mended.append(_overridden(flat.gather(index), keys, table))
+                corrected.append(_overridden(flat.gather(index), keys, table))
                 most -= len(table)
-            return self.b.stack(mended).reshape(y.sizes)
+            return self.b.stack(corrected).reshape(y.sizes)
         except NotSweptError:
             return None
 
 
 def _decided(node: Node, ratio: Ratio) -> Value:
-    """What the node makes of the ratio that `_argument` gives."""
-    whole = (
-        ratio.above.apply(node.op, ratio.above.like(0))
-        if node.op in kinds.COMPARISONS
-        else ratios.rounded(ratio, node.op)
-    )
-    return whole.expand(node.y.sizes)
+    """Return what the node makes of the ratio that `_argument` gives."""
+    if node.op in kinds.COMPARISONS:
+        return ratio.above.apply(node.op, ratio.above.like(0)).expand(node.y.sizes)
+    return ratios.rounded(ratio, node.op).expand(node.y.sizes)
 
 
 def _under(node: Node) -> list[Value]:
-    """The floats that the node's operands are computed with, and the integers that those start from."""
-    found: dict[Value, None] = {}
-    pending = list(node.inputs)
-    while pending:
-        if (x := pending.pop()) not in found and x.node is not None:
-            found[x] = None
-            pending += x.node.inputs if x.dtype.kind != "i" else ()
-    return list(found)
+    """List the floats that the node's operands are computed with, and the integers that those start from."""
+    found = reachable(node.inputs, lambda x: () if x.node is None or x.dtype.kind == "i" else x.node.inputs)
+    return [x for x in found if x.node is not None]
 
 
 def _keys(tensors: Sequence[Value], y: Value, index: int) -> list[Value]:
-    """The scalars among the tensors' elements that may decide one element of `y`."""
+    """Return the scalars among the tensors' elements that may decide one element of `y`."""
     if any(not x.static or (x.shape != y.shape and int(product(x.shape)) > LONGEST_SHAPE) for x in tensors):
         raise NotSweptError
     keys = (key for x in tensors for key in (x.items() if x.shape != y.shape else [x.items()[index]]))
@@ -210,7 +193,7 @@ def _keys(tensors: Sequence[Value], y: Value, index: int) -> list[Value]:
 
 
 def _near_ties(node: Node, sweep: Sweep) -> Sequence[np.ndarray]:
-    """For each element, the points at which an error of float32's size could change the result."""
+    """Mark, for each element, the points at which an error of float32's size could change the result."""
     function = np.trunc if node.op == "Cast" else ELEMENTWISE[node.op]
 
     def is_near(x: np.ndarray, *others: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Ops outside the limits of a TensorRT layer or an ONNX Runtime kernel, spelled with ops that are inside them."""
+"""Ops outside the limits of a TensorRT layer or an ONNX Runtime kernel, rewritten with ops that are inside them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ LARGEST_K = 3840
 
 @rewrite("TopK")
 def split_large_top_k(node: Node) -> Outcome:
-    """Before: TopK[6000].  After: TopK[3840], those struck out, TopK[2160], joined."""
+    """Replace TopK[6000] with TopK[3840] and a TopK[2160] of the elements that are left."""
     if node.inputs[1].const is None or (k := node.inputs[1].ints()[0]) <= LARGEST_K:
         return None
     axis, x = node.attrs.get("axis", -1), node.x
@@ -23,9 +23,8 @@ def split_large_top_k(node: Node) -> Outcome:
     rounds: list[Value] = []
     for start in range(0, k, LARGEST_K):
         if rounds:
-            keys = keys.apply(
-                "ScatterElements", rounds[-1], x.builder.full(rounds[-1].sizes, lowest, x.dtype), axis=axis
-            )
+            struck = x.builder.full(rounds[-1].sizes, lowest, x.dtype)
+            keys = keys.apply("ScatterElements", rounds[-1], struck, axis=axis)
         rounds.append(keys.top_k(min(LARGEST_K, k - start), axis)[1])
     indices = x.builder.concat(rounds, axis)
     return {node.outputs[0]: x.apply("GatherElements", indices, axis=axis), node.outputs[1]: indices}
@@ -33,41 +32,37 @@ def split_large_top_k(node: Node) -> Outcome:
 
 @rewrite("MatMul", "Relu", "Round", "Floor", "Ceil", "ReduceMean", "ArgMax", "ArgMin")
 def spell_out_integer_ops(node: Node) -> Outcome:
-    """These layers take only floats."""
+    """Compute with other ops what TensorRT's layer computes only for floats."""
     x = node.x
     if x.is_float:
         return None
     if node.op == "MatMul":
-        return (
-            (x.unsqueeze(-1) * node.inputs[1].unsqueeze(-3)).reduce("Sum", -2)
-            if min(x.rank, node.inputs[1].rank) > 1
-            else None
-        )
+        w = node.inputs[1]
+        return (x.unsqueeze(-1) * w.unsqueeze(-3)).reduce("Sum", -2) if min(x.rank, w.rank) > 1 else None
     if node.op.startswith("Arg"):
         return x.cast(np.int32).apply(node.op, **node.attrs) if x.dtype == bool else None
     if node.op == "ReduceMean":
         axes, keep = node.axes or [], bool(node.attrs.get("keepdims", 1))
-        return x.reduce("Sum", axes, keep) / x.builder.vector(x.size(axis) for axis in axes).reduce("Prod").cast(
-            x.dtype
-        )
+        total = x.reduce("Sum", axes, keep)
+        return total / x.builder.vector(x.size(axis) for axis in axes).reduce("Prod").cast(x.dtype)
     return x.maximum(0) if node.op == "Relu" else x
 
 
 @rewrite("Where", "Pad", "ScatterND", "ScatterElements", "Trilu", "ReverseSequence")
 def carry_booleans_as_integers(node: Node) -> Outcome:
-    """These ops have no boolean kernels."""
+    """Run in int32 the ops that have no boolean kernels."""
     if node.y.dtype != bool:
         return None
     args = [
         x.cast(np.int32) if x is not None and x.dtype == bool and (i or node.op != "Where") else x
         for i, x in enumerate(node.args)
     ]
-    return node.y.builder.op(node.op, *args, **node.attrs) > 0
+    return node.apply_to(args)[0] > 0
 
 
 @rewrite("ArgMax", "ArgMin")
 def search_vectors_as_rows(node: Node) -> Outcome:
-    """TensorRT's layer needs two dimensions."""
+    """Give a vector the second dimension that TensorRT's ArgMax and ArgMin need."""
     if node.x.rank != 1:
         return None
     return node.x.unsqueeze(0).apply(node.op, **{**node.attrs, "axis": 1}).squeeze(0)
@@ -75,7 +70,7 @@ def search_vectors_as_rows(node: Node) -> Outcome:
 
 @rewrite("Softmax", "LogSoftmax")
 def mend_softmax(node: Node) -> Outcome:
-    """TensorRT's layer needs two dimensions, and its LogSoftmax is -inf wherever the softmax rounds to zero."""
+    """Give a Softmax two dimensions, and expand LogSoftmax: TensorRT's is -inf where the softmax rounds to zero."""
     x, axis = node.x, node.attrs.get("axis", -1)
     if node.op == "LogSoftmax":
         shifted = x - x.reduce("Max", axis, True)
@@ -85,7 +80,7 @@ def mend_softmax(node: Node) -> Outcome:
 
 @rewrite("Pow")
 def multiply_out_integer_powers(node: Node) -> Outcome:
-    """TensorRT computes them in floats, which end at 2**24."""
+    """Compute an integer power by squaring. TensorRT computes it in floats, which are exact only up to 2**24."""
     x, exponent = node.inputs
     if x.is_float or exponent.is_float:
         return None

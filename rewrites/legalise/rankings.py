@@ -9,8 +9,8 @@ from rewrites.ir.values import Node, Value
 
 @rewrite("Gather", "Slice")
 def shorten_top_k(node: Node) -> Outcome:
-    """Before: TopK[9000] -> Gather -> first 100.  After: TopK[100] -> Gather."""
-    if node.x.rank != node.y.rank or not node.x.static or any(x is None or x.const is None for x in node.args[1:]):
+    """Replace TopK[9000] -> Gather -> the first 100 with TopK[100] -> Gather."""
+    if node.x.rank != node.y.rank or not node.x.static or any(x.const is None for x in node.inputs[1:]):
         return None
     if node.op == "Gather":
         axis, picked = node.attrs.get("axis", 0), node.inputs[1].ints()
@@ -29,27 +29,23 @@ class _Beginning:
         self._found: dict[tuple[Value, int], Value | None] = {}
 
     def of(self, value: Value, axis: int, depth: int) -> Value | None:
-        """The first elements along an axis, if a shorter TopK can supply them."""
+        """Return the first elements along an axis, if a shorter TopK can supply them."""
         if (value, axis) not in self._found:
             node = value.node
-            self._found[value, axis] = (
-                None if node is None or not depth else self._shortened(node, value, axis, depth - 1)
-            )
+            self._found[value, axis] = self._shortened(node, value, axis, depth - 1) if node and depth else None
         return self._found[value, axis]
 
     def _shortened(self, node: Node, value: Value, axis: int, depth: int) -> Value | None:
-        b = value.builder
-        if node.op == "TopK" and node.attrs.get("axis", -1) % value.rank == axis:
-            return b.ops("TopK", [node.x, b.vector([self.length])], node.attrs, 2)[node.outputs.index(value)]
-        if node.op == "Gather" and node.inputs[1].rank == 1 and node.attrs.get("axis", 0) % value.rank == axis:
+        if node.op == "TopK" and node.axis == axis:
+            return node.apply_to([node.x, value.builder.vector([self.length])])[node.outputs.index(value)]
+        if node.op == "Gather" and node.inputs[1].rank == 1 and node.axis == axis:
             indices = self.of(node.inputs[1], 0, depth)
             return None if indices is None else node.x.gather(indices, axis)
-        if node.op in ("Split", "Concat") and node.attrs.get("axis", 0) % value.rank == axis:
+        if node.op in ("Split", "Concat") and node.axis == axis:
             return None
         if node.op not in (*kinds.ELEMENTWISE, "Split", "Concat") or None in node.args:
             return None
-        data = node.inputs[:1] if node.op == "Split" else node.inputs
-        long = {x: own for x in data if (own := axis - value.rank + x.rank) >= 0 and x.shape[own] != 1}
+        long = {x: own for x in node.operands if (own := axis - value.rank + x.rank) >= 0 and x.shape[own] != 1}
         short = {x: self.of(x, own, depth) for x, own in long.items()}
         if all(found is None for found in short.values()):
             return None
@@ -57,4 +53,4 @@ class _Beginning:
             x if x not in long else x.slice(long[x], 0, self.length) if short[x] is None else short[x]
             for x in node.inputs
         ]
-        return b.ops(node.op, inputs, node.attrs, len(node.outputs))[node.outputs.index(value)]
+        return node.apply_to(inputs)[node.outputs.index(value)]

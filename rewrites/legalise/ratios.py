@@ -44,6 +44,11 @@ class Ratio:
     def is_whole(self) -> bool:
         return isinstance(self.below, int) and self.below == 1
 
+    @property
+    def divides_by_data(self) -> bool:
+        """Return whether the data may make the denominator zero, which only floats can divide by."""
+        return isinstance(self.below, Value) and self.below.from_data
+
     def as_float(self, dtype: DTypeLike) -> Value:
         self.above.unbounded &= self.reach > USUAL
         return self.above.cast(dtype) / (self.below if isinstance(self.below, int) else self.below.cast(dtype))
@@ -55,7 +60,7 @@ def of_integers(x: Value) -> Ratio:
 
 
 def of_constant(x: Value, short: bool = False) -> Ratio | None:
-    """The simplest fractions that round to the elements, over one denominator.
+    """Return the simplest fractions that round to the elements, over one denominator.
 
     With `short`, a float64 that was widened from float32 is rounded to as a float32, which keeps the terms small.
     """
@@ -80,12 +85,19 @@ def of_constant(x: Value, short: bool = False) -> Ratio | None:
     return Ratio(x.builder.constant(np.array(above, np.int64).reshape(array.shape)), below, reach, fidelity)
 
 
+def of_operands(operands: Sequence[Value], ratio_of: Callable[[Value], Ratio | None]) -> list[Ratio] | None:
+    if any(x.const is None and ratio_of(x) is None for x in operands):
+        return None
+    parts = [part for x in operands if (part := ratio_of(x)) is not None]
+    return parts if len(parts) == len(operands) else None
+
+
 def _reach(below: Size) -> float:
     return below if isinstance(below, int) else USUAL
 
 
 def aligned(parts: Sequence[Ratio]) -> tuple[list[Value], Size, list[float]]:
-    """The numerators over a common denominator, that denominator, and the numerators' bounds."""
+    """Return the numerators over a common denominator, that denominator, and the numerators' bounds."""
     fixed = [part.below for part in parts if isinstance(part.below, int)]
     if len(fixed) == len(parts) and (below := math.lcm(*fixed)) < 2**62:
         scaled = [
@@ -110,7 +122,7 @@ def _times(a: Ratio, b: Ratio) -> Ratio:
 
 
 def _reduced(a: Ratio, b: Ratio, fidelity: Fidelity) -> Ratio:
-    """The product, without the factors that a constant shares with the other's denominator."""
+    """Return the product, without the factors that a constant shares with the other's denominator."""
     for _ in range(2):
         if b.above.const is not None and isinstance(a.below, int):
             shared = math.gcd(a.below, *b.above.ints())
@@ -142,7 +154,7 @@ def _divided(a: Ratio, b: Ratio) -> Ratio | None:
 
 
 def rounded(ratio: Ratio, op: str) -> Value:
-    """The integers that Floor, Ceil, Round (to even) or a Cast makes of the ratio."""
+    """Return the integers that Floor, Ceil, Round (to even) or a Cast makes of the ratio."""
     above, below = ratio.above, ratio.below
     if ratio.is_whole:
         return above
@@ -164,16 +176,11 @@ def rounded(ratio: Ratio, op: str) -> Value:
 
 
 def follow(node: Node, ratio_of: Callable[[Value], Ratio | None]) -> Ratio | None:
-    """The ratio of a node's result, where its float operands are ratios. It does not take the roundings."""
-    op = node.op
-    data = node.inputs[1:] if op == "Where" else node.inputs if op in (*kinds.BROADCASTING, "Concat") else [node.x]
+    """Return the ratio of a node's result, where its float operands are ratios. It does not take the roundings."""
+    data = node.inputs[1:] if node.op == "Where" else node.operands
     if len(node.outputs) > 1 or not all(x.name and x.dtype == node.y.dtype for x in data):
         return None
-    if any(x.const is None and ratio_of(x) is None for x in data):
-        return None
-    parts = [part for x in data if (part := ratio_of(x)) is not None]
-    # The data may divide by zero, which only floats can do.
-    if len(parts) < len(data) or any(isinstance(part.below, Value) and part.below.from_data for part in parts):
+    if (parts := of_operands(data, ratio_of)) is None or any(part.divides_by_data for part in parts):
         return None
     try:
         result = _follow(node, parts)
@@ -206,10 +213,8 @@ def _follow(node: Node, parts: list[Ratio]) -> Ratio | None:
     if op in kinds.MOVES - {"Concat"}:
         below = first.below
         if isinstance(below, Value) and below.rank:
-            below = b.op(op, below.expand(node.x.sizes), *node.args[1:], **node.attrs)
-        return replace(
-            first, above=b.op(op, first.above.expand(node.x.sizes), *node.args[1:], **node.attrs), below=below
-        )
+            (below,) = node.apply_to([below.expand(node.x.sizes), *node.args[1:]])
+        return replace(first, above=node.apply_to([first.above.expand(node.x.sizes), *node.args[1:]])[0], below=below)
     if op in ("ReduceMin", "ReduceMax", "ReduceSum", "ReduceMean") and (axes := node.axes) is not None:
         return _reduction(node, first, axes)
     if op == "Concat":

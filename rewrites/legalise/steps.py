@@ -7,7 +7,7 @@ from collections.abc import Callable
 from rewrites.driver import Record
 from rewrites.ir.graph import Graph
 from rewrites.ir.retrace import retrace
-from rewrites.legalise.bounded import bound_sizes
+from rewrites.legalise.bounded.translate import bound_sizes
 from rewrites.legalise.integers import compute_in_integers
 from rewrites.legalise.limits import LIMITS
 from rewrites.legalise.rankings import shorten_top_k
@@ -20,7 +20,7 @@ MOST_NOTES = 6
 
 
 def legalise(source: Graph, records: list[Record] | None = None, note: Callable[[str], None] | None = None) -> Graph:
-    """A new graph, or UnsupportedError. What each step did is added to `records`, and what it found goes to `note`."""
+    """Return a graph that TensorRT can build, or raise UnsupportedError. Report to `records` and `note`."""
     records = [] if records is None else records
     graph = source
     for convert in (bound_sizes, compute_in_integers, widen_types):

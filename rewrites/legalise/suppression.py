@@ -1,6 +1,6 @@
 """Greedy non-maximum suppression from standard ops, exactly as TensorFlow does it.
 
-No form compares every box with every other, so memory grows with the number of boxes and not with its square.
+No variant compares every box with every other, so memory grows with the number of boxes and not with its square.
 """
 
 from __future__ import annotations
@@ -33,15 +33,13 @@ def suppress(
     score_threshold: Value | float,
     sigma: float = 0.0,
 ) -> tuple[Value, Value, Value]:
-    """(indices, scores, valid), each [G, limit] and best first, from boxes [G or 1, N, 4] and scores [G, N].
+    """Return (indices, scores, valid), each [G, limit] and best first, from boxes [G or 1, N, 4] and scores [G, N].
 
     Boxes are y1, x1, y2, x2. A `sigma` above 0 asks for soft suppression. The result is one private node, so that the
-    suppressions of many classes can still be merged; `expand_suppression` spells it out.
+    suppressions of many classes can still be merged; `expand_suppression` expands it.
     """
     scores = scores.cast(np.float32)
-    least, overlap = (
-        scores.like(threshold).cast(np.float32).reshape([-1, 1]) for threshold in (score_threshold, iou_threshold)
-    )
+    least, overlap = (scores.like(x).cast(np.float32).reshape([-1, 1]) for x in (score_threshold, iou_threshold))
     inputs = [boxes.cast(np.float32), (scores > least).where(scores, -np.inf), overlap, least]
     indices, picked = scores.builder.ops("Suppress", inputs, {"limit": limit, "sigma": float(sigma)}, 2)
     return indices, picked, picked > -np.inf
@@ -55,14 +53,13 @@ def suppress_by_class(
     iou_threshold: Value | float,
     score_threshold: Value | float,
 ) -> tuple[Value, Value, Value, Value]:
-    """(box indices, classes, scores, valid), each [B, total], from boxes [B, N, 1 or C, 4] and scores [B, N, C]."""
+    """Return (box indices, classes, scores, valid), each [B, total], of boxes [B, N, 1 or C, 4], scores [B, N, C]."""
     images, n, classes = scores.size(0), scores.size(1), scores.fixed(2, "the number of classes")
     limit = min(per_class, total, n) if isinstance(n, int) else min(per_class, total)
     groups = boxes.transpose([0, 2, 1, 3])
     groups = (groups if groups.shape[:2] == (1, 1) else groups.expand([images, classes, n, 4])).reshape([-1, n, 4])
-    indices, picked, _ = suppress(
-        groups, scores.transpose([0, 2, 1]).reshape([-1, n]), limit, iou_threshold, score_threshold
-    )
+    rows = scores.transpose([0, 2, 1]).reshape([-1, n])
+    indices, picked, _ = suppress(groups, rows, limit, iou_threshold, score_threshold)
     spare = max(total - classes * limit, 0)
     best, order = picked.reshape([images, classes * limit]).pad_axis(1, 0, spare, -np.inf).top_k(total)
     chosen = indices.reshape([images, classes * limit]).pad_axis(1, 0, spare).apply("GatherElements", order, axis=1)
@@ -70,23 +67,25 @@ def suppress_by_class(
 
 
 def _expand(graph: Graph, record: Record) -> Graph:
-    """Before: Suppress[limit].  After: `limit` steps that each take one box, or a Loop over blocks of boxes."""
+    """Replace Suppress[limit] with `limit` steps that each take one box, or with a Loop over blocks of boxes."""
     unrolls = _is_worth_unrolling(graph)
 
-    def spelled(node: Node) -> Outcome:
+    def expanded(node: Node) -> Outcome:
         with node.y.builder.inside(node.y.scope):
-            form = _unrolled if unrolls or node.attrs["limit"] == 1 else _rolled if node.attrs["sigma"] else _in_blocks
-            indices, picked = form(node)
+            method = (
+                _unrolled if unrolls or node.attrs["limit"] == 1 else _rolled if node.attrs["sigma"] else _in_blocks
+            )
+            indices, picked = method(node)
         return {node.outputs[0]: indices.cast(np.int64), node.outputs[1]: picked}
 
-    return rewrite("Suppress")(spelled).run(graph, record)
+    return rewrite("Suppress")(expanded).run(graph, record)
 
 
 expand_suppression = Rewrite("expand_suppression", _expand)
 
 
 def _is_worth_unrolling(graph: Graph) -> bool:
-    """Unrolled steps are slow to build, but fit in a CUDA graph, unless some Loop has to ask the GPU when to stop."""
+    """Return whether to unroll. That is slow to build, but fits a CUDA graph unless some Loop has a condition."""
     nodes = [node for node in graph.walk() if node.op == "Suppress"]
     return (
         sum(node.attrs["limit"] for node in nodes) <= MOST_UNROLLED_PICKS
@@ -96,7 +95,7 @@ def _is_worth_unrolling(graph: Graph) -> bool:
 
 
 def describe_suppressions(graph: Graph) -> list[str]:
-    """A sentence for each different suppression, with the limits that the graph gives it."""
+    """Return a sentence for each different suppression, with the limits that the graph gives it."""
 
     def number(value: Value) -> str:
         return "a computed value" if value.const is None else "/".join(f"{x:g}" for x in np.unique(value.const)[:4])
@@ -116,7 +115,7 @@ def _at_least(size: Dim) -> int:
 
 
 def _sides(boxes: Value) -> list[Value]:
-    """Top, left, bottom, right and area. TensorFlow takes any two opposite corners."""
+    """Return top, left, bottom, right and area. TensorFlow takes any two opposite corners."""
     y1, x1, y2, x2 = (boxes.gather(side, 2) for side in range(4))
     top, left, bottom, right = y1.minimum(y2), x1.minimum(x2), y1.maximum(y2), x1.maximum(x2)
     return [top, left, bottom, right, (bottom - top) * (right - left)]
@@ -127,7 +126,7 @@ def _at(sides: Sequence[Value], index: Value) -> list[Value]:
 
 
 def _overlap(a: Sequence[Value], b: Sequence[Value]) -> Value:
-    """Intersection over union; 0 for two boxes without area."""
+    """Return the intersection over union, which is 0 for two boxes without area."""
     height, width = ((a[i + 2].minimum(b[i + 2]) - a[i].maximum(b[i])).maximum(0) for i in (0, 1))
     shared = height * width
     return shared / (a[4] + b[4] - shared).maximum(1e-37)
@@ -159,7 +158,7 @@ def _unrolled(node: Node) -> tuple[Value, Value]:
 
 
 def _rolled(node: Node) -> tuple[Value, Value]:
-    """One box a step, for soft suppression, in which every pick reorders the rest."""
+    """Take one box in each step of a Loop, for soft suppression, in which every pick reorders the rest."""
     sides, scores, limit, b = _sides(node.x), node.inputs[1], node.attrs["limit"], node.y.builder
 
     def step(_: Value, state: list[Value]) -> tuple[Value, list[Value], list[Value]]:
@@ -175,7 +174,7 @@ def _rolled(node: Node) -> tuple[Value, Value]:
 
 
 def _in_blocks(node: Node) -> tuple[Value, Value]:
-    """Each step decides the best boxes that are left, by comparing them with one another and with those kept."""
+    """Decide in each step of a Loop the best boxes left, by comparing them with one another and with those kept."""
     sides, (_, scores, overlap, _), limit, b = _sides(node.x), node.inputs, node.attrs["limit"], node.y.builder
     groups, n = scores.sizes
     width = int(np.clip(np.sqrt(BLOCK_PAIRS / _at_least(scores.shape[0])) // 32 * 32, 64, 1024))

@@ -36,8 +36,7 @@ QUANTISING = ("QuantizeLinear", "DequantizeLinear")
 
 def widen_types(graph: Graph) -> Graph:
     values = (value for node in graph.walk() for value in (*node.inputs, *node.outputs))
-    needed = any(value.dtype.name in CARRIERS for value in (*graph.inputs, *values))
-    if not needed:
+    if not any(value.dtype.name in CARRIERS for value in (*graph.inputs, *values)):
         return graph
     check_narrowing(graph)
     return _Widener(graph).run()
@@ -57,13 +56,11 @@ def _wrapped(value: Value, dtype: np.dtype[Any]) -> Value:
 
 
 def _on_unsigned(node: Node, args: list[Any]) -> Sequence[Value] | None:
-    """The ops that read the sign of the int64 that carries a uint64, whose upper half is negative there."""
+    """Compute an op that would misread the sign of the int64 that carries a uint64. Return None for any other."""
     op, x = node.op, args[0]
     if op in ORDERING:
-        moved = [
-            a + SIGN_BIT if a is not None and (not i or op in kinds.BROADCASTING) else a for i, a in enumerate(args)
-        ]
-        results = x.builder.ops(op, moved, node.attrs, len(node.outputs))
+        moved = [a + SIGN_BIT if a is not None and i < len(node.operands) else a for i, a in enumerate(args)]
+        results = node.apply_to(moved)
         return [y + SIGN_BIT if old.dtype == np.uint64 else y for y, old in zip(results, node.outputs, strict=True)]
     if op in ("Abs", "Relu", "Sign"):
         return [(~x.eq(0)).cast(x.dtype) if op == "Sign" else x]

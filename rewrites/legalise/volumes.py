@@ -16,13 +16,13 @@ LARGEST_GENERATED = 1 << 29
 
 
 def too_large(b: Builder, nodes: Sequence[Node], unread: Sequence[tuple[str, Shape]] = ()) -> str | None:
-    """What is wrong with the first tensor that is too large somewhere in the inputs' ranges, or None."""
+    """Describe the first tensor that is too large somewhere in the inputs' ranges, or return None."""
     sweep = Sweep.sampled(b)
     largest_input = max((_volume(sweep, x.shape)[0] for x in b.inputs), default=0)
     shapes: dict[Shape, str] = {}
     for node in nodes:
         for y in node.outputs:
-            shapes.setdefault(y.shape, y.name.partition("#")[0])
+            shapes.setdefault(y.shape, y.label)
     for shape, label in (*shapes.items(), *((shape, label) for label, shape in unread)):
         count, sizes, point = _volume(sweep, shape)
         if count >= TOO_MANY:
@@ -37,14 +37,14 @@ def too_large(b: Builder, nodes: Sequence[Node], unread: Sequence[tuple[str, Sha
             stored = sum(int(product(x.shape)) for x in node.inputs if x.const is not None)
             if count * node.y.dtype.itemsize > LARGEST_GENERATED and count > max(largest_input, stored):
                 return (
-                    f"at {node.y.name.partition('#')[0]!r}, the model generates a constant of shape {sizes}, which "
+                    f"at {node.y.label!r}, the model generates a constant of shape {sizes}, which "
                     f"takes {count * node.y.dtype.itemsize >> 20:,} MiB; the limit is {LARGEST_GENERATED >> 20} MiB"
                 )
     return None
 
 
 def _volume(sweep: Sweep, shape: Shape) -> tuple[int, list[int], int]:
-    """The most elements, the shape that has them, and the point at which it does. Nothing where the data decides."""
+    """Return the most elements, the shape that has them, and at which point. Return 0 where the data decides."""
     try:
         counts = np.ones(())
         for size in shape:

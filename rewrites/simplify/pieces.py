@@ -11,7 +11,7 @@ from rewrites.ir.values import Node, Value
 
 @rewrite("Concat")
 def join_pieces(node: Node) -> Outcome:
-    """Where the pieces make up the whole of an input, TensorRT-RTX 1.6 leaves the result unwritten.
+    """Take pieces of one tensor straight from it. TensorRT-RTX 1.6 never writes a Concat that rebuilds an input.
 
     Before: Concat(Unsqueeze(x[2]), Unsqueeze(x[1]), Unsqueeze(x[0])).  After: Gather(x, [2, 1, 0]), or x itself.
     """
@@ -35,15 +35,14 @@ def join_pieces(node: Node) -> Outcome:
 
 
 def _piece(value: Value, axis: int) -> tuple[Value, int, bool, range] | None:
-    """(the whole, its axis, whether the piece had lost that axis, the places on it)."""
+    """Return the whole, its axis, whether the piece had lost that axis, and the piece's places on it."""
     lift = value.made_by("Unsqueeze")
     if lift is None or lift.axes != [axis]:
         found = cut_of(value)
         return None if found is None or found[1] != axis else (found[0], axis, False, found[2])
     gather, drop = lift.x.made_by("Gather"), lift.x.made_by(*kinds.RESHAPES)
     if gather is not None and (index := gather.inputs[1]).const is not None and not index.rank:
-        along = gather.attrs.get("axis", 0) % gather.x.rank
-        size = gather.x.shape[along]
+        along, size = gather.axis, gather.x.shape[gather.axis]
         return (gather.x, along, True, range(size)[index.ints()[0] :][:1]) if isinstance(size, int) else None
     if drop is not None and (found := cut_of(drop.x)) is not None and len(found[2]) == 1:
         rest = drop.x.shape[: found[1]] + drop.x.shape[found[1] + 1 :]
@@ -52,12 +51,12 @@ def _piece(value: Value, axis: int) -> tuple[Value, int, bool, range] | None:
 
 
 def cut_of(value: Value) -> tuple[Value, int, range] | None:
-    """The tensor as a Split's or Slice's result along one axis of a fixed size."""
+    """Return the tensor as a Split's or Slice's result along one axis of a fixed size."""
     node = value.made_by("Split", "Slice")
     if node is None or any(x.const is None for x in node.inputs[1:]):
         return None
     if node.op == "Split":
-        along = node.attrs.get("axis", 0) % value.rank
+        along = node.axis
         if not isinstance(node.x.shape[along], int):
             return None
         start = sum(part.fixed(along) for part in node.outputs[: node.outputs.index(value)])

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from rewrites.driver import Outcome, Skipped, rewrite
 from rewrites.ir import kinds
-from rewrites.ir.sizes import Dim, Sym, may_be_empty
+from rewrites.ir.sizes import Dim, Sym, may_be_empty, product
 from rewrites.ir.values import Node, Size, Value
 
 
 def reshaped(x: Value, shape: Sequence[Dim]) -> Value | Skipped:
-    """x in a shape whose open sizes are x's own, but for at most one."""
+    """Reshape x to a shape whose open sizes are x's own, but for at most one."""
     foreign = [size for size in shape if isinstance(size, Sym) and size not in x.shape]
     if len(foreign) > 1 or 0 in shape:
         return Skipped("the new shape is computed at run time")
@@ -27,14 +27,14 @@ def reshaped(x: Value, shape: Sequence[Dim]) -> Value | Skipped:
 
 @rewrite("Transpose")
 def merge_transposes(outer: Node) -> Outcome:
-    """Before: x -> Transpose[p] -> Transpose[q].  After: x -> Transpose[p after q], or x itself."""
+    """Replace x -> Transpose[p] -> Transpose[q] with x -> Transpose[p after q], or with x itself."""
     inner = outer.x.made_by("Transpose")
     return None if inner is None else inner.x.transpose(inner.attrs["perm"][axis] for axis in outer.attrs["perm"])
 
 
 @rewrite("Transpose")
 def reshape_instead_of_transpose(node: Node) -> Outcome:
-    """A transpose that moves only axes of size 1 moves no data.
+    """Replace a transpose that moves only axes of size 1, and so no data, with a reshape.
 
     Before: x[N, 1, 1, C] -> Transpose[0, 3, 1, 2].  After: x -> Reshape[N, C, 1, 1]
     """
@@ -44,7 +44,7 @@ def reshape_instead_of_transpose(node: Node) -> Outcome:
 
 @rewrite(*kinds.RESHAPES)
 def merge_reshapes(outer: Node) -> Outcome:
-    """Before: x -> Unsqueeze -> Reshape -> Squeeze.  After: x -> Reshape, or x itself."""
+    """Replace x -> Unsqueeze -> Reshape -> Squeeze with x -> Reshape, or with x itself."""
     inner = outer.x.made_by(*kinds.RESHAPES)
     if inner is None or not outer.y.from_data:
         return None
@@ -58,7 +58,7 @@ def merge_reshapes(outer: Node) -> Outcome:
 
 @rewrite("Reshape")
 def recognise_block_moves(last: Node) -> Outcome:
-    """Space-to-depth and depth-to-space, spelled with a rank-6 tensor in either layout.
+    """Recognise space-to-depth and depth-to-space that are written with a rank-6 tensor, in either layout.
 
     Before: x[N, H, W, C] -> Reshape[N, H/b, b, W/b, b, C] -> Transpose[0, 1, 3, 2, 4, 5] -> Reshape[N, H/b, W/b, b*b*C]
     After:  x -> Transpose -> SpaceToDepth[b] -> Transpose
@@ -67,7 +67,7 @@ def recognise_block_moves(last: Node) -> Outcome:
     first = None if swap is None else swap.x.made_by("Reshape")
     if swap is None or first is None or (first.x.rank, swap.x.rank, last.y.rank) != (4, 6, 4) or not last.x.is_float:
         return None
-    for before, after in SPELLINGS:
+    for before, after in BLOCK_MOVES:
         split, joined = before.replace(" ", ""), after.replace(" ", "")
         if [split.index(letter) for letter in joined] != swap.attrs["perm"]:
             continue
@@ -86,7 +86,7 @@ def recognise_block_moves(last: Node) -> Outcome:
     return None
 
 
-SPELLINGS = (
+BLOCK_MOVES = (
     ("n hi wj c", "n h w ijc"),
     ("n c hi wj", "n ijc h w"),
     ("n h w ijc", "n hi wj c"),
@@ -97,13 +97,11 @@ SPELLINGS = (
 """The axes before and after, where i and j run within a block."""
 
 
-def _groups_fit(spelling: str, size: dict[str, Dim], tensor: Value) -> bool:
-    """Whether the tensor's axes are these groups. One open size follows from the others, as the totals are equal."""
+def _groups_fit(groups: str, size: dict[str, Dim], tensor: Value) -> bool:
+    """Return whether the tensor's axes are these groups. One open size follows from the others and the total."""
     doubtful = 0
-    for group, actual in zip(spelling.split(), tensor.shape, strict=True):
-        expected: Dim = 1
-        for letter in group:
-            expected = expected * size[letter]
+    for group, actual in zip(groups.split(), tensor.shape, strict=True):
+        expected = product(size[letter] for letter in group)
         if expected != actual:
             quotients = len(group) == 2 and size[group[0]] == actual // size[group[1]] and isinstance(actual, Sym)
             doubtful += 0 if quotients else 1 if isinstance(expected - actual, Sym) else 2

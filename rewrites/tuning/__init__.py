@@ -1,6 +1,6 @@
-"""Other spellings of some layers, for which TensorRT-RTX has faster kernels. docs/performance.md has the figures.
+"""Equivalents of some layers, for which TensorRT-RTX has faster kernels. docs/performance.md has the figures.
 
-They run after the precision is settled, because the best spelling depends on it.
+They run after the precision is settled, because the best rewrite depends on it.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ TUNING: list[Rewrite] = [
     choices.convolve_in_blocks,
     choices.multiply_instead_of_convolving,
     *_TIDY,
-    # These are fast only as they are spelled, so no layout is chosen after them.
+    # These are fast only as they are written, so no layout is chosen after them.
     runs.convolve_runs_in_blocks,
     choices.convolve_rows_apart,
     choices.widen_window,

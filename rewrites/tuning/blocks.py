@@ -18,7 +18,7 @@ Finish = Callable[[Value], Value]
 
 
 def to_blocks(x: Value, block: Block, width: int = 0) -> Value:
-    """Channels-first [N, C, H, W] as [N, i*j*C, H/i, W/j], with channels of zeros up to `width`.
+    """Rearrange [N, C, H, W] as [N, i*j*C, H/i, W/j], with channels of zeros up to `width`.
 
     The sizes must be fixed multiples of the block.
     """
@@ -56,7 +56,7 @@ class Blocked:
 
     @classmethod
     def of(cls, conv: Window, y: Value, taken: Block, given: Block) -> Blocked | None:
-        """For the convolution that makes y. None if the blocks do not fit its sizes or its strides."""
+        """Plan the convolution that makes y on blocks. Return None if they do not fit its sizes or its strides."""
         strides, pads, places = [], [0] * 4, []
         for a in (0, 1):
             before, after = conv.x.shape[2 + a], y.shape[2 + a]
@@ -87,7 +87,7 @@ class Blocked:
         return math.prod(int(cell.max()) // rate + 1 for cell, rate in zip(self.cells, self.rates, strict=True))
 
     def convolve(self, x: Value, width: int = 0) -> Value:
-        """From blocks to blocks. Both may have spare channels: x as many as it has, and the result up to `width`."""
+        """Convolve blocks into blocks. x may have spare channels, and the result gets some up to `width`."""
         conv, taken, given, rates = self.conv, self.taken, self.given, self.rates
         (outputs, inputs), spans = conv.w.shape[:2], [int(cell.max()) + 1 for cell in self.cells]
         w = np.zeros((*given, outputs, inputs, spans[0] * taken[0], spans[1] * taken[1]), conv.w.dtype)
@@ -100,14 +100,14 @@ class Blocked:
         bias = np.pad(np.tile(conv.bias, math.prod(given)), (0, spare))
         return Window(x, np.ascontiguousarray(w), bias, self.strides, rates, self.pads, 1).convolve()
 
-    def spell(self, finish: Finish) -> Value:
-        """From pixels to pixels."""
+    def on_pixels(self, finish: Finish) -> Value:
+        """Convolve pixels into pixels, by way of blocks."""
         cells, (i, j) = finish(self.convolve(to_blocks(self.conv.x, self.taken))), self.given
         return cells.apply("DepthToSpace", blocksize=i) if i == j > 1 else from_blocks(cells, (i, j), len(self.conv.w))
 
 
 def subpixel(conv: Window, y: Value, finish: Finish, may_add_zeros: bool) -> Value | None:
-    """The transposed convolution that makes y, as a plain one that writes each block of pixels into its channels.
+    """Compute the transposed convolution that makes y as a plain one with a block of pixels in its channels.
 
     A kernel that is a multiple of the stride needs no zero weights if the padding is cut off afterwards.
     """

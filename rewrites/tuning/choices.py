@@ -1,4 +1,4 @@
-"""Which convolutions get which spelling."""
+"""Which convolutions get which rewrite."""
 
 from __future__ import annotations
 
@@ -12,17 +12,9 @@ from rewrites.driver import Outcome, rewrite
 from rewrites.fuse import as_products as products
 from rewrites.fuse.matching import Window, readers
 from rewrites.ir.values import Node, Value
-from rewrites.tuning import blocks, costs
+from rewrites.tuning import blocks, costs, layers
 from rewrites.tuning.blocks import Block, Blocked
-from rewrites.tuning.layers import (
-    ACTIVATIONS,
-    MANY_PIXELS,
-    SPREADS_NAN,
-    activation,
-    allows_zero_weights,
-    count_pixels,
-    plain,
-)
+from rewrites.tuning.layers import MANY_PIXELS, SPREADS_NAN, activation, allows_zero_weights, count_pixels, plain
 
 FEW_CHANNELS, NARROW = 4, 32
 """TensorRT has a fast kernel for an image's few channels only up to NARROW outputs."""
@@ -42,7 +34,7 @@ STEM_BLOCKS: dict[tuple[int, ...], list[tuple[Block, Block]]] = {
 
 @rewrite("ConvTranspose")
 def convolve_into_subpixels(node: Node) -> Outcome:
-    """Before: ConvTranspose[stride s].  After: Conv[s * s times the channels] -> DepthToSpace[s]"""
+    """Replace ConvTranspose[stride s] with Conv[s * s times the channels] -> DepthToSpace[s]."""
     conv = plain(node, "ConvTranspose")
     if conv is None or len(conv.kernel) != 2 or max(conv.rates) > 1 or not conv.strides[0] == conv.strides[1] > 1:
         return None
@@ -58,7 +50,7 @@ def convolve_into_subpixels(node: Node) -> Outcome:
 
 @rewrite("Conv", sweeps=1)
 def convolve_in_blocks(node: Node) -> Outcome:
-    """Before: fp32 Conv with few channels in or out.  After: Conv that has neighbouring pixels among its channels."""
+    """Move neighbouring pixels into the channels of an fp32 Conv that has few channels in or out."""
     conv, pixels = plain(node), count_pixels(node.y)
     if conv is None or pixels is None or pixels < MANY_PIXELS or len(conv.kernel) != 2 or max(conv.kernel) == 1:
         return None
@@ -67,7 +59,7 @@ def convolve_in_blocks(node: Node) -> Outcome:
     if not allows_zero_weights(node, conv):
         return SPREADS_NAN
     last, finish = activation(node)
-    return {last.y: blocked.spell(finish)}
+    return {last.y: blocked.on_pixels(finish)}
 
 
 def _best_blocks(conv: Window, y: Value, pixels: int) -> Blocked | None:
@@ -93,8 +85,8 @@ def _is_short_stem(conv: Window) -> bool:
 
 
 def _is_joined(y: Value) -> bool:
-    """Models in which such products fed a Concat came out wrong on the GPU."""
-    return any(r.op == "Concat" or (r.op in ACTIVATIONS and _is_joined(r.y)) for r in readers(y))
+    """Return whether a Concat reads the tensor. Models in which such products fed one came out wrong on the GPU."""
+    return any(r.op == "Concat" or (r.op in layers.ACTIVATIONS and _is_joined(r.y)) for r in readers(y))
 
 
 def _multiplies_first(conv: Window) -> bool:
@@ -109,7 +101,7 @@ def _product_cost(conv: Window, pixels: int) -> float:
 
 @rewrite("Conv")
 def multiply_instead_of_convolving(node: Node) -> Outcome:
-    """Before: x -> Conv.  After: x -> Transpose -> MatMul -> Transpose, with shifted slices for a wider window."""
+    """Replace a Conv with Transpose -> MatMul -> Transpose, and shifted slices for a wider window, if faster."""
     if (conv := plain(node)) is None:
         return None
     (outputs, inputs), taps, pixels = conv.w.shape[:2], math.prod(conv.kernel), count_pixels(node.y)
@@ -130,7 +122,7 @@ def multiply_instead_of_convolving(node: Node) -> Outcome:
 
 @rewrite("Conv", sweeps=1)
 def convolve_rows_apart(node: Node) -> Outcome:
-    """Before: fp16 Conv with long sums and few results.  After: Conv for all rows of the window at once -> Add"""
+    """Replace an fp16 Conv with long sums and few results with a Conv for each row of the kernel at once -> Add."""
     conv, pixels = plain(node), count_pixels(node.y)
     if conv is None or pixels is None or conv.w.dtype != np.float16 or conv.kernel[0] == 1 or conv.strides[0] > 1:
         return None
@@ -140,7 +132,7 @@ def convolve_rows_apart(node: Node) -> Outcome:
 
 @rewrite("Conv", sweeps=1)
 def widen_window(node: Node) -> Outcome:
-    """Before: fp16 Conv[1x1] from few channels to many.  After: Conv[1x2] whose second column is zero.
+    """Replace an fp16 Conv[1x1] from few channels to many with a Conv[1x2] whose second column is zero.
 
     TensorRT-RTX's kernel loses about 4 microseconds if the whole sum fits into one of its steps.
     """
@@ -156,6 +148,6 @@ def widen_window(node: Node) -> Outcome:
 
 @rewrite("Conv")
 def multiply_pixels(node: Node) -> Outcome:
-    """Before: x -> Conv[1x1].  After: x -> Transpose -> MatMul -> Add -> Transpose"""
+    """Replace Conv[1x1] with Transpose -> MatMul -> Add -> Transpose."""
     conv = plain(node)
     return products.gather_first(conv) if conv is not None and conv.is_pixelwise else None

@@ -24,7 +24,7 @@ def convolution(pixels: int, taps: int, inputs: int, outputs: int) -> float:
 
 
 def product(pixels: int, taps: int, inputs: int, outputs: int, spread: int) -> float:
-    """`spread` channels are written once for each tap, and read again."""
+    """Estimate a convolution as a MatMul, where `spread` channels are written once for each tap and read again."""
     return 2 * pixels * taps * inputs * outputs / FLOPS + 8 * pixels * taps * spread / BYTES + 2 * LAUNCH
 
 
@@ -39,7 +39,7 @@ def half_convolution(pixels: int, taps: int, inputs: int, outputs: int) -> float
 
 
 def half_copy(elements: int, is_scattered: bool) -> float:
-    """A reshape between two convolutions is a copy. It is slower if it pads, or reads in pieces of a few bytes."""
+    """Estimate the copy that a reshape between convolutions is. It is slower if it pads, or reads tiny pieces."""
     return 1.5 + elements / 1e6 * (2.2 if is_scattered else 1)
 
 

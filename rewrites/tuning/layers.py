@@ -20,14 +20,14 @@ SPREADS_NAN = Skipped("its input can hold NaN or infinity, which the added zero 
 
 
 def plain(node: Node, op: str = "Conv") -> Window | None:
-    """A convolution without groups, whose weights may be rearranged."""
+    """Return a convolution without groups, whose weights may be rearranged."""
     conv = Window.of(node, op)
     fits = conv is not None and conv.groups == 1 and has_own_weights(node) and node.y.from_data
     return conv if fits and node.y.dtype in (np.float32, np.float16) else None
 
 
 def allows_zero_weights(node: Node, conv: Window) -> bool:
-    """Whether the window may be filled up with zeros, although 0 times NaN or infinity is NaN.
+    """Return whether the window may be filled up with zeros, although 0 times NaN or infinity is NaN.
 
     It may if the input is finite, or if such a pixel anywhere makes the whole image NaN in the norm that follows.
     """
@@ -46,22 +46,25 @@ def _reads_every_pixel(node: Node, conv: Window) -> bool:
 
 
 def count_pixels(y: Value) -> int | None:
-    """Of a whole batch, if the height and width are fixed."""
+    """Count the pixels of a whole batch, if the height and width are fixed."""
     batch, _, *sizes = y.shape
     fixed = [size for size in sizes if isinstance(size, int)]
     return math.prod(fixed) * (batch if isinstance(batch, int) else OPEN_BATCH) if fixed == sizes else None
 
 
+def only_reader(value: Value) -> Node | None:
+    return found[0] if len(found := readers(value)) == 1 and found[0].x is value else None
+
+
 def activation(node: Node) -> tuple[Node, Finish]:
-    """The activation that alone reads the node's result, or else the node, and a function that applies it elsewhere."""
-    after = readers(node.y)
-    last = after[0] if len(after) == 1 and after[0].op in ACTIVATIONS and after[0].x is node.y else node
+    """Return the activation that alone reads the node, or else the node, and a function that applies it anew."""
+    last = after if (after := only_reader(node.y)) and after.op in ACTIVATIONS else node
     return last, lambda x: x if last is node else x.apply(last.op, *last.args[1:], **last.attrs)
 
 
 @rewrite("Transpose")
 def activate_before_transposing(node: Node) -> Outcome:
-    """Before: Conv -> Transpose -> Relu.  After: Conv -> Relu -> Transpose, which is one kernel fewer."""
+    """Replace Conv -> Transpose -> Relu with Conv -> Relu -> Transpose, which is one kernel fewer."""
     last, finish = activation(node)
     if last is node or node.x.made_by("Conv") is None or not node.x.used_once:
         return None

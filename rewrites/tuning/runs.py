@@ -29,7 +29,7 @@ class _Plan:
 
 @rewrite("Conv", sweeps=1)
 def convolve_runs_in_blocks(node: Node) -> Outcome:
-    """Before: Conv -> Relu -> Conv, with few channels.  After: the same with neighbouring pixels among the channels."""
+    """Move neighbouring pixels into the channels of a run of Conv -> Relu -> Conv that has few channels."""
     run = list(_run_from(node))
     if not run or (plan := _best_plan(run)) is None:
         return None
@@ -77,7 +77,7 @@ def _convolution(step: Blocked, y: Value) -> float:
 
 
 def _best_plan(run: list[tuple[Node, Window]]) -> _Plan | None:
-    """The cheapest blocks for every tensor of the run, if they are worth it."""
+    """Return the cheapest blocks for every tensor of the run, if they are worth it."""
     plans, as_it_is = {PIXEL: _Plan(0.0)}, 0.0
     for node, conv in run:
         cheapest, following = min(plans.values(), key=lambda plan: plan.cost), dict[Block, _Plan]()

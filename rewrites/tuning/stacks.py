@@ -9,9 +9,8 @@ import numpy as np
 
 from rewrites.driver import Outcome, rewrite
 from rewrites.fuse.finite import may_hold
-from rewrites.fuse.matching import readers
-from rewrites.ir.values import Node, Value
-from rewrites.tuning.layers import OPEN_BATCH, SPREADS_NAN
+from rewrites.ir.values import Node
+from rewrites.tuning.layers import OPEN_BATCH, SPREADS_NAN, only_reader
 
 MOST_WORK = {np.dtype(np.float16): 64 * 1024**2, np.dtype(np.float32): 32 * 512**2}
 """The batch times the square of all layers' units. Beyond it, the zeros in the joint weights cost too much."""
@@ -21,7 +20,7 @@ SMALL_BATCH = 32
 
 @rewrite("LSTM", sweeps=1)
 def run_layers_together(node: Node) -> Outcome:
-    """Before: x -> LSTM -> LSTM.  After: x -> Pad -> LSTM[all units] -> Slice"""
+    """Replace x -> LSTM -> LSTM with x -> Pad -> LSTM[all units] -> Slice."""
     stack = _stack_from(node)
     if len(stack) < 2:
         return None
@@ -30,9 +29,9 @@ def run_layers_together(node: Node) -> Outcome:
     x, b, late = node.x, node.x.builder, len(stack) - 1
     steps, batch, _ = x.sizes
     # Until its turn, a layer has no bias, and so its state stays zero. The bias is the weight of one more input.
-    turns = [b.full([steps + (late - k), batch, 1], 1, x.dtype).pad_axis(0, k, 0) for k in range(1, late + 1)]
+    started = [b.full([steps + (late - k), batch, 1], 1, x.dtype).pad_axis(0, k, 0) for k in range(1, late + 1)]
     spare = -(x.fixed(2) + late) % 8
-    joined = b.concat([x.pad_axis(0, 0, late), b.concat(turns, 2).pad_axis(2, 0, spare)], 2)
+    joined = b.concat([x.pad_axis(0, 0, late), b.concat(started, 2).pad_axis(2, 0, spare)], 2)
     w, r, bias = _joint_weights(stack, x.fixed(2) + late + spare)
     units, top = r.shape[2], stack[-1]
     results = b.ops("LSTM", [joined, *map(x.like, (w, r, bias))], {"hidden_size": units}, 3)
@@ -45,15 +44,11 @@ def _units(node: Node) -> int:
 
 
 def _is_plain(node: Node) -> bool:
-    """Forward, from a zero state, with the usual gates and constant weights."""
+    """Return whether the node is a forward LSTM from a zero state, with the usual gates and constant weights."""
     attrs = {key: value for key, value in node.attrs.items() if key != "hidden_size"}
     if node.op != "LSTM" or attrs not in ({}, {"direction": "forward"}) or node.y.dtype not in MOST_WORK:
         return False
     return all(c is None or c.const is not None for c in node.args[1:4]) and all(c is None for c in node.args[4:])
-
-
-def _only_reader(value: Value) -> Node | None:
-    return found[0] if len(found := readers(value)) == 1 and found[0].x is value else None
 
 
 def _stack_from(node: Node) -> list[Node]:
@@ -62,8 +57,8 @@ def _stack_from(node: Node) -> list[Node]:
     stack, batch = [node], node.x.shape[1]
     rows = max(batch if isinstance(batch, int) else OPEN_BATCH, SMALL_BATCH)
     while not any(state.outputs for state in node.outputs[1:]):
-        squeeze = _only_reader(node.y)
-        above = _only_reader(squeeze.y) if squeeze and squeeze.op == "Squeeze" and squeeze.axes == [1] else None
+        squeeze = only_reader(node.y)
+        above = only_reader(squeeze.y) if squeeze and squeeze.op == "Squeeze" and squeeze.axes == [1] else None
         if above is None or not _is_plain(above):
             break
         if rows * sum(map(_units, [*stack, above])) ** 2 > MOST_WORK[node.y.dtype]:
@@ -73,7 +68,7 @@ def _stack_from(node: Node) -> list[Node]:
 
 
 def _joint_weights(stack: list[Node], inputs: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """ONNX's W, R and B."""
+    """Return ONNX's W, R and B for the whole stack."""
     edges, features = np.cumsum([0, *map(_units, stack)]), stack[0].x.fixed(2)
     w, r, bias = (np.zeros((4, edges[-1], size), stack[0].y.dtype) for size in (inputs, edges[-1], 1))
     for k, layer in enumerate(stack):

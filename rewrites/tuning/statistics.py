@@ -1,4 +1,4 @@
-"""Means over an image, in forms for which TensorRT-RTX generates better kernels."""
+"""Means over an image, rewritten so that TensorRT-RTX generates better kernels for them."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ MOST_PRODUCTS, FEWEST_TERMS = 1 << 21, 8
 
 @rewrite("InstanceNormalization")
 def normalise_in_strips(node: Node) -> Outcome:
-    """Before: InstanceNormalization of a large image or a whole batch.  After: moments of strips -> Mul -> Add"""
+    """Replace the InstanceNormalization of a large image or a whole batch with moments of strips -> Mul -> Add."""
     if node.x.rank != 4 or not node.x.static:
         return None
     if (batch := _stacked(node.x)) is None:
@@ -30,14 +30,14 @@ def normalise_in_strips(node: Node) -> Outcome:
 
 
 def _stacked(x: Value) -> Value | None:
-    """The channels-last batch whose images x holds one below the other."""
+    """Return the channels-last batch whose images x holds one below the other."""
     turn = x.made_by("Transpose")
     stack = turn.x.made_by("Reshape") if turn and turn.attrs["perm"] == [0, 3, 1, 2] and x.shape[0] == 1 else None
     return stack.x if stack and stack.x.rank == 4 and stack.x.static and stack.x.shape[3] == x.shape[1] else None
 
 
 def _normalised(x: Value, norm: Node, is_one_image: bool) -> Value:
-    """The variance is the mean of the strips' variances, plus that of their means. No large terms cancel."""
+    """Normalise x. Its variance is the mean of the strips' variances plus that of their means, so nothing cancels."""
     spread = x.made_by("DepthToSpace")
     source = spread.x if spread and spread.attrs.get("mode", "DCR") == "DCR" else x  # The same values, unmoved.
     batch, channels, rows, columns = x.fixed(0), x.fixed(1), source.fixed(2), source.fixed(3)
@@ -58,7 +58,7 @@ def _normalised(x: Value, norm: Node, is_one_image: bool) -> Value:
 
 @rewrite("ReduceMean", sweeps=1)
 def pool_before_mean(node: Node) -> Outcome:
-    """Before: Conv -> swish -> Mean[2, 3].  After: Conv -> swish -> AveragePool -> Mean[2, 3]
+    """Put an AveragePool before the Mean in Conv -> swish -> Mean[2, 3].
 
     Otherwise TensorRT takes the activation out of the convolution's kernel, and computes it twice, slowly.
     """
@@ -76,7 +76,7 @@ def pool_before_mean(node: Node) -> Outcome:
 
 @rewrite("MatMul")
 def sum_small_products(node: Node) -> Outcome:
-    """Before: a small MatMul in a squeeze-and-excitation gate.  After: Mul -> Sum, one kernel with its neighbours."""
+    """Replace a small MatMul in a squeeze-and-excitation gate with Mul -> Sum, which fuses with its neighbours."""
     x, w = node.x, node.inputs[1]
     if w.rank != 2 or not has_own_weights(node) or not x.static or x.rank != 4 or x.shape[1:3] != (1, 1):
         return None

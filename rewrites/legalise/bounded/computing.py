@@ -11,10 +11,8 @@ from rewrites.legalise.bounded.padded import Padded, extreme, true_places
 from rewrites.legalise.bounded.rules import Context, Rule, aligned
 from rewrites.legalise.suppression import suppress
 
-PER_IMAGE = (
-    "AveragePool BatchNormalization Conv ConvTranspose DepthToSpace Gemm GlobalAveragePool GlobalMaxPool "
-    "InstanceNormalization LayerNormalization LRN MaxPool SpaceToDepth Resize"
-).split()
+NORMS = ("BatchNormalization", "InstanceNormalization", "LayerNormalization", "LRN")
+PER_IMAGE = (*kinds.IMAGE_OPS, *NORMS, "Gemm", "GlobalAveragePool", "GlobalMaxPool")
 
 
 def _elementwise(c: Context, *inputs: Padded | None) -> Padded:
@@ -33,10 +31,8 @@ def _without(c: Context, x: Padded, y: Value, axes: list[int]) -> Padded:
 
 def _reduce(c: Context, x: Padded, given: Padded | None = None) -> Padded:
     kind, axes, keep = c.node.op.removeprefix("Reduce"), c.node.axes or [], bool(c.node.attrs.get("keepdims", 1))
-    neutral = {"Prod": 1, "Min": extreme(x.value, True), "Max": extreme(x.value, False), "LogSumExp": -np.inf}.get(
-        kind, 0
-    )
-    y = x.filled(neutral, axes).reduce("Sum" if kind == "Mean" else kind, axes, keep)
+    neutrals = {"Prod": 1, "Min": extreme(x.value, True), "Max": extreme(x.value, False), "LogSumExp": -np.inf}
+    y = x.filled(neutrals.get(kind, 0), axes).reduce("Sum" if kind == "Mean" else kind, axes, keep)
     if kind == "Mean":
         n = c.b.scalar(count(x.sizes[axis] for axis in axes))
         y = y / (n if y.is_float else n.maximum(1)).cast(y.dtype)
@@ -44,7 +40,7 @@ def _reduce(c: Context, x: Padded, given: Padded | None = None) -> Padded:
 
 
 def _arg_extreme(c: Context, x: Padded) -> Padded:
-    axis = c.axis(0, x.value.rank)
+    axis = c.node.axis
     (index,) = c.same_op(x.filled(extreme(x.value, c.node.op == "ArgMin"), [axis]))
     if axis in x.counts:
         if c.node.attrs.get("select_last_index"):
@@ -54,7 +50,7 @@ def _arg_extreme(c: Context, x: Padded) -> Padded:
 
 
 def _softmax(c: Context, x: Padded) -> Padded:
-    return Padded(c.same_op(x.filled(-np.inf, [c.axis(-1, x.value.rank)]))[0], x.counts)
+    return Padded(c.same_op(x.filled(-np.inf, [c.node.axis]))[0], x.counts)
 
 
 def _cumsum(c: Context, x: Padded, axis: Padded) -> Padded:
@@ -62,7 +58,7 @@ def _cumsum(c: Context, x: Padded, axis: Padded) -> Padded:
 
 
 def _top_k(c: Context, x: Padded, k: Padded) -> list[Padded]:
-    axis, wanted = c.axis(-1, x.value.rank), k.value.items()[0]
+    axis, wanted = c.node.axis, k.value.items()[0]
     keys = x.filled(extreme(x.value, not c.node.attrs.get("largest", 1)), [axis])
     room = smaller(c.room(wanted, axis, keys.size(axis)), keys.size(axis))
     values, indices = c.same_op(keys, c.b.vector([room]))
@@ -85,9 +81,8 @@ def _matmul(c: Context, a: Padded, b: Padded) -> Padded:
     right = Padded(b.filled(0, [n]).unsqueeze(-3), {axis + (axis >= n): size for axis, size in b.counts.items()})
     (x, y), counts = aligned([left, right], broadcasts=range(max(m - 1, n)))
     product = x.squeeze(-1) @ y.squeeze(-3)
-    return Padded(
-        product, {min(axis, product.rank - 1): size for axis, size in counts.items() if axis != product.rank - 1}
-    )
+    last = product.rank - 1
+    return Padded(product, {min(axis, last): size for axis, size in counts.items() if axis != last})
 
 
 def _per_image(c: Context, x: Padded, *others: Padded | None) -> list[Padded]:
@@ -95,12 +90,8 @@ def _per_image(c: Context, x: Padded, *others: Padded | None) -> list[Padded]:
     if c.node.op == "Resize" and len(rest) > 2 and rest[2] is not None:
         rest[2] = c.b.vector([x.value.size(0), *rest[2].items()[1:]])
     sized_by_data = c.node.op == "Resize" and any(value is not None and value.from_data for value in rest)
-    if (
-        set(x.counts) - {0}
-        or sized_by_data
-        or c.node.attrs.get("transA")
-        or any(other and other.counts for other in others)
-    ):
+    is_padded_elsewhere = set(x.counts) - {0} or any(other and other.counts for other in others)
+    if is_padded_elsewhere or sized_by_data or c.node.attrs.get("transA"):
         raise UnsupportedError(
             f"only the batch of a {c.node.op} may depend on the data; if an input sets the size, pin it with --set"
         )
@@ -119,16 +110,15 @@ def _suppress(c: Context, boxes: Padded, scores: Padded, limit: Padded, overlap:
     (corners, ranks), _ = aligned([boxes, column])
     ranks = ranks.reshape([1, -1])
     picks = _picks(c, limit.value, ranks)
-    indices, picked, valid = suppress(
-        corners.unsqueeze(0), ranks, picks, overlap.value, least.value, c.node.attrs["sigma"]
-    )
+    sigma = c.node.attrs["sigma"]
+    indices, picked, valid = suppress(corners.unsqueeze(0), ranks, picks, overlap.value, least.value, sigma)
     c.intervals.declare(indices, 0, ranks.size(1) - 1)
     found = valid.cast(np.int32).reduce("Sum").cast(np.int64).minimum(c.b.scalar(limit.value))
     return [Padded(y.squeeze(0), {0: found}) for y in (indices, picked)]
 
 
 def _onnx_suppression(c: Context, boxes: Padded, scores: Padded, *options: Padded | None) -> Padded:
-    """Rows of (image, class, box), by image and then by class."""
+    """Compute NonMaxSuppression's rows of (image, class, box), sorted by image and then by class."""
     given = [*options, None, None, None]
     limit, overlap, least = (
         c.b.constant(d) if x is None else x.value for x, d in zip(given, (0, 0.0, -np.inf), strict=False)
@@ -143,10 +133,8 @@ def _onnx_suppression(c: Context, boxes: Padded, scores: Padded, *options: Padde
     picks = _picks(c, limit, ranks)
     indices, _, valid = suppress(groups, ranks.reshape([-1, n]), picks, overlap, least)
     places, found = true_places((valid & (c.b.arange(picks) < c.b.scalar(limit))).reshape([-1]))
-    return Padded(
-        c.b.stack([places / picks / classes, places / picks % classes, indices.reshape([-1]).gather(places)], 1),
-        {0: found},
-    )
+    columns = [places / picks / classes, places / picks % classes, indices.reshape([-1]).gather(places)]
+    return Padded(c.b.stack(columns, 1), {0: found})
 
 
 RULES: dict[str, Rule] = {

@@ -5,12 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from rewrites.ir import kinds
-from rewrites.ir.builder import SMALL
-from rewrites.ir.sizes import product
+from rewrites.ir.builder import is_small
 from rewrites.ir.values import Node, Size, Value
 
 RISING = frozenset("Add Sum Min Max Floor Ceil Round Relu ReduceSum ReduceMax ReduceMin Concat CumSum".split())
 """Ops whose result grows with each of their data inputs."""
+FALLING = (("Neg", 0), ("Sub", 1), ("Div", 1))  # The result shrinks as this operand grows.
 UNIT_RANGES = {"Sigmoid": (0, 1), "Softmax": (0, 1), "Tanh": (-1, 1), "Sign": (-1, 1)}
 DEEPEST = 200
 MOST_WIDENINGS = 4
@@ -29,7 +29,7 @@ class Intervals:
         return value
 
     def bound(self, value: Value, upper: bool, fixed: bool = False) -> Value | None:
-        """An elementwise bound of the same shape, or None. With `fixed` it is a constant; else it may follow shapes."""
+        """Return an elementwise bound, or None. With `fixed` it is a constant; else it may depend on shapes."""
         if value.const is not None or not (value.from_data or fixed):
             return value
         key = (value, upper, fixed)
@@ -60,21 +60,15 @@ class Intervals:
         def same(x: Value) -> Value | None:
             return self.bound(x, upper, fixed)
 
-        def opposite(x: Value) -> Value | None:
-            return self.bound(x, not upper, fixed)
-
         if op == "Shape" and not upper:
             return b.full(value.sizes, 0, value.dtype)
         if op in ("ArgMax", "ArgMin") or (op == "TopK" and value is node.outputs[1]):
-            return self._filled(
-                value, node.x.size(node.attrs.get("axis", -(op == "TopK"))) - 1 if upper else 0, upper, fixed
-            )
+            return self._filled(value, node.x.size(node.axis) - 1 if upper else 0, upper, fixed)
         if op in ("Gather", "GatherElements", "GatherND") and node.inputs[1].const is None:
             whole = same(node.x)
             if whole is not None and op == "Gather":  # Each column of a table keeps its own bound.
-                axis = node.attrs.get("axis", 0) % whole.rank
-                rows = whole.reduce("Max" if upper else "Min", axis)
-                return rows.unsqueeze(*range(axis, axis + node.inputs[1].rank)).expand(value.sizes)
+                rows = whole.reduce("Max" if upper else "Min", node.axis)
+                return rows.unsqueeze(*range(node.axis, node.axis + node.inputs[1].rank)).expand(value.sizes)
             return None if whole is None else whole.reduce("Max" if upper else "Min").expand(value.sizes)
         if op == "Loop":
             return self._after_loop(node, node.outputs.index(value), upper)
@@ -93,24 +87,21 @@ class Intervals:
         if op == "Mod" and node.inputs[1].never_negative and not node.attrs.get("fmod"):
             divisor = self.bound(node.inputs[1], True, fixed)
             return None if divisor is None else ((divisor - 1) * int(upper)).expand(value.sizes)
-        data = len(node.inputs) if op in kinds.BROADCASTING or op == "Concat" else 1
-        if op not in (*RISING, *kinds.MOVES, "Sub", "Neg", "Cast", "Pad") or any(
-            x is not None and x.from_data for x in node.args[data:]
-        ):
+        options = node.args[len(node.operands) :]
+        is_monotonic = op in (*RISING, *kinds.MOVES, "Sub", "Neg", "Cast", "Pad")
+        if not is_monotonic or any(x is not None and x.from_data for x in options):
             return None
-        limits = [
-            opposite(x) if op == "Neg" or (op == "Sub" and i) else same(x) for i, x in enumerate(node.inputs[:data])
-        ]
+        limits = [self.bound(x, upper != ((op, i) in FALLING), fixed) for i, x in enumerate(node.operands)]
         if op == "Concat" and value.is_float and value.static and any(limit is not None for limit in limits):
             endless = (b.full(x.sizes, np.inf if upper else -np.inf, x.dtype) for x in node.inputs)
             limits = [other if limit is None else limit for limit, other in zip(limits, endless, strict=True)]
         if any(limit is None or (op == "Cast" and not value.is_float and _is_huge(limit)) for limit in limits):
             return None
-        result = b.ops(op, [*limits, *node.args[data:]], node.attrs, len(node.outputs))[node.outputs.index(value)]
+        result = node.apply_to([*limits, *options])[node.outputs.index(value)]
         return result if result.const is not None or not fixed else None
 
     def _after_loop(self, node: Node, port: int, upper: bool) -> Value | None:
-        """A bound that holds for a loop's state at the start, and after a step if it held before."""
+        """Return a bound that holds for a loop's state at the start, and after a step if it held before."""
         body, value = node.attrs["body"], node.outputs[port]
         if port >= len(body.inputs) - 2:
             each = self.bound(body.outputs[1 + port], upper, fixed=True)
@@ -131,11 +122,11 @@ class Intervals:
         return None
 
     def _product(self, node: Node, upper: bool, fixed: bool) -> Value | None:
-        operands = node.inputs[: 1 if node.op == "ReduceProd" else 2]
+        operands = node.operands
         signed = [i for i, x in enumerate(operands) if not self.never_negative(x)]
         if signed and (not upper or signed not in {"Mul": ([0], [1]), "Div": ([0],)}.get(node.op, ())):
             return None
-        limits = [self.bound(x, upper != (node.op == "Div" and i == 1), fixed) for i, x in enumerate(operands)]
+        limits = [self.bound(x, upper != ((node.op, i) in FALLING), fixed) for i, x in enumerate(operands)]
         if any(limit is None for limit in limits):
             return None
         # Where one operand is negative, the result is at most 0.
@@ -151,8 +142,8 @@ class Intervals:
         return least is not None and least.never_negative
 
     def decided(self, op: str, a: Value, b: Value) -> Value | None:
-        """A comparison of counts whose answer follows from their bounds."""
-        if a.dtype.kind != "i" or not (is_small(a) and is_small(b)):
+        """Return a comparison of counts whose answer follows from their bounds."""
+        if a.dtype.kind != "i" or not (is_small(a.shape) and is_small(b.shape)):
             return None
         small, large = (a, b) if op.startswith("Less") else (b, a)
         for holds in (True, False):
@@ -162,10 +153,6 @@ class Intervals:
                 if answer is not None and (answer.all() if holds else not answer.any()):
                     return a.builder.constant(answer)
         return None
-
-
-def is_small(value: Value) -> bool:
-    return isinstance(size := product(value.shape), int) and size <= SMALL
 
 
 def _is_narrow(value: Value) -> bool:

@@ -74,7 +74,7 @@ class BoundedLoop:
         return room.before(self.most.ints()[0] if self.most is not None and room.growth else 0)
 
     def _flat(self, tensors: Sequence[Padded]) -> list[Value]:
-        """Each tensor in its room, and then the counts."""
+        """Return the loop's state: each tensor padded to its capacity, and then the counts."""
         values = [tensor.value for tensor in tensors]
         for room in self.rooms:
             values[room.entry] = resized(values[room.entry], room.axis, self._size(room))
@@ -96,10 +96,8 @@ class BoundedLoop:
             self.intervals.declare(counter, 0, self.b.scalar(self.most).maximum(1) - 1)
         before = self._grouped(carried, counter)
         go_on, *results = self.body([counter, self.b.constant(True), *(x if x.counts else x.value for x in before)])
-        after, self.stacked = (
-            [Padded.of(x) for x in results[: len(before)]],
-            list(map(Padded.of, results[len(before) :])),
-        )
+        after = [Padded.of(x) for x in results[: len(before)]]
+        self.stacked = [Padded.of(x) for x in results[len(before) :]]
         following = self._flat(after)
         self.proven = all([self._holds(room, before[room.entry], after[room.entry], counter) for room in self.rooms])  # noqa: C419
         if self.stops:
@@ -110,7 +108,7 @@ class BoundedLoop:
         return None if go_on.const is not None else go_on, following, [*(x.value for x in self.stacked), *counts]
 
     def _holds(self, room: _Room, before: Padded, after: Padded, counter: Value) -> bool:
-        """Whether the claim holds after a step. If not, it is widened for the next attempt."""
+        """Return whether the claim holds after a step. If not, it is widened for the next attempt."""
         if after.value.shape[room.axis] == before.value.shape[room.axis] and not room.growth:
             return True
         count = self.b.scalar(after.sizes[room.axis])

@@ -53,20 +53,14 @@ def _reshape(c: Context, x: Padded, shape: Padded | None = None) -> Padded:
 
     if len(x.counts) <= 1 and len(ragged) <= 1:
         source = next(iter(x.counts), 0)
-        target = (
-            ragged[0]
-            if ragged
-            else next((a for a in range(len(new)) if product(new[:a]) == product(old[:source])), None)
-        )
-        if target is not None and product(new[:target]) == product(
-            old[:source]
-        ):  # Each row's real part stays in front.
+        # Where the same axes come before the padded one, each row's real part stays in front.
+        fitting = (axis for axis in ragged or range(len(new)) if product(new[:axis]) == product(old[:source]))
+        if (target := next(fitting, None)) is not None:
             rows = value.reshape([count(value.sizes[:source]), -1])
             inner = count(sizes[target + 1 :])
             room = c.room(sizes[target], target, (rows.size(1) + inner - 1) // inner)
-            return c.padded(
-                resized(rows, 1, room * inner).reshape([*sizes[:target], room, *sizes[target + 1 :]]), sizes
-            )
+            rows = resized(rows, 1, room * inner)
+            return c.padded(rows.reshape([*sizes[:target], room, *sizes[target + 1 :]]), sizes)
 
     rooms = [c.room(size, axis, count(value.sizes)) for axis, size in enumerate(sizes)]
     place = c.b.scalar(0)
@@ -83,9 +77,8 @@ def _slice(
 ) -> Padded:
     value, sizes, bounds = x.value, x.sizes, list(zip(starts.value.items(), stops.value.items(), strict=True))
     listed = range(len(bounds)) if axes is None else axes.value.ints()
-    for axis, (start, stop), step in zip(
-        listed, bounds, [1] * len(bounds) if steps is None else steps.value.ints("a stride"), strict=True
-    ):
+    strides = [1] * len(bounds) if steps is None else steps.value.ints("a stride")
+    for axis, (start, stop), step in zip(listed, bounds, strides, strict=True):
         axis %= value.rank
         if not (axis in x.counts or by_data(start) or by_data(stop)):
             value = value.slice(axis, start, stop, step)
@@ -101,8 +94,12 @@ def _slice(
         if isinstance(first, int) and (first, step) == (0, 1):
             value = resized(value, axis, room)
         else:
-            value = value.gather((c.b.arange(room) * step + first).clip(0, value.size(axis) - 1), axis)
+            value = _rows(value, c.b.arange(room) * step + first, axis)
     return c.padded(value, sizes)
+
+
+def _rows(x: Value, index: Value, axis: int) -> Value:
+    return x.gather(index.clip(0, x.size(axis) - 1), axis)
 
 
 def _clamped(c: Context, index: Size, size: Size, step: int) -> Size:
@@ -128,33 +125,29 @@ def _pad(c: Context, x: Padded, pads: Padded, fill: Padded | None = None) -> Pad
         elif (before, after) != (0, 0):
             room = c.room(sizes[axis], axis)
             index = c.b.arange(room) - before
-            moved = (
-                resized(value, axis, room) if before == 0 else value.gather(index.clip(0, value.size(axis) - 1), axis)
-            )
+            moved = resized(value, axis, room) if before == 0 else _rows(value, index, axis)
             value = ((index >= 0) & (index < real)).along(axis, value.rank).where(moved, filler)
     return c.padded(value, sizes)
 
 
 def _concat(c: Context, *parts: Padded) -> Padded:
-    axis = c.axis(0, parts[0].value.rank)
+    axis = c.node.axis
     values, counts = aligned(parts, axis)
     joined = c.b.concat(values, axis)
     if any(axis in part.counts for part in parts[:-1]):
-        places, total = true_places(
-            c.b.concat([c.b.arange(v.size(axis)) < p.sizes[axis] for v, p in zip(values, parts, strict=True)])
-        )
+        real = [c.b.arange(v.size(axis)) < p.sizes[axis] for v, p in zip(values, parts, strict=True)]
+        places, total = true_places(c.b.concat(real))
         if len(parts) <= 4:  # The sum may have a tighter bound, as n + (100 - n) has.
             total = c.b.scalar(sum(part.sizes[axis] for part in parts))
-        return Padded(
-            joined.gather(resized(places, 0, c.room(total, axis, joined.size(axis))), axis), {**counts, axis: total}
-        )
+        places = resized(places, 0, c.room(total, axis, joined.size(axis)))
+        return Padded(joined.gather(places, axis), {**counts, axis: total})
     if axis in parts[-1].counts:
         counts[axis] = c.b.scalar(sum(part.sizes[axis] for part in parts))
     return Padded(joined, counts)
 
 
 def _split(c: Context, x: Padded, sizes: Padded | None = None) -> list[Padded]:
-    axis, n = c.axis(0, x.value.rank), len(c.node.outputs)
+    axis, n = c.node.axis, len(c.node.outputs)
     if axis not in x.counts and (sizes is None or not sizes.value.from_data):
         return [Padded(part, x.counts) for part in c.same_op(x, sizes)]
     lengths = [(x.sizes[axis] + n - 1) // n] * n if sizes is None else sizes.value.items()
@@ -168,19 +161,14 @@ def _split(c: Context, x: Padded, sizes: Padded | None = None) -> list[Padded]:
 
 
 def _expand(c: Context, *inputs: Padded) -> Padded:
-    x = (
-        inputs[0]
-        if c.node.op == "Expand"
-        else Padded(c.b.constant(c.node.attrs.get("value", np.zeros(1, np.float32)).reshape(())))
-    )
+    fill = c.node.attrs.get("value", np.zeros(1, np.float32))
+    x = inputs[0] if c.node.op == "Expand" else Padded(c.b.constant(fill.reshape(())))
     rank = c.node.y.rank
     value, own, asked = x.value.with_rank(rank), [1] * (rank - x.value.rank) + x.sizes, inputs[-1].value.items()
-    sizes = [
-        b if isinstance(a, int) and a == 1 else a for a, b in zip(own, [1] * (rank - len(asked)) + asked, strict=True)
-    ]
-    return c.padded(
-        value.expand([c.room(s, axis) if value.shape[axis] == 1 else 1 for axis, s in enumerate(sizes)]), sizes
-    )
+    asked = [1] * (rank - len(asked)) + asked
+    sizes = [b if isinstance(a, int) and a == 1 else a for a, b in zip(own, asked, strict=True)]
+    rooms = [c.room(size, axis) if value.shape[axis] == 1 else 1 for axis, size in enumerate(sizes)]
+    return c.padded(value.expand(rooms), sizes)
 
 
 def _tile(c: Context, x: Padded, repeats: Padded) -> Padded:
@@ -203,27 +191,27 @@ def _range(c: Context, start: Padded, stop: Padded, step: Padded) -> Padded:
 
 
 def _inside(c: Context, indices: Value, size: Size, real: Size) -> Value:
-    """Indices that are safe to read with. A negative one counts from the real end."""
+    """Clip indices so that they are safe to read with. A negative one counts from the real end."""
     if not c.intervals.never_negative(indices):
         indices = (indices < 0).where(indices.cast(np.int64) + real, indices.cast(np.int64))
     return indices.clip(0, indices.builder.scalar(size - 1).cast(indices.dtype))
 
 
 def _gather(c: Context, x: Padded, indices: Padded) -> Padded:
-    axis = c.axis(0, x.value.rank)
+    axis = c.node.axis
     value = x.value.gather(_inside(c, indices.value, x.value.size(axis), x.sizes[axis]), axis)
     counts = {a if a < axis else a + indices.value.rank - 1: size for a, size in x.counts.items() if a != axis}
     return Padded(value, {**counts, **{axis + a: size for a, size in indices.counts.items()}})
 
 
 def _gather_elements(c: Context, x: Padded, indices: Padded) -> Padded:
-    axis = c.axis(0, x.value.rank)
+    axis = c.node.axis
     (value, index), counts = aligned([x, indices], axis)
     return Padded(c.same_op(value, _inside(c, index, value.size(axis), x.sizes[axis]))[0], {**counts, **indices.counts})
 
 
 def _positions(c: Context, x: Padded, indices: Value, first: int) -> Value:
-    """Index tuples for the axes from `first` on that are safe to use."""
+    """Clip index tuples for the axes from `first` on, so that they are safe to use."""
     axes = slice(first, first + indices.fixed(-1))
     if not c.intervals.never_negative(indices):
         indices = (indices < 0).where(indices + c.b.vector(x.sizes[axes]), indices)
@@ -240,7 +228,7 @@ def _gather_nd(c: Context, x: Padded, indices: Padded) -> Padded:
 
 
 def _scatter(c: Context, x: Padded, indices: Padded, updates: Padded) -> Padded:
-    """Padded updates go to one spare row."""
+    """Scatter the real updates, and send those in the padding to one spare row."""
     value, index, rows = x.value, indices.value, updates.value
     extra: Size = 1
     if c.node.op == "ScatterND":
@@ -249,7 +237,7 @@ def _scatter(c: Context, x: Padded, indices: Padded, updates: Padded) -> Padded:
         spare = c.b.vector([value.size(0), *[0] * (depth - 1)])
         target = indices.real().where(_positions(c, x, index, 0), spare)
     else:
-        axis = c.axis(0, value.rank)
+        axis = c.node.axis
         sizes = [own if a == axis else smaller(own, value.size(a)) for a, own in enumerate(index.sizes)]
         extra = larger(index.size(axis) - value.size(axis), 1)  # TensorRT wants as much room as there are indices.
         index = _inside(c, index, value.size(axis), x.sizes[axis])

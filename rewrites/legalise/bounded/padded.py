@@ -28,7 +28,7 @@ class Padded:
         return [self.counts.get(axis, size) for axis, size in enumerate(self.value.sizes)]
 
     def real(self, axes: Iterable[int] | None = None) -> Value:
-        """Which elements are real along these axes, in a shape that broadcasts."""
+        """Mark the elements that are not padding along these axes, in a shape that broadcasts."""
         x, mask = self.value, self.value.builder.constant(True)
         for axis in self.counts.keys() & set(self.counts if axes is None else axes):
             mask &= (x.builder.arange(x.size(axis)) < self.counts[axis]).along(axis, x.rank)
@@ -39,7 +39,7 @@ class Padded:
 
 
 def resized(x: Value, axis: int, size: Size) -> Value:
-    """With exactly this much room on an axis."""
+    """Cut or pad an axis to exactly this size."""
     own = x.size(axis)
     if isinstance(own, int) and isinstance(size, int):
         return x.slice(axis, 0, size).pad_axis(axis, 0, max(size - own, 0))
@@ -49,7 +49,7 @@ def resized(x: Value, axis: int, size: Size) -> Value:
 
 
 def true_places(mask: Value) -> tuple[Value, Value]:
-    """Where a boolean vector is true, in order and followed by zeros, and how often."""
+    """Return the indices at which a boolean vector is true, in order and followed by zeros, and their number."""
     b, n = mask.builder, mask.size(0)
     ones = mask.cast(np.int32)
     spare = b.scalar(n).cast(np.int32)

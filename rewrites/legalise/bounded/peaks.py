@@ -11,11 +11,13 @@ from typing import TypeAlias
 import numpy as np
 
 from rewrites.ir import fold, kinds
+from rewrites.ir.builder import is_small
+from rewrites.ir.sizes import product
 from rewrites.ir.values import Node, Value
-from rewrites.legalise.bounded.intervals import Intervals, is_small
+from rewrites.legalise.bounded.intervals import Intervals
 
-Form: TypeAlias = dict[int, int]
-"""A factor for each variable. Variable 0 is the number 1."""
+Linear: TypeAlias = dict[int, int]
+"""A linear expression: a factor for each variable. Variable 0 is the number 1."""
 DEEPEST = 60
 MOST_VARIABLES = 200
 LARGEST = 1 << 24
@@ -27,7 +29,7 @@ class _UnboundedError(Exception):
 
 
 def peak(value: Value, intervals: Intervals) -> int | None:
-    """An upper bound of an integer scalar, or None."""
+    """Return an upper bound of an integer scalar, or None."""
     programme = _Programme(intervals)
     try:
         return programme.maximum(programme.element(value, 0, DEEPEST))
@@ -35,12 +37,7 @@ def peak(value: Value, intervals: Intervals) -> int | None:
         return None
 
 
-def _places(value: Value) -> np.ndarray:
-    shape = [int(size) for size in value.shape]
-    return np.arange(math.prod(shape)).reshape(shape)
-
-
-def _combined(a: Form, b: Form, factor: int = 1) -> Form:
+def _combined(a: Linear, b: Linear, factor: int = 1) -> Linear:
     return {key: total for key in {*a, *b} if (total := a.get(key, 0) + factor * b.get(key, 0))}
 
 
@@ -48,18 +45,18 @@ class _Programme:
     def __init__(self, intervals: Intervals) -> None:
         self.intervals = intervals
         self.ranges = [(1, 1)]
-        self.at_most_zero: list[Form] = []
+        self.at_most_zero: list[Linear] = []
         self.relates = False
         """Something is subtracted or chosen. Otherwise the ranges alone are as good as the solver."""
-        self._forms: dict[tuple[Value, int], Form] = {}
+        self._known: dict[tuple[Value, int], Linear] = {}
 
-    def maximum(self, form: Form) -> int:
-        highest = self._range(form)[1]
+    def maximum(self, term: Linear) -> int:
+        highest = self._range(term)[1]
         if not self.relates or not self.at_most_zero:
             return highest
         from scipy.optimize import Bounds, LinearConstraint, milp
 
-        goal, *rows = ([f.get(key, 0) for key in range(len(self.ranges))] for f in (form, *self.at_most_zero))
+        goal, *rows = ([f.get(key, 0) for key in range(len(self.ranges))] for f in (term, *self.at_most_zero))
         result = milp(
             -np.array(goal),
             integrality=1,
@@ -69,81 +66,79 @@ class _Programme:
         )
         return min(highest, math.floor(0.5 - result.fun)) if result.status == 0 else highest
 
-    def element(self, value: Value, index: int, depth: int) -> Form:
+    def element(self, value: Value, index: int, depth: int) -> Linear:
         if value.const is not None:
             return {0: int(value.const.flat[index])}
-        if (value, index) not in self._forms:
+        if (value, index) not in self._known:
             node = value.node
             follows = node is not None and depth > 0 and len(self.ranges) < MOST_VARIABLES and value.static
             try:
-                form = self._through(node, value, index, depth - 1) if node is not None and follows else None
+                term = self._through(node, value, index, depth - 1) if node is not None and follows else None
             except _UnboundedError:
-                form = None
-            self._forms[value, index] = self._free(value, index, depth) if form is None else form
-        return self._forms[value, index]
+                term = None
+            self._known[value, index] = self._free(value, index, depth) if term is None else term
+        return self._known[value, index]
 
-    def _free(self, value: Value, index: int, depth: int) -> Form:
+    def _free(self, value: Value, index: int, depth: int) -> Linear:
         ends = [self.intervals.bound(value, upper, fixed=True) for upper in (False, True)]
         low, high = (end.ints()[index] for end in ends if end is not None) if None not in ends else (-LARGEST, LARGEST)
-        form = self._variable(low, high)
+        term = self._variable(low, high)
         limit = self.intervals.declared.get(value, (0, 0))[1]
         if isinstance(limit, Value) and limit.from_data and depth > 0:
-            self._forms[value, index], self.relates = form, True
-            self.at_most_zero.append(_combined(form, self.element(limit, 0, depth - 1), -1))
-        return form
+            self._known[value, index], self.relates = term, True
+            self.at_most_zero.append(_combined(term, self.element(limit, 0, depth - 1), -1))
+        return term
 
-    def _variable(self, low: int, high: int) -> Form:
+    def _variable(self, low: int, high: int) -> Linear:
         if max(-low, high) >= LARGEST:
             raise _UnboundedError
         self.ranges.append((low, high))
         return {len(self.ranges) - 1: 1}
 
-    def _range(self, form: Form) -> tuple[int, int]:
-        ends = [sorted(factor * end for end in self.ranges[key]) for key, factor in form.items()]
+    def _range(self, term: Linear) -> tuple[int, int]:
+        ends = [sorted(factor * end for end in self.ranges[key]) for key, factor in term.items()]
         return sum(end[0] for end in ends), sum(end[1] for end in ends)
 
-    def _implies(self, flag: Form, form: Form) -> None:
-        """Where the flag is 1, the form is at most 0."""
-        if (slack := self._range(form)[1]) >= 4 * LARGEST:
+    def _implies(self, flag: Linear, term: Linear) -> None:
+        """Require the expression to be at most 0 where the flag is 1."""
+        if (slack := self._range(term)[1]) >= 4 * LARGEST:
             raise _UnboundedError
         if slack > 0:
-            self.at_most_zero.append(_combined(form, _combined(flag, {0: -1}), slack))
+            self.at_most_zero.append(_combined(term, _combined(flag, {0: -1}), slack))
 
-    def _is_negative(self, form: Form) -> Form:
-        low, high = self._range(form)
+    def _is_negative(self, term: Linear) -> Linear:
+        low, high = self._range(term)
         if high < 0 or low >= 0:
             return {0: int(high < 0)}
         flag = self._variable(0, 1)
-        self._implies(flag, _combined(form, {0: 1}))
-        self._implies(_combined({0: 1}, flag, -1), _combined({}, form, -1))
+        self._implies(flag, _combined(term, {0: 1}))
+        self._implies(_combined({0: 1}, flag, -1), _combined({}, term, -1))
         return flag
 
-    def _choice(self, flag: Form, a: Form, b: Form) -> Form:
+    def _choice(self, flag: Linear, a: Linear, b: Linear) -> Linear:
         if flag.keys() <= {0}:
             return a if flag.get(0) else b
         result = self._variable(min(self._range(a)[0], self._range(b)[0]), max(self._range(a)[1], self._range(b)[1]))
-        for taken, form in ((flag, a), (_combined({0: 1}, flag, -1), b)):
-            self._implies(taken, _combined(result, form, -1))
-            self._implies(taken, _combined(form, result, -1))
+        for taken, term in ((flag, a), (_combined({0: 1}, flag, -1), b)):
+            self._implies(taken, _combined(result, term, -1))
+            self._implies(taken, _combined(term, result, -1))
         return result
 
-    def _through(self, node: Node, value: Value, index: int, depth: int) -> Form | None:
-        op = node.op
-        data = node.inputs if op == "Concat" or op in kinds.BROADCASTING else node.inputs[:1]
-        if not all(is_small(x) and x.dtype.kind in "ib" for x in (*data, value)):
+    def _through(self, node: Node, value: Value, index: int, depth: int) -> Linear | None:
+        op, data = node.op, node.operands
+        if not all(is_small(x.shape) and x.dtype.kind in "ib" for x in (*data, value)):
             return None
-        places = list(map(_places, data))
-        if op in kinds.MOVES and all(x is None or x.const is not None for x in node.args[len(data) :]):
-            rest = [None if x is None else x.const for x in node.args[len(data) :]]
+        *places, own = (np.arange(int(product(x.shape))).reshape([*map(int, x.shape)]) for x in (*data, value))
+        if op in kinds.MOVES and node.has_constant_options:
             coded = [place * len(data) + operand for operand, place in enumerate(places)]
-            moved = fold.move(op, [*coded, *rest], node.attrs, [y.shape for y in node.outputs])
+            moved = fold.move_like(node, coded)
             place, operand = divmod(int(moved[node.outputs.index(value)].flat[index]), len(data))
             return self.element(data[operand], place, depth)
         widens = op == "Cast" and value.dtype in (np.int32, np.int64)
         if not widens and op not in ("Add", "Sub", "Mul", "Min", "Max", "Where", "Not", *kinds.COMPARISONS - {"Equal"}):
             return None
         a, *others = (
-            self.element(x, int(np.broadcast_to(place, _places(value).shape).flat[index]), depth)
+            self.element(x, int(np.broadcast_to(place, own.shape).flat[index]), depth)
             for x, place in zip(data, places, strict=True)
         )
         self.relates |= op in ("Sub", "Where")
@@ -161,7 +156,7 @@ class _Programme:
         gap = _combined(a, b, -1) if op.startswith("Less") else _combined(b, a, -1)
         return self._is_negative(_combined(gap, {0: -op.endswith("Equal")}))
 
-    def _extreme(self, a: Form, b: Form, largest: bool) -> Form:
+    def _extreme(self, a: Linear, b: Linear, largest: bool) -> Linear:
         gap = _combined(b, a, -1) if largest else _combined(a, b, -1)
         if self._range(gap)[1] <= 0:
             return a

@@ -32,14 +32,10 @@ class Context:
     """The output that is being made."""
 
     def same_op(self, *inputs: Padded | Value | None) -> list[Value]:
-        values = [x.value if isinstance(x, Padded) else x for x in inputs]
-        return self.b.ops(self.node.op, values, self.node.attrs, len(self.node.outputs))
-
-    def axis(self, default: int, rank: int) -> int:
-        return int(self.node.attrs.get("axis", default)) % rank
+        return self.node.apply_to([x.value if isinstance(x, Padded) else x for x in inputs])
 
     def room(self, size: Size, axis: int | None = None, at_most: Size | None = None) -> Size:
-        """How much to set aside for a size, which is that of the output's `axis`. Never 0, which TensorRT dislikes."""
+        """Return the capacity to set aside for a size, that of the output's `axis`. It is never 0, for TensorRT."""
         if axis is not None and isinstance(exact := self.node.outputs[self.port].shape[axis], int):
             return exact
         if not isinstance(size, Value) or not size.from_data:
@@ -61,7 +57,7 @@ class Context:
 def aligned(
     tensors: Sequence[Padded], skipped: int | None = None, broadcasts: Container[int] = ()
 ) -> tuple[list[Value], dict[int, Value]]:
-    """Tensors that fit together in truth, cut so that they do with their padding, and the counts of the result.
+    """Resize tensors whose true shapes fit so that their padded shapes do. Return them, and the result's counts.
 
     Along the axes in `broadcasts`, a tensor whose count turns out to be 1 is repeated.
     """

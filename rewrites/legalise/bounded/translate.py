@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from rewrites.ir import kinds
+from rewrites.ir.builder import is_sized_by_data
 from rewrites.ir.errors import NodeError, UnsupportedError
 from rewrites.ir.graph import Graph
 from rewrites.ir.retrace import Retracer
@@ -19,20 +20,16 @@ from rewrites.legalise.bounded.padded import Padded, resized
 from rewrites.legalise.bounded.rules import Context
 
 RULES = {**moving.RULES, **computing.RULES}
+INEQUALITIES = kinds.COMPARISONS - {"Equal"}
 INDEXED = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
 
 
-def _size_inputs(node: Node) -> Sequence[int]:
-    return (0,) if node.op == "Loop" else kinds.SIZE_INPUTS.get(node.op, ())
+def bound_sizes(graph: Graph) -> Graph:
+    """Pad each size that depends on the data to its bound. Such an output gets zeros, and its shape in NAME_shape."""
+    return _Bounder(graph).run() if any(is_sized_by_data(node.op, node.inputs) for node in graph.walk()) else graph
 
 
-def depends_on_data(node: Node) -> bool:
-    return node.op in kinds.SIZED_BY_DATA or any(
-        x.from_data for i, x in enumerate(node.inputs) if i in _size_inputs(node)
-    )
-
-
-class Bounder(Retracer):
+class _Bounder(Retracer):
     def __init__(self, source: Graph) -> None:
         super().__init__(source)
         self.intervals = Intervals()
@@ -51,7 +48,7 @@ class Bounder(Retracer):
         return {tensor.name: result.filled(0), f"{tensor.name}_shape": self.b.vector(result.sizes).cast("int32")}
 
     def node(self, node: Any, args: list[Any]) -> Sequence[Any]:
-        sized = any(isinstance(x, Value) and x.from_data for i, x in enumerate(args) if i in _size_inputs(node))
+        sized = is_sized_by_data(node.op, args)
         label = self.b.label
         may_stray = self._may_be_spare and node.op in (*INDEXED, "Div", "Mod") and node.inputs[1].from_data
         if may_stray and node.op not in INDEXED and not node.y.is_float:
@@ -62,16 +59,12 @@ class Bounder(Retracer):
         try:
             if node.op == "Loop":
                 results = self._loop(node, args)
-            elif sized or node.op in kinds.SIZED_BY_DATA or any(isinstance(x, Padded) for x in args):
+            elif sized or any(isinstance(x, Padded) for x in args):
                 if node.op not in RULES:
                     raise UnsupportedError(f"{node.op} is not converted for tensors whose size depends on the data")
-                results = RULES[node.op](
-                    Context(node, self.b, self.intervals), *(None if x is None else Padded.of(x) for x in args)
-                )
-            elif (
-                node.op in kinds.COMPARISONS - {"Equal"}
-                and (answer := self.intervals.decided(node.op, *args)) is not None
-            ):
+                padded = [None if x is None else Padded.of(x) for x in args]
+                results = RULES[node.op](Context(node, self.b, self.intervals), *padded)
+            elif node.op in INEQUALITIES and (answer := self.intervals.decided(node.op, *args)) is not None:
                 return [answer]
             else:
                 return super().node(node, args)
@@ -90,7 +83,7 @@ class Bounder(Retracer):
         return results
 
     def _settled(self, result: Padded, old: Value) -> Padded | Value:
-        """Without the counts that turn out not to depend on the data, and with one count for sizes that are equal."""
+        """Drop the counts that turn out not to depend on the data, and share one count between equal sizes."""
         value, counts = result.value, {}
         for axis, count in result.counts.items():
             size = old.shape[axis]

@@ -14,14 +14,14 @@ import numpy as np
 from rewrites.driver import whole_graph
 from rewrites.ir.graph import Graph, replace
 from rewrites.ir.values import Node, Value
-from rewrites.legalise.vectorise.rules import Lanes, across_lanes, constant_lanes, spread
+from rewrites.legalise.vectorise.rules import Lanes, across_lanes, spread
 
 DEEPEST = 250
 
 
 @whole_graph
 def merge_suppressions(graph: Graph) -> Graph | None:
-    """Before: 90 x (Slice -> ... -> Suppress -> Gather) -> Concat.  After: the same chain once, on [90, ...]."""
+    """Replace 90 x (Slice -> ... -> Suppress -> Gather) -> Concat with the same chain once, on [90, ...]."""
     rounds: dict[Value, int] = defaultdict(int)
     groups = defaultdict(list)
     nodes = list(graph.walk())
@@ -37,7 +37,7 @@ def merge_suppressions(graph: Graph) -> Graph | None:
     graph.builder.in_order = False
     stacker = _Stacker()
     for group in merged:
-        graph.builder.label = group[0].y.name.partition("#")[0]
+        graph.builder.label = group[0].y.label
         for port in (0, 1):
             lanes = spread(stacker.stack([node.outputs[port] for node in group]), len(group))
             for index, node in enumerate(group):
@@ -47,8 +47,8 @@ def merge_suppressions(graph: Graph) -> Graph | None:
         if node.op != "Concat" or len(parts) not in map(len, merged) or len(set(parts)) < len(parts):
             continue
         if all(rounds[x] or x.made_by("Gather") for x in parts) and len({x.shape for x in parts}) == 1:
-            graph.builder.label = node.y.name.partition("#")[0]
-            lanes, axis = spread(stacker.stack(parts), len(parts)), node.attrs["axis"] % node.y.rank
+            graph.builder.label = node.y.label
+            lanes, axis = spread(stacker.stack(parts), len(parts)), node.axis
             sizes = lanes.sizes[1:]
             sizes[axis] *= len(parts)
             replace(node.y, lanes.move_axis(0, axis).reshape(sizes))
@@ -65,29 +65,20 @@ class _Stacker:
         self._done: dict[tuple[Node, ...], list[Value] | None] = {}
 
     def stack(self, values: Sequence[Value], depth: int = 0) -> Lanes | Value:
-        """These tensors of one shape as lanes: computed together where they are made alike, else simply stacked."""
+        """Return these tensors of one shape as lanes: computed together where they are made alike, else stacked."""
         first = values[0]
         if all(value is first for value in values):
             return first
         if all(value.const is not None for value in values):
-            return (
-                first
-                if all(value.array().tobytes() == first.array().tobytes() for value in values)
-                else constant_lanes(values)
-            )
+            are_equal = all(value.array().tobytes() == first.array().tobytes() for value in values)
+            return first if are_equal else Lanes(first.builder.constant(np.stack([x.array() for x in values])))
         nodes = tuple(value.node for value in values if value.node is not None)
         if len(nodes) == len(values) and depth < DEEPEST and nodes[0].op != "Loop":
             node, ports = nodes[0], [made.outputs.index(value) for made, value in zip(nodes, values, strict=True)]
-            if (
-                node.op == "Split"
-                and len(set(nodes)) == 1
-                and len({y.shape for y in node.outputs}) == 1
-                and first.static
-            ):
-                axis = node.attrs.get("axis", 0) % first.rank
-                return _windows(
-                    node.x, axis, np.arange(first.fixed(axis)) + np.array(ports)[:, None] * first.fixed(axis)
-                )
+            is_one_split = node.op == "Split" and len(set(nodes)) == 1
+            if is_one_split and first.static and len({y.shape for y in node.outputs}) == 1:
+                length = first.fixed(node.axis)
+                return _windows(node.x, node.axis, np.arange(length) + np.array(ports)[:, None] * length)
             if len(set(ports)) == 1:
                 if nodes not in self._done:
                     self._done[nodes] = self._together(nodes, depth) if len(set(map(_signature, nodes))) == 1 else None
@@ -102,24 +93,11 @@ class _Stacker:
         ]
         if not any(isinstance(x, Lanes) for x in args):
             return [spread(y, len(nodes)) for y in node.outputs]
-        if (
-            node.op == "Slice"
-            and isinstance(args[0], Value)
-            and isinstance(args[1], Lanes)
-            and len(args) == 5
-            and node.y.static
-        ):
-            starts, axes, steps = args[1].value.const, args[3], args[4]
-            if (
-                starts is not None
-                and starts.shape[1] == 1
-                and starts.min() >= 0
-                and isinstance(axes, Value)
-                and isinstance(steps, Value)
-                and steps.never_negative
-            ):
-                axis = axes.ints()[0] % node.y.rank
-                return [_windows(args[0], axis, starts + np.arange(node.y.fixed(axis)) * steps.ints()[0]).value]
+        match args if node.op == "Slice" and node.y.static else None:
+            case [Value() as x, Lanes(starts), _, Value() as axes, Value() as steps] if starts.const is not None:
+                if starts.shape[1] == 1 and starts.never_negative and steps.never_negative:
+                    axis = axes.ints()[0] % node.y.rank
+                    return [_windows(x, axis, starts.const + np.arange(node.y.fixed(axis)) * steps.ints()[0]).value]
         return across_lanes(node, args, len(nodes))
 
 

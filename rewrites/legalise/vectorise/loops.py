@@ -9,7 +9,7 @@ from rewrites.legalise.vectorise.rules import Lanes, across_lanes, spread
 
 @rewrite("Loop")
 def vectorise_maps(loop: Node) -> Outcome:
-    """Before: Loop[n] { f(x[i]) }, as map_fn makes.  After: f on all of x, with one more axis."""
+    """Replace Loop[n] { f(x[i]) }, as map_fn makes it, with f on all of x, which has one more axis."""
     body, trips = loop.attrs["body"], loop.arg(0)
     counter, going, *state = body.inputs
     if state or trips is None or body.outputs[0].node.x is not going:
@@ -26,11 +26,9 @@ def vectorise_maps(loop: Node) -> Outcome:
             return Skipped("it holds another loop")
         elif not any(isinstance(x, Lanes) for x in args):
             plain = [x for x in args if not isinstance(x, Lanes)]
-            found.update(
-                zip(node.outputs, trips.builder.ops(node.op, plain, node.attrs, len(node.outputs)), strict=True)
-            )
+            found.update(zip(node.outputs, node.apply_to(plain), strict=True))
         elif (results := across_lanes(node, args, n)) is None:
-            return Skipped(f"its {node.op} has no form for many steps at once")
+            return Skipped(f"its {node.op} cannot compute many steps at once")
         else:
             found.update((old, Lanes(new)) for old, new in zip(node.outputs, results, strict=True))
     return {old: spread(found[end], n) for old, end in zip(loop.outputs, body.outputs[1:], strict=True)}

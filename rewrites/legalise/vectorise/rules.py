@@ -1,29 +1,14 @@
-"""One op applied to all lanes at once. A `Lanes` has them on a new first axis; a plain Value is the same for all."""
+"""One op applied to many classes or steps ("lanes") at once. A `Lanes` stacks them; a Value is the same for all."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from rewrites.ir import kinds
 from rewrites.ir.values import Node, Size, Value
 
-AXIS_DEFAULTS = {
-    **dict.fromkeys(("ArgMax", "ArgMin", "Concat", "GatherElements", "ScatterElements", "Split"), 0),
-    **dict.fromkeys(("LogSoftmax", "Softmax", "TopK"), -1),
-}
-PER_IMAGE = (
-    "AveragePool",
-    "Conv",
-    "ConvTranspose",
-    "DepthToSpace",
-    "InstanceNormalization",
-    "MaxPool",
-    "Resize",
-    "SpaceToDepth",
-)
+ONE_AXIS = "ArgMax ArgMin Concat GatherElements LogSoftmax ScatterElements Softmax Split TopK".split()
 
 
 @dataclass(frozen=True)
@@ -35,24 +20,21 @@ def spread(x: Lanes | Value, n: Size) -> Value:
     return x.value if isinstance(x, Lanes) else x.unsqueeze(0).expand([n, *x.sizes])
 
 
+def _with_rank(x: Value, rank: int) -> Value:
+    return x.unsqueeze(*range(1, rank + 2 - x.rank))
+
+
 def across_lanes(node: Node, args: Sequence[Lanes | Value | None], n: Size) -> list[Value] | None:
-    """The outputs of `node` for every lane, or None if there is no rule. At least one input differs between lanes."""
-    op, attrs, b, rank = node.op, node.attrs, node.y.builder, node.y.rank
+    """Compute the node's outputs for every lane, or return None if there is no rule. Some input must be a Lanes."""
+    op = node.op
     if op in kinds.ELEMENTWISE or op == "MatMul":
-        if (op == "Clip" and any(isinstance(x, Lanes) for x in args[1:])) or (
-            op == "MatMul" and min(x.rank for x in node.inputs) < 2
-        ):
+        has_own_limits = op == "Clip" and any(isinstance(x, Lanes) for x in args[1:])
+        if has_own_limits or (op == "MatMul" and min(x.rank for x in node.inputs) < 2):
             return None
-        return [
-            b.op(
-                op,
-                *(x.value.unsqueeze(*range(1, rank + 2 - x.value.rank)) if isinstance(x, Lanes) else x for x in args),
-                **attrs,
-            )
-        ]
+        return node.apply_to([_with_rank(x.value, node.y.rank) if isinstance(x, Lanes) else x for x in args])
     given = [x for x in args if x is not None]
     if op == "Gather":
-        return [_gather(given[0], given[1], attrs.get("axis", 0) % node.x.rank, n)]
+        return [_gather(given[0], given[1], node.axis, n)]
     if op == "Suppress":
         return _suppress(node, given, n)
     data = len(args) if op in ("Concat", "GatherElements", "ScatterElements") else 1
@@ -60,13 +42,8 @@ def across_lanes(node: Node, args: Sequence[Lanes | Value | None], n: Size) -> l
         return None
     x, *more = (spread(item, n) for item in given[:data])
     rest = [item for item in args[data:] if not isinstance(item, Lanes)]
-    if op in AXIS_DEFAULTS:
-        return b.ops(
-            op,
-            [x, *more, *rest],
-            {**attrs, "axis": attrs.get("axis", AXIS_DEFAULTS[op]) % node.x.rank + 1},
-            len(node.outputs),
-        )
+    if op in ONE_AXIS:
+        return node.apply_to([x, *more, *rest], axis=node.axis + 1)
     result = _with_shifted_axes(node, x, rest, n)
     return None if result is None else [result]
 
@@ -79,11 +56,8 @@ def _with_shifted_axes(node: Node, x: Value, rest: list[Value | None], n: Size) 
     if op == "Transpose":
         return x.transpose([0, *(axis + 1 for axis in attrs["perm"])])
     if op in (*kinds.REDUCTIONS, "Squeeze", "Unsqueeze") and node.axes is not None:
-        axes = [axis + 1 for axis in node.axes]
-        if op in kinds.REDUCTIONS:
-            return x.reduce(op.removeprefix("Reduce"), axes, bool(attrs.get("keepdims", 1)))
-        return x.squeeze(*axes) if op == "Squeeze" else x.unsqueeze(*axes)
-    if op in PER_IMAGE and len(node.outputs) == 1:
+        return node.apply_along(x, [axis + 1 for axis in node.axes])
+    if op in (*kinds.IMAGE_OPS, "InstanceNormalization") and len(node.outputs) == 1:
         images = x.reshape([-1, *x.sizes[2:]])
         if op == "Resize" and len(rest) > 2 and rest[2] is not None:
             rest[2] = b.vector([images.size(0), *rest[2].items()[1:]])
@@ -92,14 +66,10 @@ def _with_shifted_axes(node: Node, x: Value, rest: list[Value | None], n: Size) 
     if operand is None:
         return None
     if op == "Reshape":
-        sizes = [
-            exact if isinstance(exact, int) else size for exact, size in zip(node.y.shape, operand.items(), strict=True)
-        ]
-        return x.reshape(
-            [n, *(x.size(axis + 1) if isinstance(s, int) and not s else s for axis, s in enumerate(sizes))]
-        )
+        sizes = [a if isinstance(a, int) else b for a, b in zip(node.y.shape, operand.items(), strict=True)]
+        return x.reshape([n, *(x.size(i) if isinstance(s, int) and not s else s for i, s in enumerate(sizes, 1))])
     if op == "Expand":
-        return x.unsqueeze(*range(1, node.y.rank + 2 - x.rank)).expand(operand)
+        return _with_rank(x, node.y.rank).expand(operand)
     if op == "Tile":
         return x.apply(op, b.vector([1, *operand.items()]))
     if op == "CumSum" and operand.const is not None:
@@ -121,9 +91,8 @@ def _gather(x: Lanes | Value, indices: Lanes | Value, axis: int, n: Size) -> Val
     if not isinstance(x, Lanes):
         b, steps = index.builder, index.made_by("Range")
         counts_up = steps is not None and [b.dims(v)[0] for v in steps.inputs] == [0, x.shape[axis], 1]
-        is_whole = counts_up or (
-            index.const is not None and index.shape == (x.shape[axis],) and index.ints() == list(range(index.fixed(0)))
-        )
+        is_listed = index.const is not None and index.shape == (x.shape[axis],)
+        is_whole = counts_up or (is_listed and index.ints() == list(range(index.fixed(0))))
         return (x if is_whole else x.gather(index, axis)).move_axis(axis, 0)
     moved = x.value.move_axis(axis + 1, 1)
     size = index.builder.scalar(moved.size(1)).cast(index.dtype)
@@ -144,8 +113,4 @@ def _suppress(node: Node, args: Sequence[Lanes | Value], n: Size) -> list[Value]
         return value.expand([n, groups, *value.sizes[2:]]).reshape([-1, *value.sizes[2:]])
 
     inputs = [merged(args[0]), scores.reshape([-1, scores.size(2)]), *map(merged, args[2:])]
-    return [y.reshape([n, groups, node.attrs["limit"]]) for y in scores.builder.ops("Suppress", inputs, node.attrs, 2)]
-
-
-def constant_lanes(values: Sequence[Value]) -> Lanes:
-    return Lanes(values[0].builder.constant(np.stack([value.array() for value in values])))
+    return [y.reshape([n, groups, node.attrs["limit"]]) for y in node.apply_to(inputs)]
