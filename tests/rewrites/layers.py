@@ -152,3 +152,7 @@ BIASED = {
     "tanh GELU": lambda x: tanh_gelu(dense(x)) * drawn(48),
 }
 """Networks with an input of shape [64, 32], in which TensorRT-RTX 1.6 may lose a dense layer's bias."""
+
+
+def assert_near(got, want, share):
+    np.testing.assert_allclose(got, want, rtol=0, atol=share * np.abs(want).max())

@@ -1,4 +1,4 @@
-"""A graph in TensorFlow beside its legalised form in ONNX Runtime, compared element by element and in order."""
+"""A graph in TensorFlow beside its legalised graph in ONNX Runtime, compared element by element and in order."""
 
 import numpy as np
 

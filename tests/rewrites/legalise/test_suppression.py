@@ -1,4 +1,4 @@
-"""Every version of suppression, in every form, picks what TensorFlow picks and in the same order."""
+"""Every version of suppression, in every variant, picks what TensorFlow picks and in the same order."""
 
 import numpy as np
 import pytest
@@ -31,7 +31,7 @@ VERSIONS = {
 
 
 @pytest.fixture(params=["unrolled", "looped"])
-def form(request, monkeypatch):
+def variant(request, monkeypatch):
     """The blocks are made narrow, so that a small scene needs several."""
     monkeypatch.setattr(suppression, "MOST_UNROLLED_PICKS", 1000 if request.param == "unrolled" else 0)
     monkeypatch.setattr(suppression, "BLOCK_PAIRS", 1)
@@ -40,9 +40,9 @@ def form(request, monkeypatch):
 
 @pytest.mark.parametrize(("n", "limit"), [(1, 3), (9, 14), (200, 30)])
 @pytest.mark.parametrize("version", VERSIONS)
-def test_versions(version, n, limit, form):
+def test_versions(version, n, limit, variant):
     pair = Pair(lambda boxes, scores: VERSIONS[version](boxes, scores, limit), scene(0, n))
-    assert ("Loop" in pair.graph.op_counts()) == (form == "looped" and n > 1)
+    assert ("Loop" in pair.graph.op_counts()) == (variant == "looped" and n > 1)
     picks = 0
     for seed in range(12):
         # Soft scores that are equal in theory differ by rounding, so only hard suppression is given ties.
@@ -52,14 +52,14 @@ def test_versions(version, n, limit, form):
     pair.check({**scene(0, n), "scores": np.zeros(n, np.float32)})
 
 
-def test_scores_that_are_not_finite(form):
+def test_scores_that_are_not_finite(variant):
     pair = Pair(lambda boxes, scores: VERSIONS["v3 keeps all"](boxes, scores, 12), scene(0, 9))
     feed = scene(0, 9)
     feed["scores"][[1, 3, 4, 6]] = [np.nan, np.inf, -np.inf, -3]
     assert len(pair.check(feed)[0]) == 7
 
 
-def test_soft_suppression_of_negative_scores(form):
+def test_soft_suppression_of_negative_scores(variant):
     def build(boxes, scores):
         return raw.NonMaxSuppressionV5(
             **named(boxes, scores, 12), iou_threshold=1.0, score_threshold=-0.4, soft_nms_sigma=0.2
@@ -71,7 +71,7 @@ def test_soft_suppression_of_negative_scores(form):
         assert (pair.check({**feed, "scores": feed["scores"] - 0.6})[1] < 0).any()
 
 
-def test_a_long_chain_in_which_each_box_spares_the_next_but_one(form):
+def test_a_long_chain_in_which_each_box_spares_the_next_but_one(variant):
     left = np.arange(90, dtype=np.float32) / 4
     feed = {"boxes": np.stack([0 * left, left, 0 * left + 1, left + 1], 1), "scores": 100 - left}
     pair = Pair(lambda boxes, scores: tf.image.non_max_suppression(boxes, scores, 50, 0.5), feed)
@@ -79,14 +79,14 @@ def test_a_long_chain_in_which_each_box_spares_the_next_but_one(form):
 
 
 @pytest.mark.parametrize("version", ["v3", "v5 soft"])
-def test_a_range_of_sizes(version, form, tmp_path):
+def test_a_range_of_sizes(version, variant, tmp_path):
     pair = Pair(lambda boxes, scores: VERSIONS[version](boxes, scores, 6), scene(0, 2), scene(0, 150))
     for n in (2, 7, 64, 150):
         pair.check(scene(2 * n, n))
     pair.assert_builds(tmp_path)
 
 
-def test_thresholds_and_limit_as_inputs(form):
+def test_thresholds_and_limit_as_inputs(variant):
     def build(boxes, scores, limit, overlap, least):
         return tf.image.non_max_suppression(boxes, scores, limit, overlap, least)
 
@@ -102,7 +102,7 @@ def test_thresholds_and_limit_as_inputs(form):
 @pytest.mark.parametrize(
     ("per_class", "total", "pads", "clips"), [(4, 7, False, True), (3, 20, True, False), (30, 99, False, False)]
 )
-def test_combined(shared, per_class, total, pads, clips, form):
+def test_combined(shared, per_class, total, pads, clips, variant):
     def build(boxes, scores):
         return list(tf.image.combined_non_max_suppression(boxes, scores, per_class, total, 0.4, 0.3, pads, clips))
 

@@ -1,4 +1,4 @@
-"""The tuned spellings and the precise sums compute what the plain ones do."""
+"""The tuned variants and the precise sums compute what the plain ones do."""
 
 import numpy as np
 import onnx
@@ -15,11 +15,19 @@ from rewrites.fuse.matching import Window
 from rewrites.ir.serialise import to_model
 from rewrites.precision.half import half_nodes, simulate_half, to_half
 from rewrites.tuning import blocks, runs
-from tests.rewrites.layers import NETWORKS, conv, drawn, finite, graph_of, lstm, norm, run, three_lstms, tuned
-
-
-def assert_near(got, want, share):
-    np.testing.assert_allclose(got, want, rtol=0, atol=share * np.abs(want).max())
+from tests.rewrites.layers import (
+    NETWORKS,
+    assert_near,
+    conv,
+    drawn,
+    finite,
+    graph_of,
+    lstm,
+    norm,
+    run,
+    three_lstms,
+    tuned,
+)
 
 
 @pytest.mark.parametrize("name", NETWORKS)

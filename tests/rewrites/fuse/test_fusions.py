@@ -1,13 +1,11 @@
 """Each pattern ends as the op that TensorRT runs fastest. The conversion itself proves the values."""
 
-import json
-
 import numpy as np
 import pytest
 
-import migrate
-from tests.helpers import graph_def, weights
-from tests.pipeline.graphs import assert_close, noise, run_onnx
+from migrate.pipeline import writing
+from tests.helpers import weights
+from tests.rewrites.reports import report_of
 
 SHAPE = (2, 12, 10, 8)
 ARITHMETIC = {"Add", "Sub", "Mul", "Div"}
@@ -77,17 +75,10 @@ CASES = {
 }
 
 
-def report_of(folder, model, shape=SHAPE, may_roll_back=False, **options):
-    graph = graph_def(lambda tf: tf.identity(model(tf, tf.placeholder(tf.float32, shape, "x")), "y"))
-    report = json.loads(migrate.convert(graph, folder / "out", outputs=["y"], **{"build": False, **options}).to_json())
-    assert may_roll_back or not [record for record in report["rewrites"] if record["rolled_back"]]
-    return report, {record["name"] for record in report["rewrites"] if record["applied"]}
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_a_pattern_is_fused(tmp_path, name):
     build, rewrite, gone = CASES[name]
-    report, applied = report_of(tmp_path, build)
+    report, applied = report_of(tmp_path, build, SHAPE)
     assert rewrite in applied
     assert not gone & report["ops"]["final"].keys()
 
@@ -102,7 +93,7 @@ def test_a_pattern_is_fused(tmp_path, name):
     ids=["a mirrored border", "a shift before zero padding", "an uncentred variance"],
 )
 def test_a_near_miss_is_left_alone(tmp_path, build, kept):
-    assert kept in report_of(tmp_path, build)[0]["ops"]["final"]
+    assert kept in report_of(tmp_path, build, SHAPE)[0]["ops"]["final"]
 
 
 def test_a_long_chain_of_lookups_gives_a_small_engine(tmp_path):
@@ -116,47 +107,15 @@ def test_a_long_chain_of_lookups_gives_a_small_engine(tmp_path):
     assert (tmp_path / "out/model.engine").stat().st_size < 5 << 20
 
 
-def finite(tf, x):
-    return tf.cast(x > 0, tf.float32)
-
-
-def layer(kernel, inputs, outputs, stride=1, rate=1):
-    w = weights(kernel, kernel, inputs, outputs) / kernel
-    return lambda tf, x: tf.nn.relu(tf.nn.conv2d(finite(tf, x), w, stride, "SAME", dilations=rate) + weights(outputs))
-
-
-def transposed(kernel, size):
-    return lambda tf, x: tf.nn.conv2d_transpose(finite(tf, x), weights(kernel, kernel, 4, 8), [1, size, size, 4], 2)
-
-
-@pytest.mark.parametrize(
-    ("build", "shape", "rewrite"),
-    [
-        (layer(1, 256, 64), (2, 7, 7, 256), "multiply_instead_of_convolving"),
-        (layer(3, 128, 128), (1, 7, 9, 128), "multiply_instead_of_convolving"),
-        (layer(3, 128, 192, 2), (1, 8, 9, 128), "multiply_instead_of_convolving"),
-        (layer(7, 3, 64, 2), (1, 256, 264, 3), "convolve_in_blocks"),
-        (layer(9, 32, 3), (1, 384, 384, 32), "convolve_in_blocks"),
-        (transposed(3, 131), (1, 66, 66, 8), "convolve_into_subpixels"),
-        (transposed(4, 132), (1, 66, 66, 8), "convolve_into_subpixels"),
-    ],
-)
-def test_a_convolution_is_respelled(tmp_path, build, shape, rewrite):
-    report, _ = report_of(tmp_path, build, shape)
-    plain, tuned, *_ = report["candidates"]
-    assert rewrite in [record["name"] for record in tuned["rewrites"]]
-    assert (plain["file"], plain["chosen"], plain["rewrites"]) == ("model.onnx", True, [])
-    x = noise(*shape)
-    assert_close(*(run_onnx(tmp_path / "out" / form["file"], x=x)["y"] for form in (tuned, plain)))
-    assert not report_of(tmp_path, build, shape, target="10")[0]["candidates"]
-
-
 def test_the_graph_before_the_rewrites_is_built_if_the_one_after_is_not(tmp_path, monkeypatch):
-    def write_badly(proven, default, bundle, log):
-        bundle.onnx_path.write_bytes(b"what TensorRT cannot parse")
+    def write_badly(graph, path, *options, save=writing.save):
+        save(graph, path, *options)
+        if path.name == "model.onnx":
+            path.write_bytes(b"what TensorRT cannot parse")
 
-    monkeypatch.setattr("migrate.pipeline.stages.write_forms", write_badly)
-    report, applied = report_of(tmp_path, batch_norm, build=True, may_roll_back=True)
-    assert "fewer rewrites" in report["warnings"][0]
-    assert "fold_into_producer" not in applied
+    monkeypatch.setattr(writing, "save", write_badly)
+    report, _ = report_of(tmp_path, batch_norm, SHAPE, build=True)
+    assert [variant["name"] for variant in report["candidates"] if variant["chosen"]] == ["fp32-unrewritten"]
+    assert "does not accept the model" in report["candidates"][0]["problem"]
+    assert {"Mul", "Add"} <= report["ops"]["final"].keys()  # The batch norm is not folded.
     assert (tmp_path / "out/model.engine").stat().st_size
