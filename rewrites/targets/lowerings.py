@@ -14,6 +14,7 @@ import onnx
 
 from rewrites.driver import Outcome
 from rewrites.ir import kinds
+from rewrites.ir.builder import Builder
 from rewrites.ir.errors import UnsupportedError
 from rewrites.ir.values import END, Node, Value, count
 from rewrites.targets import rules
@@ -278,7 +279,7 @@ def _resize(node: Node) -> Outcome:
     x, b, scales = node.x, node.y.builder, node.arg(2)
     listed = [axis % x.rank for axis in node.attrs.get("axes", range(x.rank))]
     attrs = {key: value for key, value in node.attrs.items() if key not in ("axes", "keep_aspect_ratio_policy")}
-    newest = type(b)(RESIZE_OPSET)
+    newest = Builder(RESIZE_OPSET)
     for axis in rules.resized_axes(node):
         identity = newest.constant(np.eye(x.fixed(axis, "the size of the image"), dtype=np.float32))
         if scales is None or scales.shape == (0,):

@@ -8,8 +8,7 @@ import rewrites
 from rewrites.ir.serialise import save, to_model
 from rewrites.precision.half import half_nodes, to_half
 from rewrites.targets.rtx import workarounds
-from tests.rewrites.layers import CLIPPED, conv, drawn, graph_of, relu6, run
-from tests.rewrites.test_tuning import assert_near
+from tests.rewrites.layers import CLIPPED, assert_near, conv, drawn, graph_of, relu6, run
 
 SHAPE = (1, 64, 6, 6)
 

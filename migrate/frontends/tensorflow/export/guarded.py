@@ -18,9 +18,8 @@ import numpy as np
 from rewrites.ir import kinds
 from rewrites.ir.builder import Builder
 from rewrites.ir.graph import sorted_nodes
-from rewrites.ir.infer import Attrs
 from rewrites.ir.sizes import Dim, exact_quotient, never_negative, product
-from rewrites.ir.values import Size, Value, count, fixed_size, larger
+from rewrites.ir.values import Attrs, Size, Value, count, fixed_size, larger
 
 Operands: TypeAlias = list[Any]
 Rule: TypeAlias = Callable[[Operands, Attrs], Operands]
