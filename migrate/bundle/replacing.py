@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import fcntl
 import glob
 import os
 import shutil
@@ -15,6 +14,8 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock
+
 from migrate.bundle.folder import REPORT
 from migrate.bundle.ownership import INDEX, entries, spare_name
 from migrate.system import supervisor
@@ -24,26 +25,32 @@ RECORDS = (REPORT, INDEX)
 
 @contextmanager
 def work_folder(destination: Path) -> Iterator[Path]:
-    """Yield an empty folder with the destination's permissions, inside a private and locked one on the same disk.
-
-    Those that a killed run left behind are no longer locked, and go.
-    """
+    """Yield an empty folder with the destination's permissions, inside a private and locked one on the same disk."""
+    for left in work_folders(destination):  # Those of a killed run are no longer locked.
+        with suppress(OSError):
+            if (left / "locked").exists():
+                with FileLock(left / "locked", blocking=False, preserve_lock_file=True):
+                    shutil.rmtree(left)
     home = destination if _must_stay(destination) else destination.parent
     home.mkdir(parents=True, exist_ok=True)
-    prefix = f".{destination.name[:200]}.partial-"
-    for entry in home.glob(glob.escape(prefix) + "*"):
-        with suppress(OSError), (entry / "locked").open() as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(entry)
-    with tempfile.TemporaryDirectory(prefix=prefix, dir=home) as name, Path(name, "new").open("w") as lock:
+    with tempfile.TemporaryDirectory(prefix=_prefix(destination), dir=home) as name, ExitStack() as stack:
         supervisor.remove_after_crash(Path(name))
         with suppress(OSError):  # Some network file systems have no locks.
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            stack.enter_context(FileLock(Path(name, "new"), preserve_lock_file=True))
             Path(name, "new").rename(Path(name, "locked"))
         (new := Path(name, "bundle")).mkdir()
         if destination.is_dir():
             copy_permissions(destination, new)
         yield new
+
+
+def work_folders(destination: Path) -> list[Path]:
+    patterns = (glob.escape(str(home / _prefix(destination))) + "*" for home in (destination, destination.parent))
+    return [Path(name) for pattern in patterns for name in glob.glob(pattern)]
+
+
+def _prefix(destination: Path) -> str:
+    return f".{destination.name[:200]}.partial-"
 
 
 def copy_permissions(source: Path, target: Path) -> None:

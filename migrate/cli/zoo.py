@@ -1,4 +1,4 @@
-"""The command for many models."""
+"""`batch` converts many models."""
 
 from __future__ import annotations
 
@@ -51,9 +51,9 @@ def batch(zoo: str, output_dir: str | None, init: bool, as_json: bool, verbose: 
             advice = f"Check the manifest, then run:  trt-migrate batch {shlex.quote(path)}"
             return terminal.line(json.dumps({"manifest": path}) if as_json else advice)
 
-        from migrate.cli import zoo_table as board
+        from migrate.cli import zoo_table
 
-        with board.Board(terminal) as live:
+        with zoo_table.LiveTable(terminal) as live:
             result = migrate.batch(zoo, output_dir, progress=terminal.progress, watch=live.watch, **typed)
-        terminal.line(result.to_json()) if as_json else board.show(result, terminal)
+        terminal.line(result.to_json()) if as_json else zoo_table.show(result, terminal)
     sys.exit(result.exit_status)

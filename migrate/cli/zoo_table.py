@@ -1,4 +1,4 @@
-"""The live table of a batch on the terminal, and its last words."""
+"""Show a batch's progress and its result on the terminal."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from migrate.zoo.summary import BatchResult
 MOST_ROWS, MOST_NAMES = 16, 8
 
 
-class Board:
+class LiveTable:
     """Each model gets a line when it ends. On a terminal, those under way are in a table below."""
 
     def __init__(self, terminal: Terminal) -> None:
@@ -28,7 +28,7 @@ class Board:
         self._running: dict[str, tuple[str, float]] = {}
         self._live = Live(console=terminal.err, transient=True, get_renderable=self._table, redirect_stdout=False)
 
-    def __enter__(self) -> Board:
+    def __enter__(self) -> LiveTable:
         self._terminal.stop()
         if self._terminal.err.is_terminal:
             self._live.start()

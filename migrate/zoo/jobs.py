@@ -1,4 +1,4 @@
-"""What is to be done for one model, and what came of it."""
+"""A job says what is to be done for one model, and a result says what came of it."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ def digest(*parts: Any) -> str:
 
 
 def assign_folders(jobs: list[Job], root: Path) -> list[str]:
-    """Give each job a folder of its own, even on a disk that ignores case. Returns notes for the user."""
+    """Give each job a folder of its own, even on a disk that ignores case. Return notes for the user."""
     for job in jobs:
         job.folder = job.folder or _safe(job.name)
     uses, taken, renamed = Counter(job.folder.casefold() for job in jobs), set(), []
@@ -81,7 +81,7 @@ def assign_folders(jobs: list[Job], root: Path) -> list[str]:
         if uses[job.folder.casefold()] > 1:
             # The suffix does not depend on the order of the jobs, or on where the zoo is.
             where = job.source.removeprefix(str(root))
-            folders = (f"{job.folder}-{digest(where, job.options, turn)[:6]}" for turn in range(len(jobs) + 1))
+            folders = (f"{job.folder}-{digest(where, job.options, number)[:6]}" for number in range(len(jobs) + 1))
             job.folder = next(name for name in folders if name.casefold() not in uses and name.casefold() not in taken)
             taken.add(job.folder.casefold())
             renamed.append(f"Several models are called {job.name!r}: the bundle of {job.source} is {job.folder}.")

@@ -1,18 +1,18 @@
-"""What an output folder remembers between runs. Every file in it is replaced in one step, or not at all."""
+"""Store what an output folder remembers between runs. Each file is replaced in one step, or not at all."""
 
 from __future__ import annotations
 
 import errno
-import fcntl
 import json
 import mmap
 import os
-import re
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from migrate.bundle.folder import sha256
 from migrate.bundle.replacing import copy_permissions
@@ -23,7 +23,7 @@ from migrate.frontends.read import model_files
 STATE = ".trt-migrate"
 FORMAT_VERSION = 1
 SETTLED = 2.0
-"""Seconds after which a further change to a file is sure to change its time stamp."""
+"""After this many seconds a further change to a file is sure to change its time stamp."""
 
 
 def model_file(output: Path, folder: str, suffix: str) -> Path:
@@ -31,7 +31,7 @@ def model_file(output: Path, folder: str, suffix: str) -> Path:
 
 
 def write_whole(path: Path, text: str, encoding: str = "utf-8") -> None:
-    """The caller holds the lock that covers `path`."""
+    """Replace a file in one step. The caller holds the lock that covers `path`."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
@@ -48,7 +48,7 @@ def store(path: Path, content: dict[str, Any]) -> None:
 
 
 def recall(path: Path) -> dict[str, Any]:
-    """Nothing, if the file is missing, damaged or of another version: the work is then done again."""
+    """Read a stored file. It is empty if it is missing, damaged or of another version: the work is then done again."""
     with suppress(OSError, ValueError, AttributeError):
         content: dict[str, Any] = json.loads(path.read_bytes())
         if content.get("format_version") == FORMAT_VERSION:
@@ -56,27 +56,24 @@ def recall(path: Path) -> dict[str, Any]:
     return {}
 
 
-@contextmanager
-def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """The system lets go of the lock when its holder dies, however that happens."""
-    with path.open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            on_wait()
-            fcntl.flock(file, fcntl.LOCK_EX)
-        except OSError as error:
-            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
-                raise
-            raise InputError(
-                f"the file system of {path.parent} has no locks, so runs could not be kept apart.",
-                "Use another output folder, or mount this one with locking.",
-            ) from error
-        yield
+def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> AbstractContextManager[object]:
+    """Hold a lock, which the system frees when its holder dies, however that happens."""
+    lock = FileLock(path, preserve_lock_file=True)
+    try:
+        held = lock.acquire(blocking=False)
+    except Timeout:
+        on_wait()
+        held = lock.acquire()
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+            raise
+        problem = f"the file system of {path.parent} has no locks, so runs could not be kept apart."
+        raise InputError(problem, "Use another output folder, or mount this one with locking.") from error
+    return held
 
 
 class Fingerprints:
-    """Hashes of files. A file is read again only if its size, inode or time stamps have changed."""
+    """Hash files. A file is read again only if its size, inode or time stamps have changed."""
 
     def __init__(self, path: Path | None = None) -> None:
         self._path = path
@@ -108,7 +105,7 @@ class Fingerprints:
         return {str(file.relative_to(path)): self.file(file) for file in path.rglob("*") if file.is_file()}
 
     def model(self, path: Path) -> Any:
-        """Covers every file that the model's reader opens."""
+        """Hash every file that the model's reader opens."""
         try:
             kind, found = detect(path)
             files = model_files(kind, found)
@@ -122,10 +119,11 @@ class Fingerprints:
 
 
 def _external_weights(path: Path) -> list[str]:
-    """The files that an ONNX model's tensors point to, found without parsing it."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        names = set()
-        for found in re.finditer(rb"\n\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x7f])", content):
-            length = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(found[1]))
-            names.add(os.fsdecode(content[found.end() : found.end() + length].replace(b"\0", b"")))
-        return sorted(names)
+        if content.find(b"location") < 0:  # A model that holds its weights may be gigabytes, and need not be parsed.
+            return []
+    try:
+        from migrate.frontends.onnx_file import weight_files
+    except ImportError:  # Only a cluster's workers need onnx.
+        return sorted(os.listdir(path.parent))
+    return weight_files(path)

@@ -1,4 +1,4 @@
-"""What this machine has to give: cores, memory and GPUs."""
+"""Measure this machine's cores, memory and GPUs."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from migrate.runtime.gpu_lock import open_lock
 from migrate.versions import installed_versions
 
 USUAL_MEMORY = 2 << 30
-"""What one job is taken to need when no limit is given."""
+"""A job without a limit is taken to need this much."""
 CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -30,15 +30,17 @@ class Machine:
     converts: bool
     gpu: str | None
     gpus: int
+    slots: int
+    """It runs this many steps at once."""
 
 
-def describe() -> Machine:
-    converts = importlib.util.find_spec("tensorflow") is not None
-    return Machine(installed_versions(), converts, gpu.name if (gpu := find_gpu()) else None, len(gpu_ids()))
+def describe(slots: int | None = None) -> Machine:
+    converts, name = importlib.util.find_spec("tensorflow") is not None, gpu.name if (gpu := find_gpu()) else None
+    return Machine(installed_versions(), converts, name, len(gpu_ids()), slots or default_jobs(None))
 
 
 def _container(*names: str) -> list[int]:
-    """The numbers in a container's limit files, of either cgroup version. There are none without a limit."""
+    """Read the numbers in a container's limit files, of either cgroup version. There are none without a limit."""
     with suppress(OSError, ValueError):
         numbers = [int(word) for name in names for word in (CGROUP / name).read_text().split()]
         return numbers if min(numbers) > 0 else []
@@ -83,7 +85,7 @@ def gpu_ids() -> list[str]:
 
 @contextmanager
 def one_gpu(ids: list[str], check: Callable[[], None]) -> Iterator[str | None]:
-    """Wait for a GPU that no job of any run on this machine holds. Yields its CUDA_VISIBLE_DEVICES, if that is needed.
+    """Wait for a GPU that no job of any run on this machine holds. Yield its CUDA_VISIBLE_DEVICES, if that is needed.
 
     `check` is called while waiting, and may raise.
     """
@@ -99,8 +101,8 @@ def one_gpu(ids: list[str], check: Callable[[], None]) -> Iterator[str | None]:
 
 
 def _take(lock: int) -> bool:
-    try:
+    """filelock cannot do this: other users own these files, and may have made them read-only."""
+    with suppress(BlockingIOError):
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+        return True
+    return False

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import glob
 import shutil
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from migrate.bundle.replacing import work_folders
 from migrate.system.processes import ClosedError, Ending, ForkServer, Limits, Tell, cause
+from migrate.versions import require_converter
 from migrate.zoo import ledger, machine, worker
 from migrate.zoo.jobs import ModelResult
 from migrate.zoo.steps import BUG, CRASH, LOST, MEMORY, TIME, Step
@@ -20,8 +21,12 @@ from migrate.zoo.steps import BUG, CRASH, LOST, MEMORY, TIME, Step
 class Pool:
     """Any number of threads may run steps at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, slots: int | None = None) -> None:
+        self._machine = machine.describe(slots)
         self._servers = {kind: ForkServer(modules, detached=True) for kind, modules in worker.PRELOAD.items()}
+
+    def machines(self, kind: str) -> dict[str, machine.Machine]:
+        return {"": self._machine}
 
     def close(self) -> None:
         for server in self._servers.values():
@@ -29,6 +34,8 @@ class Pool:
 
     def perform(self, step: Step, tell: Tell = lambda stage: None) -> ModelResult:
         """Run a step under its model's lock, and record the result."""
+        if step.kind == "convert":
+            require_converter()
         with ledger.locked(step.file("lock")), _tidy(step):
             # From here on the bundle may change, so no earlier record of it may outlive a kill.
             for record in (step.record, *([step.file("build.json")] if step.kind == "convert" else [])):
@@ -67,9 +74,8 @@ def _tidy(step: Step) -> Iterator[None]:
     try:
         yield
     finally:
-        with suppress(OSError):
-            for path in (step.scratch, *step.bundle.parent.glob(f".{glob.escape(step.bundle.name)}.partial-*")):
-                shutil.rmtree(path, ignore_errors=True)
+        for folder in (step.scratch, *work_folders(step.bundle)):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _explain(step: Step, ending: Ending) -> ModelResult:

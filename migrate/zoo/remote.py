@@ -1,9 +1,9 @@
-"""What runs on a Dask worker. Each batch has its own processes there, which end with it."""
+"""These functions run on a Dask worker. Each batch has its own processes there, which end with it."""
 
 from __future__ import annotations
 
 import threading
-from dataclasses import dataclass, field
+from collections import Counter
 from pathlib import Path
 
 from migrate.zoo import machine
@@ -13,34 +13,27 @@ from migrate.zoo.steps import Step
 
 IDLE_SECONDS = 60
 """After this long without work the processes end, in case their batch was killed."""
-
-
-@dataclass
-class _Use:
-    pool: Pool = field(default_factory=Pool)
-    started: int = 0
-    ended: int = 0
-
-
-_uses: dict[str, _Use] = {}
+_pools: dict[str, Pool] = {}
+_started: Counter[str] = Counter()
+_ended: Counter[str] = Counter()
 _lock = threading.Lock()
 
 
-def look(paths: list[Path]) -> tuple[machine.Machine, int, list[Path]]:
-    """Describe this machine, how many models it has room for, and which of the paths it cannot see."""
-    return machine.describe(), machine.default_jobs(None), [path for path in paths if not path.exists()]
+def look(paths: list[Path]) -> tuple[machine.Machine, list[Path]]:
+    """Describe this machine, and list the paths that it cannot see."""
+    return machine.describe(), [path for path in paths if not path.exists()]
 
 
 def perform(batch: str, step: Step) -> ModelResult:
     with _lock:
-        use = _uses[batch] = _uses.get(batch) or _Use()
-        use.started += 1
+        pool = _pools[batch] = _pools.get(batch) or Pool()
+        _started[batch] += 1
     try:
-        return use.pool.perform(step)
+        return pool.perform(step)
     finally:
         with _lock:
-            use.ended += 1
-            timer = threading.Timer(IDLE_SECONDS, release, (batch, use.ended))
+            _ended[batch] += 1
+            timer = threading.Timer(IDLE_SECONDS, release, (batch, _ended[batch]))
         timer.daemon = True
         timer.start()
 
@@ -48,7 +41,5 @@ def perform(batch: str, step: Step) -> ModelResult:
 def release(batch: str, steps: int | None = None) -> None:
     """End a batch's processes. With `steps`, that happens only if it has started no more than so many."""
     with _lock:
-        if batch not in _uses or steps not in (None, _uses[batch].started):
-            return
-        use = _uses.pop(batch)
-    use.pool.close()
+        if batch in _pools and steps in (None, _started[batch]):
+            _pools.pop(batch).close()

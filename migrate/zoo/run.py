@@ -1,11 +1,10 @@
-"""`migrate.batch`."""
+"""Convert a zoo of models: this is `migrate.batch`."""
 
 from __future__ import annotations
 
 import os
 import time
 from collections.abc import Callable
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +16,8 @@ from migrate.frontends.detect import detect
 from migrate.frontends.read import model_files
 from migrate.zoo import archives, discover, ledger, machine, plan, settings, summary
 from migrate.zoo.jobs import Job, ModelResult, assign_folders
-from migrate.zoo.local import Executor, Local
-from migrate.zoo.schedule import Schedule
+from migrate.zoo.pool import Pool
+from migrate.zoo.schedule import Executor, Schedule
 from migrate.zoo.summary import BatchResult
 
 MAX_UNPACKED = "20G"
@@ -89,9 +88,8 @@ def batch(
                 note(
                     f"The bundles of {with_data} model(s) get copies of their data. Share them only as you would that."
                 )
-            with closing(_executor(scheduler, jobs, found, source, output, note)) as executor:
-                shown = watch or (lambda result: None)
-                results = Schedule(found, output, executor, prints, most_unpacked, retry_failed, shown).run()
+            executor, shown = _executor(scheduler, jobs, found, source, output, note), watch or (lambda result: None)
+            results = Schedule(found, output, executor, prints, most_unpacked, retry_failed, shown).run()
             result = BatchResult(output, results, notes, round(time.monotonic() - start, 3))
             summary.write(result)
     except OSError as error:
@@ -139,9 +137,7 @@ def _check_bundles(output: Path, jobs: list[Job], is_named: bool, prints: ledger
             continue
         if job.is_bundle:
             ownership.require_same_model(folder, ownership.record(job.path).get("model") or earlier)
-        elif (
-            ledger.STATE in Path(earlier.get("path", "")).parts
-        ):  # It was unpacked, so only the summary has its source.
+        elif ledger.STATE in Path(earlier.get("path", "")).parts:  # It was unpacked: only the summary has its source.
             archive = next(filter(archives.is_archive, Path(sources.get(job.folder, "")).parents), None)
             if archive is not None and prints.file(archive) != prints.file(job.path):
                 problem = f"{folder} is the bundle of another model, {sources[job.folder]}."
@@ -158,7 +154,7 @@ def _model_hash(path: Path) -> str:
 
 
 def _place(jobs: list[Job], source: Path, output: Path) -> list[str]:
-    """A bundle that is in the output folder already is built where it is."""
+    """Give each job a folder. A bundle that is in the output folder already is built where it is."""
     in_place = [job for job in jobs if job.is_bundle and job.path.resolve().is_relative_to(output)]
     for job in in_place:
         job.folder = str(job.path.resolve().relative_to(output))
@@ -170,7 +166,7 @@ def _executor(
 ) -> Executor:
     if scheduler is None:
         limits = sorted(job.memory or machine.USUAL_MEMORY for job in jobs)
-        return Local(count or machine.default_jobs(limits[len(limits) // 2]))
+        return Pool(count or machine.default_jobs(limits[len(limits) // 2]))
     if count is not None:
         raise InputError("--jobs is for one machine.", "With --scheduler, start workers with the --nthreads you want.")
     try:

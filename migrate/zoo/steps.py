@@ -32,8 +32,11 @@ class Step:
     key: str
     """The key covers everything that the result depends on."""
     seconds: float
-    """What is left of the model's time limit."""
+    """This much of the model's time limit is left."""
     most_unpacked: int
+    address: str = ""
+    """It names the machine that runs the step."""
+    tries: int = 1
 
     @property
     def bundle(self) -> Path:
@@ -52,6 +55,9 @@ class Step:
 
     def failure(self, cause: str, *lines: str) -> ModelResult:
         return ModelResult(self.job.name, self.job.source, "failed", "\n  ".join(filter(None, lines)), [cause])
+
+    def lost(self, cause: str) -> ModelResult:
+        return self.failure(LOST, f"the cluster did not finish it: {cause}", "Run the batch again.")
 
     def remember(self, result: ModelResult) -> None:
         limits = {"timeout": self.job.timeout, "memory": self.job.memory}

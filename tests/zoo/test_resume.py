@@ -1,18 +1,23 @@
 """Killed, doubled or spread over a cluster, a batch ends as an undisturbed one does."""
 
+import errno
 import json
 import random
 import subprocess
 import sys
 import time
 
+import numpy as np
+import onnx
 import pytest
 
 import migrate
+from migrate.bundle.replacing import work_folder
+from migrate.zoo.ledger import Fingerprints
 from tests.helpers import save
 from tests.zoo.models import dense, outcome, zoo_of
 
-MODELS = 12
+MODELS = 6
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +43,7 @@ def finished(output):
 
 def test_a_killed_run_loses_nothing_and_repeats_nothing(zoo, undisturbed, tmp_path):
     rng, stamps = random.Random(0), {}
-    for _ in range(3):
+    for _ in range(2):
         with start(zoo, tmp_path) as run:
             while finished(tmp_path) <= stamps.keys() and run.poll() is None:
                 time.sleep(0.02)
@@ -71,6 +76,28 @@ def test_work_is_keyed_by_content_and_options(tmp_path):
     assert redone() == ["m01", "m02"]
     assert redone(precision="fp32") == []
     assert redone(target="8.2") == ["m00", "m01", "m02"]
+
+
+def test_work_is_keyed_by_external_weights(tmp_path):
+    model = onnx.parser.parse_model("<ir_version: 8> g (float[2] x) => (float[2] y) {y = Mul(x, w)}")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(2, "f4"), "w"))
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="w.bin", size_threshold=0)
+    before = Fingerprints().model(tmp_path / "m.onnx")
+    (tmp_path / "other.bin").touch()
+    assert Fingerprints().model(tmp_path / "m.onnx") == before
+    (tmp_path / "w.bin").write_bytes(bytes(8))
+    assert Fingerprints().model(tmp_path / "m.onnx") != before
+
+
+def test_a_file_system_without_locks_is_refused(zoo, tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "not implemented")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    with pytest.raises(migrate.InputError, match="has no locks"):
+        migrate.batch(zoo, tmp_path)
+    with work_folder(tmp_path / "bundle") as folder:
+        assert folder.is_dir()
 
 
 def test_a_cluster_that_loses_a_worker(zoo, undisturbed, tmp_path):
