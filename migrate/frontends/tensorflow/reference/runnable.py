@@ -83,7 +83,7 @@ def _wide_strides(graph: TfGraph, node: TfNode) -> Mended:
     if node.op not in ("Conv3D", "Conv") or node.attrs["padding"] != "SAME" or len(node.attrs["strides"]) != 5:
         return None
     first = 2 if node.attrs["data_format"] in ("NCDHW", "CHANNELS_FIRST") else 1
-    strides, rates = (np.int32(node.attrs[key] or [1] * 5)[first : first + 3] for key in ("strides", "dilations"))
+    strides, rates = (np.array(node.attrs[k] or [1] * 5, "i4")[first : first + 3] for k in ("strides", "dilations"))
     kernel = graph.source_of(node.inputs[1]).constant()
     if (strides - (1 if kernel is None else kernel.shape[:3]) < 2).all():
         return None
