@@ -276,7 +276,7 @@ def _resize(node: Node) -> Outcome:
     """Resize each axis with the weights that resizing an identity matrix gives."""
     if node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize":
         return None
-    x, b, scales = node.x, node.y.builder, node.arg(2)
+    x, scales = node.x, node.arg(2)
     listed = [axis % x.rank for axis in node.attrs.get("axes", range(x.rank))]
     attrs = {key: value for key, value in node.attrs.items() if key not in ("axes", "keep_aspect_ratio_policy")}
     newest = Builder(RESIZE_OPSET)
