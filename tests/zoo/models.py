@@ -20,7 +20,7 @@ def with_op(name):
 
 def endless(tf):
     x = tf.placeholder(tf.float32, [4], "x")
-    tf.identity(tf.while_loop(lambda i, x: i < 10**9, lambda i, x: (i + 1, tf.sin(x)), [0, x])[1], "y")
+    tf.identity(tf.while_loop(lambda i, x: i < 2**30, lambda i, x: (i + 1, tf.sin(x)), [0, x])[1], "y")
 
 
 def zoo_of(folder, count):
