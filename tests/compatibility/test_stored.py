@@ -21,7 +21,7 @@ import pytest
 
 import migrate
 from migrate.bundle.folder import Bundle
-from migrate.versions import installed_versions
+from migrate.zoo import machine
 
 BUNDLES = {
     "fp32": {},
@@ -103,11 +103,12 @@ def test_converting_again_replaces_it(stored, name):
     assert files == set(report(stored / name)["files"])
 
 
-def test_the_batch_is_resumed_and_built(stored, on_cpu):
-    """Work is keyed by the tools' versions, so other versions than the stored ones must convert again."""
-    same_tools = report(stored / "zoo-trt/dense")["versions"] == installed_versions()
+def test_the_batch_is_resumed_and_built(stored, on_cpu, monkeypatch):
+    """Work is keyed by the tools' versions, so this machine claims the stored ones."""
+    versions = report(stored / "zoo-trt/dense")["versions"]
+    monkeypatch.setattr(machine, "installed_versions", lambda: versions)
     resumed = migrate.batch(stored / "zoo", stored / "zoo-trt", build=False, jobs=1)
-    assert [(m.status, m.reused) for m in resumed.models] == [("checked", same_tools), ("failed", same_tools)]
+    assert [(m.status, m.reused) for m in resumed.models] == [("checked", True), ("failed", True)]
     built = migrate.batch(stored / "zoo", stored / "zoo-trt", runs=2, jobs=1)
     assert [(m.name, m.status, m.causes) for m in built.models] == [
         ("dense", "validated", []),
