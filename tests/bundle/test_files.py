@@ -47,9 +47,13 @@ def mode(name):
     return stat.S_IMODE(os.stat(name).st_mode)
 
 
-def without_the_list(folder):
+def as_stored_earlier(folder, listed, lacking=("runtime.zip",)):
+    """Earlier bundles have no runtime.zip, a checker only for a target, and the oldest no list of their files."""
     report = ownership.record(Path(folder))
-    del report["files"]
+    files = [name for name in report.pop("files") if name not in lacking]
+    report |= {"files": files} if listed else {}
+    for name in lacking:
+        Path(folder, name).unlink()
     Path(folder, "report.json").write_text(json.dumps(report))
 
 
@@ -57,8 +61,7 @@ def without_the_list(folder):
 def test_a_file_with_a_bundles_kind_of_name_is_still_the_users(listed):
     convert()
     assert set(Bundle.open("out").report.files) == ownership.entries(Path("out"))
-    if not listed:
-        without_the_list("out")
+    as_stored_earlier("out", listed, ("runtime.zip", "check.py", "trtexec.sh"))
     names = "check.py trtexec.sh candidate-mine.onnx diagnosis/notes.txt samples/099.npz model.engine target.engine"
     for name in (*names.split(), "diagnosis/minimal/model.onnx", "diagnosis/diagnosis.json"):
         mine = write(f"out/{name}")
@@ -74,10 +77,10 @@ def test_all_that_trt_migrate_wrote_is_replaced(listed):
     convert(save(Path(), deep, "deep.pb"), target="8.2")
     spoil_convolution(Path("out"), 0.5)
     assert cli("build", migrate.diagnose("out").minimal_path).exit_code == 1
-    if not listed:
-        without_the_list("out")
+    as_stored_earlier("out", listed)
     convert()
-    assert not {"check.py", "diagnosis"} & set(os.listdir("out"))
+    assert "diagnosis" not in os.listdir("out")
+    assert ownership.entries(Path("out")) == set(Bundle.open("out").report.files)
 
 
 def test_diagnose_keeps_the_users_files():
