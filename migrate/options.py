@@ -19,8 +19,8 @@ from migrate.validation.limits import check_numbers
 PRECISIONS = ("fp32", "tf32", "fp16", "int8", "auto")
 IO_LAYOUTS = ("keep", "nchw", "uff")
 
-ShapeLike: TypeAlias = str | Sequence[int] | Sequence[Sequence[int]] | None
-"""`(1, 224, 224, 3)`, `(min, max)`, `(min, opt, max)`, the same as text, or None for the declared shape."""
+ShapeLike: TypeAlias = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]] | None
+"""`(1, 224, 224, 3)`, `(min, max)`, `(min, opt, max)`, the same as text, several such texts, or None as declared."""
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,15 @@ class Options:
 
     def input_ranges(self) -> dict[str, ShapeRange | None]:
         given = [self.inputs] if isinstance(self.inputs, str) else self.inputs or {}
-        shapes = given if isinstance(given, Mapping) else split_assignments(given, "--input")
-        return {name: None if shape is None else ShapeRange.parse(name, shape) for name, shape in shapes.items()}
+        shapes = given if isinstance(given, Mapping) else split_assignments(given, "--input", joined_by=";")
+        ranges = {name: None if shape is None else ShapeRange.parse(name, shape) for name, shape in shapes.items()}
+        counts = {name: len(found.profiles) for name, found in ranges.items() if found and found.profiles}
+        if len(set(counts.values())) > 1:
+            listed = ", ".join(f"{count} for {name!r}" for name, count in counts.items())
+            raise InputError(
+                f"the numbers of ranges differ: {listed}.", "Give an input one range, or one for each profile."
+            )
+        return ranges
 
     def output_names(self) -> list[str]:
         return [self.outputs] if isinstance(self.outputs, str) else list(self.outputs or ())
@@ -82,9 +89,16 @@ class ShapeRange:
     min: tuple[int, ...]
     opt: tuple[int, ...]
     max: tuple[int, ...]
+    profiles: tuple[ShapeRange, ...] = ()
+    """Several ranges, one for each of the engine's optimisation profiles. This one then spans them all."""
 
     @classmethod
     def parse(cls, name: str, given: Any) -> ShapeRange:
+        texts = given.split(";") if isinstance(given, str) else given
+        if isinstance(texts, list | tuple) and texts and all(isinstance(text, str) for text in texts):
+            if len(texts) > 1:
+                return cls._spanning(name, [cls.parse(name, text) for text in texts])
+            given = texts[0]
         example = (
             f"Write one size or a range, as in  --input {name}=1x224x224x3  or  --input {name}=1x32x32x3..8x64x64x3"
         )
@@ -115,18 +129,30 @@ class ShapeRange:
             )
         return cls(low, usual, high)
 
+    @classmethod
+    def _spanning(cls, name: str, parts: list[ShapeRange]) -> ShapeRange:
+        if len({len(part.min) for part in parts}) > 1:
+            raise InputError(f"the ranges of input {name!r} differ in rank.", "Give each of them every axis.")
+        low, high = map(min, *(part.min for part in parts)), map(max, *(part.max for part in parts))
+        return cls(tuple(low), parts[0].opt, tuple(high), tuple(parts))
+
+    def profile(self, index: int) -> ShapeRange:
+        return self.profiles[index] if self.profiles else self
+
     @property
     def open_shape(self) -> list[int]:
         return [a if a == b else -1 for a, b in zip(self.min, self.max, strict=True)]
 
     def holds(self, shape: Sequence[int]) -> bool:
+        if self.profiles:
+            return any(profile.holds(shape) for profile in self.profiles)
         return len(shape) == len(self.min) and all(
             a <= s <= b for a, s, b in zip(self.min, shape, self.max, strict=True)
         )
 
     def __str__(self) -> str:
         shapes = dict.fromkeys((self.min, self.opt, self.max))
-        return "..".join("x".join(map(str, shape)) or "[]" for shape in shapes)
+        return ";".join(map(str, self.profiles)) or "..".join("x".join(map(str, shape)) or "[]" for shape in shapes)
 
 
 def _parse_shape(text: str) -> tuple[int, ...]:
@@ -134,11 +160,13 @@ def _parse_shape(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.split(r"\s*[xX\u00d7,]\s*|\s+", sizes))) if sizes else ()
 
 
-def split_assignments(texts: Iterable[str], flag: str) -> dict[str, str | None]:
-    """NAME or NAME=TEXT, each name once."""
+def split_assignments(texts: Iterable[str], flag: str, joined_by: str = "") -> dict[str, str | None]:
+    """Read NAME or NAME=TEXT. A name may be repeated only if its texts can be joined."""
     result: dict[str, str | None] = {}
     for text in texts:
         name, equals, rest = (part.strip() for part in text.partition("="))
+        if joined_by and rest and result.get(name):
+            rest = f"{result.pop(name)}{joined_by}{rest}"
         if not name or name in result:
             raise InputError(
                 f"{flag} {text!r} " + ("repeats a name." if name else "has no name."), f"Write  {flag} NAME=..."
@@ -148,7 +176,7 @@ def split_assignments(texts: Iterable[str], flag: str) -> dict[str, str | None]:
 
 
 def parse_pins(texts: Iterable[str]) -> dict[str, Any]:
-    """--set NAME=VALUE, where the value is JSON, or Python's spelling of the same."""
+    """Read --set NAME=VALUE, where the value is JSON or a Python literal."""
     pins = {}
     for name, text in split_assignments(texts, "--set").items():
         try:
@@ -164,7 +192,7 @@ def parse_pins(texts: Iterable[str]) -> dict[str, Any]:
 
 
 def parse_bytes(size: int | str) -> int:
-    """Bytes, or a number with K, M or G, which count in 1024s."""
+    """Read bytes, or a number with K, M or G, which count in 1024s."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmg]?)(?:i?b)?", str(size).strip().lower())
     if match is None:
         raise InputError(f"{size!r} is no amount of memory.", "Write it as in 512M or 2G.")

@@ -11,7 +11,7 @@ from migrate.errors import ConversionError
 
 PACKAGES = (
     "trt-migrate tensorflow tensorflow-cpu keras tf-keras tf2onnx onnx onnx-graphsurgeon onnxruntime numpy tensorrt "
-    "tensorrt-rtx"
+    "tensorrt-cu11 tensorrt-cu12 tensorrt-cu13 tensorrt-rtx tensorrt-rtx-cu12"
 ).split()
 
 

@@ -18,6 +18,7 @@ from migrate.validation.compare import Sample
 
 ONNX, ENGINE, WEIGHTS, REPORT, PAGE = "model.onnx", "model.engine", "model.weights", "report.json", "report.html"
 STATE, BOARD_ENGINE = "state.npz", "target.engine"
+TIMINGS, BOARD_TIMINGS = "timing.cache", "target.cache"
 PREFIXES = ("in:", "out:", "probe:")
 AGAIN = "Copy the bundle again, or convert the model again."
 

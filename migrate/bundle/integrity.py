@@ -3,6 +3,7 @@
 from typing import Sequence
 
 from migrate.bundle.folder import AGAIN, Bundle, sha256
+from migrate.bundle.report import profile_numbers
 from migrate.errors import InputError
 from migrate.events import Log
 from migrate.validation.arrays import TOLERANCES
@@ -62,6 +63,6 @@ def _require_whole(bundle: Bundle, samples: Sequence[Sample]) -> None:
             raise InputError(f"{bundle.path / file} has no values for {name!r}.", AGAIN)
     for spec in report.inputs:
         shapes = [list(sample.inputs[spec.name].shape) for sample in samples]
-        for end in (spec.min_shape, spec.max_shape):
+        for end in (end for index in profile_numbers(report.inputs) for end in spec.profile(index)[::2]):
             if end not in shapes:
                 raise InputError(f"the engine is to take {spec.name!r} at {end}, and no sample has that shape.", AGAIN)

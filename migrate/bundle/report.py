@@ -24,6 +24,16 @@ class TensorSpec(NamedTuple):
     """The tensor of the original model."""
     channels_first: bool = False
     """`--io-layout` moved the last axis to the second place."""
+    profiles: Sequence[Sequence[List[int]]] = ()
+    """The smallest, usual and largest shape in each optimisation profile, if they differ between profiles."""
+
+    def profile(self, index: int) -> Sequence[List[int]]:
+        ends = (self.min_shape, self.opt_shape, self.max_shape)
+        return self.profiles[index] if self.profiles else [self.shape if end is None else end for end in ends]
+
+
+def profile_numbers(inputs: Sequence[TensorSpec]) -> range:
+    return range(max([1, *(len(spec.profiles) for spec in inputs)]))
 
 
 class RewriteRecord(NamedTuple):

@@ -17,7 +17,8 @@ model_flags = flags(
         "inputs",
         multiple=True,
         metavar="NAME[=SHAPE]",
-        help="A tensor to feed; the graph is cut there. SHAPE is 1x224x224x3, or a range MIN..[OPT..]MAX. Repeatable.",
+        help="A tensor to feed; the graph is cut there. SHAPE is 1x224x224x3, or a range MIN..[OPT..]MAX. "
+        "Repeatable; several ranges for one name become optimisation profiles.",
     ),
     click.option("--output", "outputs", multiple=True, metavar="NAME", help="A tensor to compute. Repeatable."),
     click.option(

@@ -112,13 +112,17 @@ class Terminal:
     def checkup(self, checkup: Checkup, as_json: bool) -> None:
         if as_json:
             return self.line(checkup.to_json())
-        self.table([*checkup.versions.items(), ("GPU", checkup.gpu or "none")])
+        card = {"GPU": checkup.gpu or "none", "driver": checkup.driver or "none"}
+        card |= {"compute capability": checkup.compute_capability} if checkup.compute_capability else {}
+        self.table([*checkup.versions.items(), *card.items()])
         self.line()
         for ability in checkup.abilities:
             self.line(
                 f"{ability.name}: {'yes' if ability.works else 'no'}; {ability.detail}",
                 None if ability.works else "yellow",
             )
+        for text in checkup.advice:
+            self.line(text)
 
 
 def _tensor(side: str, spec: TensorSpec) -> tuple[str, ...]:

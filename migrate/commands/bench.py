@@ -16,6 +16,7 @@ from migrate.bundle.folder import Bundle
 from migrate.commands.finish import no_gpu
 from migrate.errors import InputError, suggest
 from migrate.options import Options, ShapeLike, ShapeRange
+from migrate.report.html import shape_text
 from migrate.runtime import timing
 from migrate.runtime.backends.installed import backend, machine, plugin_libraries
 from migrate.runtime.gpu_lock import gpu_lock
@@ -77,8 +78,7 @@ def _shapes(bundle: Bundle, given: Mapping[str, ShapeRange | None]) -> dict[str,
             raise InputError(
                 f"the engine has no input {typed!r}.", suggest(name, list(specs)), f"It takes {list(specs)}."
             )
-        low, high = (tuple(end or ()) for end in (specs[name].min_shape, specs[name].max_shape))
-        taken = ShapeRange(low, high, high)
+        taken = ShapeRange.parse(name, shape_text(specs[name]).replace("scalar", ""))
         if wanted is None or wanted.min != wanted.max or not taken.holds(wanted.min):
             raise InputError(f"--input {typed} needs one shape that the engine takes: {taken}.")
         shapes[name] = list(wanted.min)

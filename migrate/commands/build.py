@@ -57,7 +57,7 @@ def validate(
     """Run the bundle's engine, or one built elsewhere, against the stored outputs. Another engine changes no file."""
     opened, log = Bundle.open(bundle).usable(), Log(progress)
     report, plan = opened.report, opened.engine_path if engine is None else Path(engine)
-    settings = Settings.checked(report.criteria, runs, rtol, atol, report.workspace, plugins)
+    settings = Settings.checked(report.criteria, runs, rtol, atol, report.workspace, plugins)._replace(timings=())
     if not plan.is_file():
         raise InputError(f"there is no engine at {plan}.", f"Build one:  {next_command(opened.path)}")
     is_own = engine is None and integrity.is_own_engine(opened)  # Else model.onnx's inner tensors say nothing of it.

@@ -12,8 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from migrate.bundle.report import TensorSpec
+from migrate.commands import packages
 from migrate.errors import ConversionError, MigrateError
-from migrate.runtime.backends.installed import backend, machine
+from migrate.runtime.backends.installed import INSTALL, backend, machine
 from migrate.runtime.backends.interface import BuildRequest
 from migrate.runtime.cuda import find_gpu
 from migrate.runtime.runner import loaded
@@ -38,6 +39,10 @@ class Checkup:
     versions: dict[str, str]
     gpu: str | None
     abilities: list[Ability]
+    driver: str | None = None
+    compute_capability: str | None = None
+    advice: list[str] = dataclasses.field(default_factory=list)
+    """Which TensorRT supports this card and driver, and how to install it."""
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self), indent=1)
@@ -61,7 +66,11 @@ def doctor() -> Checkup:
         return isolated("running a test engine", _run_test_engine, plans[0])
 
     abilities = [_tried(name, step) for name, step in (("convert", converts), ("build", builds), ("run", runs))]
-    return Checkup(installed_versions(), isolated("starting", _gpu_name), abilities)
+    card = isolated("starting", _card)
+    if card is None:
+        return Checkup(installed_versions(), None, abilities, advice=[] if plans else list(INSTALL))
+    capability = ".".join(map(str, card.capability))
+    return Checkup(installed_versions(), card.name, abilities, card.driver, capability, packages.advice(card))
 
 
 def _tried(name: str, step: Callable[[], str]) -> Ability:
@@ -71,8 +80,8 @@ def _tried(name: str, step: Callable[[], str]) -> Ability:
         return Ability(name, False, str(error))
 
 
-def _gpu_name() -> str | None:
-    return gpu.name if (gpu := find_gpu()) else None
+def _card() -> packages.Card | None:
+    return packages.Card.of(gpu) if (gpu := find_gpu()) else None
 
 
 def _build_test_engine() -> bytes:

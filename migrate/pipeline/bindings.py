@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import astuple
-
 from migrate.bundle.report import TensorSpec
 from migrate.events import Log
 from migrate.frontends.model import Model
@@ -16,17 +14,19 @@ from rewrites.ir.values import Value
 def describe(model: Model, proven: Proven) -> tuple[list[TensorSpec], list[TensorSpec]]:
     graph, given, probes = proven.plain.graph, {spec.name: spec for spec in model.inputs}, proven.evidence.probes
 
-    def spec(value: Value, source: str, *ends: list[int]) -> TensorSpec:
+    def spec(value: Value, source: str) -> TensorSpec:
         shape = [size if isinstance(size, int) else -1 for size in value.shape]
-        low, usual, high = ends or (None, None, None)
-        return TensorSpec(value.name, value.dtype.name, shape, low, usual, high, source, value.name in proven.moved)
+        return TensorSpec(value.name, value.dtype.name, shape, source=source, channels_first=value.name in proven.moved)
 
-    inputs = [
-        spec(
-            x, given[x.name].tensor, *map(moved_shape if x.name in proven.moved else list, astuple(given[x.name].range))
+    inputs = []
+    for value in graph.inputs:
+        found, order = given[value.name], moved_shape if value.name in proven.moved else list
+        (low, usual, high), *profiles = (
+            [order(end) for end in (part.min, part.opt, part.max)] for part in (found.range, *found.range.profiles)
         )
-        for x in graph.inputs
-    ]
+        inputs.append(
+            spec(value, found.tensor)._replace(min_shape=low, opt_shape=usual, max_shape=high, profiles=profiles)
+        )
     outputs = []
     for value in graph.outputs:
         is_original = value.name in proven.source.results  # Any other output is the NAME_shape of a padded one.

@@ -11,7 +11,7 @@ from urllib.parse import quote
 import jinja2
 
 from migrate.bundle.folder import Bundle
-from migrate.bundle.report import Report, TensorSpec
+from migrate.bundle.report import Report, TensorSpec, profile_numbers
 from migrate.bundle.verdict import next_steps
 from migrate.options import ShapeRange
 from migrate.report import pictures
@@ -60,8 +60,9 @@ def on_scale(error: float) -> float:
 
 
 def shape_text(spec: TensorSpec) -> str:
-    if spec.min_shape and spec.opt_shape and spec.max_shape:
-        return str(ShapeRange(tuple(spec.min_shape), tuple(spec.opt_shape), tuple(spec.max_shape)))
+    if spec.min_shape:
+        ranges = (map(tuple, spec.profile(index)) for index in profile_numbers([spec]))
+        return "; ".join(str(ShapeRange(low, usual, high)) for low, usual, high in ranges)
     return "x".join("?" if size < 0 else str(size) for size in spec.shape) or ("scalar" if spec.dtype else "")
 
 

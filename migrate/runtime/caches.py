@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Optional
 
 VARIABLE = "TRT_MIGRATE_CACHE"
-FORMAT = b"trt-migrate cache 1\n"
+FORMAT = b"trt-migrate cache 2\n"
 MOST_BYTES = 1 << 30
 
 
@@ -24,29 +24,43 @@ def _path(key: str) -> Optional[Path]:
     return Path(chosen or Path(home, "trt-migrate"), f"{name}.trt-cache")
 
 
-def load(key: str) -> bytes:
-    """Return the stored cache if its file is whole, else nothing."""
-    path = _path(key)
+def _header(key: str, data: bytes) -> bytes:
+    return FORMAT + hashlib.sha256(key.encode() + data).digest()
+
+
+def read(path: Path, key: str) -> bytes:
+    """Return a file's cache if it is whole and was stored under this key, else nothing."""
     with suppress(OSError):
-        if path is not None:
-            stored = path.read_bytes()[len(FORMAT) :]
-            if stored[:32] == hashlib.sha256(stored[32:]).digest():
-                with suppress(OSError):
-                    os.utime(path)
-                return stored[32:]
+        stored, size = path.read_bytes(), len(_header(key, b""))
+        if stored[:size] == _header(key, stored[size:]):
+            return stored[size:]
     return b""
 
 
+def write(path: Path, key: str, data: bytes) -> None:
+    with suppress(OSError), tempfile.TemporaryDirectory(prefix=".partial-", dir=str(path.parent)) as folder:
+        Path(folder, "new").write_bytes(_header(key, data) + data)
+        Path(folder, "new").replace(path)
+
+
+def load(key: str) -> bytes:
+    """Return this machine's cache for the key."""
+    path = _path(key)
+    if path is None:
+        return b""
+    with suppress(OSError):
+        os.utime(path)
+    return read(path, key)
+
+
 def save(key: str, data: bytes) -> None:
-    """Store a cache. Those that were used longest ago make room."""
+    """Store a cache on this machine. Those that were used longest ago make room."""
     path = _path(key)
     if path is None or not data:
         return
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            Path(folder, "new").write_bytes(FORMAT + hashlib.sha256(data).digest() + data)
-            Path(folder, "new").replace(path)
+        write(path, key, data)
         total = 0
         for file in sorted(path.parent.glob("*.trt-cache"), key=lambda file: -file.stat().st_mtime):
             total += file.stat().st_size

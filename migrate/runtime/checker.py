@@ -29,6 +29,7 @@ def check(options: argparse.Namespace, log: Log) -> str:
     report, own = bundle.report, options.engine is None
     workspace = options.workspace << 20 if options.workspace else report.workspace
     settings = Settings.checked(report.criteria, options.runs, options.rtol, options.atol, workspace, options.plugin)
+    settings = settings._replace(timings=settings.timings[::-1])
     if not own and not options.engine.is_file():
         raise InputError(f"there is no engine at {options.engine}.", "Check the path.")
     integrity.require_discriminating(bundle, settings.criteria, log, with_probes=own)

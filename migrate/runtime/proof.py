@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
-from migrate.bundle.folder import Bundle
+from migrate.bundle.folder import BOARD_TIMINGS, TIMINGS, Bundle
 from migrate.errors import InputError
 from migrate.runtime import timing
 from migrate.runtime.backends.installed import backend, plugin_libraries
@@ -26,6 +26,8 @@ class Settings(NamedTuple):
     runs: int
     workspace: Optional[int] = None
     plugins: Sequence[str] = ()
+    timings: Sequence[str] = (TIMINGS, BOARD_TIMINGS)
+    """The bundle's timing caches. The first is written too."""
 
     @staticmethod
     def checked(

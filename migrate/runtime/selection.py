@@ -95,9 +95,8 @@ def _try(
 
 
 def _request(bundle: Bundle, variant: VariantRecord, settings: Settings) -> BuildRequest:
-    return BuildRequest(
-        bundle.file(variant.file), bundle.report.inputs, variant.precision == "tf32", settings.workspace
-    )
+    tf32, timings = variant.precision == "tf32", [bundle.path / name for name in settings.timings]
+    return BuildRequest(bundle.file(variant.file), bundle.report.inputs, tf32, settings.workspace, timings=timings)
 
 
 def examine(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
@@ -9,6 +10,8 @@ import numpy as np
 
 from migrate.errors import InputError
 from migrate.frontends.model import Input, Reference, RejectedError
+from migrate.options import ShapeRange
+from migrate.samples.shapes import profiles
 from migrate.validation.arrays import Tensors
 from migrate.validation.compare import Sample
 from migrate.validation.strength import like_pairs
@@ -54,15 +57,17 @@ class Sampler:
                 samples.append(drawn)
             return drawn is not None
 
-        for end in ("max", "min", "opt"):
-            shapes = [getattr(spec.range, end) for spec in self.inputs]
+        for ranges, end in itertools.product(profiles(self.inputs), ("max", "min", "opt")):
+            shapes = [getattr(given, end) for given in ranges]
             if shapes not in map(self._shapes, samples) and not add(shapes):
                 given = ", ".join(f"{spec.name}={list(shape)}" for spec, shape in zip(self.inputs, shapes, strict=True))
                 raise InputError(
                     f"{self.reference.name} cannot run the model with {given}: {self.rejection}",
                     "Give shapes that the model accepts with --input, or values that it accepts with --data.",
                 )
-        for between in self._shapes_between():  # A model need not accept these.
+        for between in itertools.chain(
+            *map(self._shapes_between, profiles(self.inputs))
+        ):  # A model need not accept these.
             if between not in map(self._shapes, samples):
                 add(between)
         smallest_first = sorted(map(self._shapes, samples), key=lambda shapes: sum(map(np.prod, shapes)))
@@ -82,9 +87,9 @@ class Sampler:
     def _shapes(self, sample: Sample) -> Shapes:
         return [sample.inputs[spec.name].shape for spec in self.inputs]
 
-    def _shapes_between(self) -> Iterator[Shapes]:
+    def _shapes_between(self, profile: Sequence[ShapeRange]) -> Iterator[Shapes]:
         """Yield odd and unequal sizes: padding depends on their remainders, and equal ones hide swapped axes."""
-        ranges = [list(zip(spec.range.min, spec.range.max, strict=True)) for spec in self.inputs]
+        ranges = [list(zip(given.min, given.max, strict=True)) for given in profile]
         yield [tuple(min(low + 1, high) for low, high in axes) for axes in ranges]
         if any(low < high for axes in ranges for low, high in axes[1:]):
             # Inputs that must agree usually do so on the same axis, so the choice goes by the axis alone.

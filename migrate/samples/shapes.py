@@ -27,6 +27,18 @@ def settle_shapes(inputs: Sequence[Input], data: Sequence[tuple[str, Tensors]], 
         for where, sample in data:
             if not spec.range.holds(sample[spec.name].shape):
                 raise _misfit(where, spec, sample, spec.range.open_shape, f"the engine is to take {spec.range}")
+    for where, sample in data:
+        shapes = [sample[spec.name].shape for spec in inputs]
+        if not any(all(map(ShapeRange.holds, ranges, shapes)) for ranges in profiles(inputs)):
+            raise InputError(
+                f"the shapes in {where} lie in different profiles.", "Give ranges that hold them together."
+            )
+
+
+def profiles(inputs: Sequence[Input]) -> list[list[ShapeRange]]:
+    """Return each input's range in each of the engine's optimisation profiles."""
+    count = max((len(spec.range.profiles) for spec in inputs), default=0) or 1
+    return [[spec.range.profile(index) for spec in inputs] for index in range(count)]
 
 
 def _fits(shape: Sequence[int], declared: Sequence[int]) -> bool:

@@ -15,6 +15,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
+from migrate.bundle.report import profile_numbers
 from migrate.errors import ConversionError
 from migrate.runtime.backends.interface import Backend, Context
 from migrate.runtime.cuda import Gpu
@@ -146,7 +147,8 @@ class OnCpu(Backend):
         if "build" in faults:
             raise ConversionError(f"{self.library} cannot build the engine.")
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in request.marked)
-        profiles = [{spec.name: (tuple(spec.min_shape), tuple(spec.max_shape)) for spec in request.inputs}]
+        numbers = profile_numbers(request.inputs)
+        profiles = [{s.name: tuple(map(tuple, s.profile(index)[::2])) for s in request.inputs} for index in numbers]
         onnx.helper.set_model_props(model, {**faults, "profiles": repr(profiles)})
         return model.SerializeToString()
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Callable, Iterator, List, Optional, Seque
 
 import numpy as np
 
+from migrate.bundle.report import profile_numbers
 from migrate.errors import ConversionError, InputError
 from migrate.runtime import caches
 from migrate.runtime.backends.interface import Backend, BuildRequest, Context
@@ -70,7 +71,7 @@ class TensorRT(Backend):
         config = builder.create_builder_config()
         self._add_profiles(builder, config, network, request)
         self._configure(config, network, request)
-        plan = self._compile(builder, network, config)
+        plan = self._compile(builder, network, config, request)
         if plan is None:
             raise self._build_error(request)
         return bytes(plan)
@@ -79,8 +80,8 @@ class TensorRT(Backend):
         self, builder: "Builder", config: "IBuilderConfig", network: "INetworkDefinition", request: BuildRequest
     ) -> None:
         specs = {spec.name: spec for spec in request.inputs}
-        profile = builder.create_optimization_profile()
-        for tensor in map(network.get_input, range(network.num_inputs)):
+        tensors = [network.get_input(index) for index in range(network.num_inputs)]
+        for tensor in tensors:
             if tensor.is_shape_tensor:
                 raise ConversionError(
                     f"the values of input {tensor.name!r} decide a shape inside the model.",
@@ -90,10 +91,11 @@ class TensorRT(Backend):
                 raise ConversionError(
                     f"the model has an input {tensor.name!r} that the report lacks.", "Convert again."
                 )
-            spec = specs[tensor.name]
-            if -1 in spec.shape:
-                profile.set_shape(spec.name, *map(self.trt.Dims, (spec.min_shape, spec.opt_shape, spec.max_shape)))
-        config.add_optimization_profile(profile)
+        for index in profile_numbers(request.inputs):
+            profile = builder.create_optimization_profile()
+            for spec in (specs[tensor.name] for tensor in tensors if -1 in specs[tensor.name].shape):
+                profile.set_shape(spec.name, *map(self.trt.Dims, spec.profile(index)))
+            config.add_optimization_profile(profile)
 
     def _configure(self, config: "IBuilderConfig", network: "INetworkDefinition", request: BuildRequest) -> None:
         config.profiling_verbosity = self.trt.ProfilingVerbosity.DETAILED
@@ -105,14 +107,24 @@ class TensorRT(Backend):
         if size is not None:
             config.set_memory_pool_limit(self.trt.MemoryPoolType.WORKSPACE, size)
 
-    def _compile(self, builder: "Builder", network: "INetworkDefinition", config: "IBuilderConfig") -> Any:
-        """Build with the timings of earlier builds, and add this one's to those that others stored meanwhile."""
-        key = f"{self.library} {self.require_gpu().name} timings"
-        timings = config.create_timing_cache(caches.load(key))
+    def _compile(
+        self, builder: "Builder", network: "INetworkDefinition", config: "IBuilderConfig", request: BuildRequest
+    ) -> Any:
+        """Build with the timings that this machine and the bundle hold, and store the new ones in both."""
+        key, timings = f"{self.library} {self.require_gpu().name} timings", config.create_timing_cache(b"")
+
+        def add(stored: bytes) -> None:
+            if stored:
+                timings.combine(config.create_timing_cache(stored), False)
+
+        for stored in (caches.load(key), *(caches.read(path, key) for path in request.timings)):
+            add(stored)
         config.set_timing_cache(timings, ignore_mismatch=False)
         plan = builder.build_serialized_network(network, config)
         if plan is not None:
-            timings.combine(config.create_timing_cache(caches.load(key)), False)
+            for path in request.timings[:1]:
+                caches.write(path, key, bytes(timings.serialize()))
+            add(caches.load(key))  # Other builds may have ended meanwhile.
             caches.save(key, bytes(timings.serialize()))
         return plan
 

@@ -23,6 +23,8 @@ class BuildRequest(NamedTuple):
     workspace: Optional[int] = None
     marked: Sequence[str] = ()
     """Inner tensors that become outputs too."""
+    timings: Sequence[Path] = ()
+    """Timing caches to read. The first is written too."""
 
 
 class Context(ABC):

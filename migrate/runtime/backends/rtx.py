@@ -47,7 +47,7 @@ class TensorRTRtx(TensorRT10):
         with _tf32(request.tf32):
             return super().build(request)
 
-    def _compile(self, builder: Any, network: Any, config: Any) -> Any:
+    def _compile(self, builder: Any, network: Any, config: Any, request: BuildRequest) -> Any:
         if self.gpu is not None and self.gpu.capability == TURING:  # By default it builds for Ampere and later only.
             config.num_compute_capabilities = 1
             config.set_compute_capability(self.trt.ComputeCapability.SM75, 0)
@@ -86,7 +86,10 @@ class TensorRTRtx(TensorRT10):
 
     def _load_error(self, *advice: str) -> ConversionError:
         return super()._load_error(
-            "From 1.7 on it refuses data-centre GPUs such as the H100: install 'tensorrt-rtx<1.7' or tensorrt."
+            "Its default package needs driver 580. `trt-migrate doctor` names the one for this driver."
+            if self.require_gpu().cuda_version < (13, 0)
+            else "",
+            "From 1.7 on it refuses data-centre GPUs such as the H100: install 'tensorrt-rtx<1.7' or tensorrt.",
         )
 
 
