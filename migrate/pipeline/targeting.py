@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from migrate.errors import ConversionError
 from migrate.pipeline.checking import check
 from migrate.pipeline.values import Check, Evidence, Job, Variant
 from migrate.targets import RTX, Target
+from rewrites.driver import Record
 from rewrites.ir.graph import Graph
+from rewrites.ir.retrace import retrace
 from rewrites.precision.half import with_roundings
 from rewrites.targets import rtx
-from rewrites.targets.fitting import UnfitError, fit
+from rewrites.targets.fitting import UnfitError, describe, fit, lower_objected, objections
 
 
 def for_target(variant: Variant, evidence: Evidence, job: Job) -> Variant:
     """Return the variant as it is written, with its check. No rewrite may follow."""
     target = job.target
-    try:
-        graph, records = rtx.workarounds(variant.graph) if target.is_rtx else fit(variant.graph, target)
-    except UnfitError as error:
-        raise ConversionError(*error.args) from error
+    graph, records = rewritten(variant.graph, target, job.log.warn)
     if graph is variant.graph and variant.check is not None:
         return variant
 
@@ -34,6 +34,23 @@ def for_target(variant: Variant, evidence: Evidence, job: Job) -> Variant:
     else:
         found = checked(graph, f"as rewritten for {target}, ", advice)
     return replace(variant, graph=graph, records=[*variant.records, *records], check=found)
+
+
+def rewritten(graph: Graph, target: Target, warn: Callable[[str], None]) -> tuple[Graph, list[Record]]:
+    """Fit the graph to the target. One for TensorRT-RTX suits TensorRT 10 too, but for the nodes that `warn` gets."""
+    if not target.is_rtx:
+        try:
+            return fit(graph, target)
+        except UnfitError as error:
+            raise ConversionError(*error.args) from error
+    classic, records = Target(target.version), list[Record]()
+    if objections(graph, classic):
+        lowered, records = lower_objected(retrace(graph), classic)
+        graph = lowered if records else graph
+        for line in describe(objections(graph, classic)):
+            warn(f"{classic} cannot take this model, so it is for {target} only. {line}")
+    graph, guards = rtx.workarounds(graph)
+    return graph, [*records, *guards]
 
 
 def unsafe_targets(variant: Variant, target: Target) -> list[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,8 +12,11 @@ from rewrites.driver import Outcome, Record, rewrite
 from rewrites.ir.graph import Graph
 from rewrites.ir.retrace import Retracer
 from rewrites.ir.values import Node, Value
+from rewrites.legalise.limits import split_large_top_k
 from rewrites.simplify.shapes import flatten_shape_tensors, shape_tensors
 from rewrites.targets import lowerings, rules
+from rewrites.targets.device import recompute_on_device
+from rewrites.targets.loops import carry_counters
 from rewrites.targets.rules import Target
 
 MOST_ROUNDS = 6
@@ -25,26 +28,40 @@ class UnfitError(Exception):
 
 
 def fit(source: Graph, target: Target) -> tuple[Graph, list[Record]]:
-    """Return a new graph, and how many nodes of each op were rewritten."""
-    graph, changed = _Boundaries(source, target).run(), defaultdict[str, int](int)
+    """Return a new graph that the target takes, and what was rewritten. No retrace may follow."""
+    graph = _Boundaries(source, target).run()
     graph.opset = graph.builder.opset = min(graph.opset, target.opset)
     if found := rules.overflows(graph, target):
         raise _refusal(found, target)
-    shapes: set[Value] = set()
+    graph, records = lower_objected(graph, target)
+    if found := objections(graph, target):
+        raise _refusal(found, target)
+    if target.version < (10, 0):
+        graph = recompute_on_device.run(graph, record := Record(recompute_on_device.name))
+        records += [record] if record.applied else []
+    return graph, records
+
+
+def lower_objected(graph: Graph, target: Target) -> tuple[Graph, list[Record]]:
+    """Rewrite what can be rewritten, and count the nodes of each op. The graph that is given is used up."""
+    changed, shapes = Counter[str](), set[Value]()
 
     def lower_for_target(node: Node) -> Outcome:
-        outcome = lowerings.lower(node, target) if rules.objection(node, target, shapes) else None
+        outcome = lowerings.lower(node, target, node.y in shapes) if rules.objection(node, target, shapes) else None
         if outcome is not None and outcome is not node.y:
             changed[node.op] += 1
         return outcome
 
     for _ in range(MOST_ROUNDS):
+        nodes, before = [node for node, _ in objections(graph, target)], changed.total()
+        if counting := [node for node in nodes if node.op == "Loop"]:
+            graph = carry_counters(graph, counting)
+            changed["Loop"] += len(counting)
         shapes = shape_tensors(graph)
-        if not (ops := {node.op for node, _ in objections(graph, target)}):
+        graph = rewrite(*{node.op for node in nodes})(lower_for_target).run(graph, Record(""))
+        if changed.total() == before:
             break
-        graph = rewrite(*ops)(lower_for_target).run(graph, Record(""))
-    if found := objections(graph, target):
-        raise _refusal(found, target)
+        graph = flatten_shape_tensors.run(split_large_top_k.run(graph, Record("")), Record(""))
     return graph, [Record(f"lower_{op}", number) for op, number in sorted(changed.items())]
 
 
@@ -56,14 +73,19 @@ def objections(graph: Graph, target: Target) -> list[tuple[Node, str]]:
     return found
 
 
-def _refusal(found: list[tuple[Node, str]], target: Target) -> UnfitError:
-    places = defaultdict(list)
+def describe(found: list[tuple[Node, str]]) -> list[str]:
+    """Return a sentence for each op and reason, with the first few nodes by their original names."""
+    places = defaultdict(set)
     for node, reason in found:
-        places[node.op, reason].append(node.y.name.partition("#")[0])
-    about_shapes = any("shape" in reason or "run time" in reason for _, reason in places)
+        places[node.op, reason].add(node.y.name.partition("#")[0])
+    return [f"{op} at {', '.join(map(repr, sorted(names)[:3]))}: {why}." for (op, why), names in places.items()]
+
+
+def _refusal(found: list[tuple[Node, str]], target: Target) -> UnfitError:
+    about_shapes = any("shape" in reason or "run time" in reason for _, reason in found)
     return UnfitError(
         f"{target} cannot take the model.",
-        *(f"{op} at {', '.join(map(repr, sorted(set(names))[:3]))}: {why}." for (op, why), names in places.items()),
+        *describe(found),
         "Give each input one fixed size with --input, so that shapes become constants." if about_shapes else "",
         "Or cut the graph before these nodes with --output, or choose a later --target.",
     )

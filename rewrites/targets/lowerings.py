@@ -17,15 +17,17 @@ from rewrites.ir import kinds
 from rewrites.ir.builder import Builder
 from rewrites.ir.errors import UnsupportedError
 from rewrites.ir.values import END, Node, Value, count
-from rewrites.targets import rules
+from rewrites.targets import indexing, rules
 from rewrites.targets.rules import Target
 
 RESIZE_OPSET = 19
 """This opset has every mode of Resize. ONNX Runtime may not run the newest one that onnx knows."""
 
 
-def lower(node: Node, target: Target) -> Outcome:
+def lower(node: Node, target: Target, is_shape: bool) -> Outcome:
     """Return what replaces the node. Where nothing can, return None or raise UnsupportedError."""
+    if is_shape and (simpler := indexing.for_shape(node) if node.op in rules.NO_SHAPES else None) is not None:
+        return simpler
     kind = (node.inputs[1] if node.op == "Where" else node.x).dtype.kind
     if kind == "b" and target.version < rules.NO_BOOLEANS.get(node.op, (0, 0)):
         return _carried(node, np.int32)
@@ -337,7 +339,9 @@ def _range(node: Node) -> Outcome:
 
 
 def _cast(node: Node) -> Outcome:
-    """Replace a cast between integers and booleans, which 8.2 drops on the way to a shape."""
+    """Replace a cast to bool, or one from bool to an integer, which 8.2 drops on the way to a shape."""
+    if node.x.is_float and node.y.dtype == bool:
+        return ~node.x.eq(0)
     if node.x.is_float or node.y.is_float:
         return None
     return _differs(node.x, 0) if node.y.dtype == bool else node.x.where(node.y.like(1), 0)
@@ -386,9 +390,12 @@ LOWERINGS: dict[str, Callable[[Node], Outcome]] = {
     "Range": _range,
     "Reshape": _reshape,
     "Resize": _resize,
+    "ScatterElements": indexing.scatter,
+    "ScatterND": indexing.scatter,
     "Shape": lambda node: node.x.apply("Shape").slice(0, node.attrs.get("start", 0), node.attrs.get("end", END)),
     "Shrink": _shrink,
     "Split": _split,
+    "TopK": indexing.top_k,
     "Trilu": _triangle,
     "Xor": lambda node: _differs(node.x.where(1, 0), node.inputs[1].where(1, 0)),
 }

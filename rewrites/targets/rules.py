@@ -16,6 +16,7 @@ import onnx
 from rewrites.ir.graph import Graph
 from rewrites.ir.sweep import NotSweptError, Sweep
 from rewrites.ir.values import Node, Value
+from rewrites.targets import loops
 
 
 class Target(Protocol):
@@ -46,8 +47,8 @@ FIRST_VERSION = {op: version for version, ops in OPS.items() for op in ops.split
 NEVER = (99, 0)
 NO_INTEGERS = {
     **dict.fromkeys("ArgMax ArgMin TopK ReverseSequence".split(), (8, 6)),
-    **dict.fromkeys("Resize Sign MatMul".split(), (8, 5)),
-    **dict.fromkeys("CumSum Einsum Gemm PRelu Pow Relu".split(), (10, 0)),
+    **dict.fromkeys("CumSum Einsum Pow Relu Resize Sign".split(), (10, 0)),
+    **dict.fromkeys("Gemm MatMul PRelu".split(), NEVER),
 }
 NO_BOOLEANS = {
     **dict.fromkeys("Gather GatherElements GatherND Where".split(), (8, 5)),
@@ -67,12 +68,18 @@ CONSTANT_INPUTS = {
     "Unsqueeze": ((1,), NEVER),
 }
 SHAPE_OPS = frozenset(
-    "Add And Clip Concat ConstantOfShape Div Equal Expand Flatten Gather GatherElements GatherND Greater "
+    "Add And Clip Concat ConstantOfShape Div Equal Expand Flatten Gather Greater "
     "GreaterOrEqual Identity Less LessOrEqual Max Min Mul Neg Or Pad Range ReduceMax ReduceMin ReduceProd "
-    "ReduceSum Reshape ScatterElements ScatterND Shape Size Slice Split Squeeze Sub Sum Tile Transpose Unsqueeze "
+    "ReduceSum Reshape Shape Size Slice Split Squeeze Sub Sum Tile Transpose Unsqueeze "
     "Where".split()
 )
 """All that 8.2 can compute a shape with. It also drops every cast on the way to one."""
+NO_SHAPES = {
+    **dict.fromkeys("ArgMax ArgMin Einsum GatherElements GatherND MatMul TopK".split(), (8, 5)),
+    "CumSum": (10, 0),
+    **dict.fromkeys("OneHot ScatterElements ScatterND".split(), NEVER),
+}
+"""Ops whose layers cannot compute a shape."""
 LARGE_FACTOR = 2**16
 """A smaller factor is taken for a stride, whose product is an index and so fits."""
 SENTINEL = 2**62
@@ -84,6 +91,8 @@ def objection(node: Node, target: Target, shapes: Collection[Value] = ()) -> str
     for rule in (_op, _opset, _types, _constants, _attributes):
         if (found := rule(node, target)) is not None:
             return found
+    if target.version < NO_SHAPES.get(node.op, (0, 0)) and any(y in shapes for y in node.outputs):
+        return f"a shape is computed with {node.op}"
     if target.version < (8, 4) and node.y in shapes:
         if node.y.is_float or (node.op == "Cast" and node.x.is_float):
             return "a shape is computed with floats"
@@ -140,11 +149,12 @@ def _types(node: Node, target: Target) -> str | None:
         return "it takes no booleans"
     if target.version < (8, 5) and any(x is not None and x.dtype == np.uint8 for x in tensors):
         return "there is no uint8"
+    if node.op == "Cast" and node.y.dtype == bool and target.version < (8, 5):
+        return "there is no cast to bool"
     if target.version >= (10, 0):
         return None
     for array in (x.const for x in node.inputs if x.const is not None and x.dtype == np.int64 and node.op != "Slice"):
-        sizes = np.abs(array.astype(np.float64))
-        if ((sizes > 2**31) & (sizes < SENTINEL)).any():
+        if ((array != array.astype(np.int32)) & (np.abs(array.astype(np.float64)) < SENTINEL)).any():
             return "an int64 constant does not fit 32 bits, to which the parser clamps it"
     misread = {"Clip": (8, 5), "BatchNormalization": (8, 6), "InstanceNormalization": (8, 6)}.get(node.op, (0, 0))
     if node.x.dtype == np.float16 and target.version < misread:
@@ -186,6 +196,11 @@ def _is_unusual_einsum(node: Node) -> bool:
     return len(terms) > 2 or any(re.search("[^a-z]", term) or len(set(term)) < len(term) for term in terms)
 
 
+def has_more_updates_than_places(node: Node) -> bool:
+    pairs = zip(node.inputs[1].shape, node.x.shape, strict=False)
+    return node.op == "ScatterElements" and any(isinstance(a, int) and isinstance(b, int) and a > b for a, b in pairs)
+
+
 def resized_axes(node: Node) -> list[int]:
     return [axis for axis in range(node.x.rank) if node.x.shape[axis] != node.y.shape[axis]]
 
@@ -196,9 +211,14 @@ LIMITS: list[tuple[str, tuple[int, int], Callable[[Node], bool], str]] = [
     ("AveragePool MaxPool", NEVER, lambda n: max(n.attrs.get("dilations", [1])) > 1, "pooling cannot be dilated"),
     ("ConvTranspose", (8, 4), lambda n: n.x.rank == 5 and any(_overhangs(n)), "in 3-D its padding must be even"),
     ("Einsum", (10, 0), _is_unusual_einsum, "it has an ellipsis, a diagonal, capitals or three operands"),
+    ("GroupNormalization", NEVER, lambda n: n.inputs[1].shape != (n.attrs["num_groups"],), "it scales whole groups"),
+    ("GRU LSTM RNN", NEVER, lambda n: bool(n.attrs.get("layout")), "its first axis must be the time"),
+    ("LSTM", NEVER, lambda n: bool(n.attrs.get("input_forget")), "its gates cannot be coupled"),
+    ("Loop", (8, 6), loops.reads_counter, "its counter is a vector"),
+    ("Loop", NEVER, lambda n: loops.is_uncounted(n) and loops.reads_counter(n), "it has no counter"),
     ("MaxPool LayerNormalization", NEVER, lambda n: len(n.outputs) > 1, "it gives only its first output"),
-    ("Pad", (10, 0), lambda n: n.inputs[1].const is not None and min(n.inputs[1].ints()) < 0, "it cannot crop"),
-    ("Pad", (8, 6), lambda n: n.attrs.get("mode") == "wrap", "it cannot wrap"),
+    ("Pad", NEVER, lambda n: n.inputs[1].const is not None and min(n.inputs[1].ints()) < 0, "it cannot crop"),
+    ("Pad", (10, 0), lambda n: n.attrs.get("mode") == "wrap", "it cannot wrap"),
     ("Range", (8, 4), lambda n: n.y.is_float, "a range of floats must be constant"),
     ("Resize", (8, 5), lambda n: n.attrs.get("mode") == "cubic", "it has no cubic mode"),
     (
@@ -213,9 +233,14 @@ LIMITS: list[tuple[str, tuple[int, int], Callable[[Node], bool], str]] = [
         lambda n: n.attrs.get("mode") == "linear" and n.x.static and min(resized_axes(n), default=8) < n.x.rank - 3,
         "it is linear only along the last three axes",
     ),
+    ("Resize", NEVER, lambda n: bool(n.attrs.get("antialias")), "it has no antialiasing"),
     ("ReverseSequence", (8, 6), lambda n: not n.x.static, "its shape must be fixed"),
-    ("ScatterElements ScatterND", (10, 0), lambda n: n.attrs.get("reduction", "none") != "none", "it cannot reduce"),
+    ("ScatterElements", (10, 0), lambda n: n.attrs.get("reduction", "none") != "none", "it cannot reduce"),
+    ("ScatterElements", NEVER, has_more_updates_than_places, "it has more updates than places"),
+    ("ScatterND", NEVER, lambda n: "reduction" in n.attrs, "it cannot reduce"),
     ("Shape", (8, 6), lambda n: bool(n.attrs), "it gives only the whole shape"),
     ("Trilu", (8, 6), lambda n: n.x.rank > 3, "it takes at most three axes"),
+    ("Trilu", NEVER, lambda n: "upper" not in n.attrs, "the parser takes the lower half by default"),
+    ("Trilu", NEVER, lambda n: n.x.is_float, "it multiplies by zero, which keeps a NaN"),
 ]
 """The ops, the version that lifts the limit, whether a node is beyond it, and the reason."""

@@ -15,7 +15,7 @@ from migrate.validation.arrays import TOLERANCES, Tensors, compare_arrays, error
 from migrate.validation.compare import trimmed
 from migrate.validation.cpu import CpuSession
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclass
@@ -26,6 +26,7 @@ class Trial:
     step: float
     """For an op that rounds: one value in fifty may lie on an edge and land this far away."""
     description: str
+    target: str = "rtx"
 
     def faults(self, run):
         found = []
@@ -63,7 +64,9 @@ class Trial:
         arrays = {
             f"{side}:{i}:{n}": x for side, each in sides.items() for i, s in enumerate(each) for n, x in s.items()
         }
-        notes = json.dumps({"version": VERSION, "step": self.step, "description": self.description})
+        notes = json.dumps(
+            {"version": VERSION, "step": self.step, "description": self.description, "target": self.target}
+        )
         np.savez_compressed(path, onnx=np.frombuffer(self.onnx, np.uint8), notes=notes, **arrays)
 
     @classmethod
@@ -76,4 +79,6 @@ class Trial:
                 side, index, name = key.split(":")
                 sides[side].setdefault(index, {})[name] = stored[key]
             samples, expected = ([side[index] for index in sorted(side)] for side in sides.values())
-            return cls(stored["onnx"].tobytes(), samples, expected, notes["step"], notes["description"])
+            return cls(
+                stored["onnx"].tobytes(), samples, expected, notes["step"], notes["description"], notes["target"]
+            )

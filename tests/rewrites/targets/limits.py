@@ -1,0 +1,125 @@
+"""A small network for each limit of a classic TensorRT. They need no TensorFlow, and can be replayed on a GPU."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from rewrites.ir.builder import Builder
+from rewrites.ir.graph import Graph
+from tests.rewrites.layers import drawn
+
+
+class Limit(NamedTuple):
+    network: Callable
+    shapes: list
+    """The smallest first, and the largest last."""
+    targets: str
+    """Those that must rewrite it."""
+    rewrite: str
+    opset: int = 17
+
+    def graph(self):
+        b, ends = Builder(self.opset), list(zip(self.shapes[0], self.shapes[-1], strict=True))
+        b.ranges.update({f"n{axis}": pair for axis, pair in enumerate(ends) if pair[0] != pair[1]})
+        x = b.input("x", np.float32, [f"n{axis}" if low != high else low for axis, (low, high) in enumerate(ends)])
+        return Graph(b, {"y": self.network(x)})
+
+    def samples(self):
+        return [{"x": drawn(*shape)} for shape in self.shapes]
+
+
+def recurrent(x):
+    def step(i, state):
+        h = (x.gather(i, 1) + state[0] @ drawn(8, 8, fan_in=8)).apply("HardSigmoid")
+        return None, [h], [h]
+
+    return x.builder.loop(x.size(1), [x.like(np.zeros((2, 8)))], step)[1]
+
+
+def nested(x):
+    def outer(i, state):
+        def inner(j, sums):
+            return None, [sums[0] * 0.5 + x.gather(i).gather(j)], []
+
+        return None, x.builder.loop(4, state, inner), []
+
+    return x.builder.loop(3, [x.like(np.zeros(5))], outer)[0]
+
+
+def uncounted(x):
+    def step(i, state):
+        return i < 4, [state[0] + i.cast(np.float32)], []
+
+    return x.builder.loop(2**63 - 1, [x], step)[0]
+
+
+def by_aspect(x):
+    is_wide = (x.size(0) < x.size(1)) & ~x.size(0).eq(1)
+    return is_wide.where(x, -x).slice(1, 0, is_wide.where(2, 3))
+
+
+def by_scale(x):
+    scale = x.size(0).cast(np.float32) * 0.5
+    return (x * scale).slice(0, 0, scale.cast(np.int64))
+
+
+def ranked(x, **attrs):
+    values, indices = x.builder.ops("TopK", [x, x.builder.vector([x.size(1).minimum(6)])], {"axis": 1, **attrs}, 2)
+    return values.cast(np.float32) + indices.cast(np.float32) * 10
+
+
+def places(x, axis, size):
+    return x.apply("ArgMax", axis=axis, keepdims=0) % size
+
+
+def scattered(x, kind):
+    return x.slice(0, 0, 3).apply("ScatterND", places(x, 1, 3).unsqueeze(1), x, reduction=kind)
+
+
+def padded(x, pads, **attrs):
+    return x.apply("Pad", x.builder.vector(pads), **attrs)
+
+
+def scattered_shape(x):
+    b = x.builder
+    return x.reshape(x.apply("Shape").apply("ScatterND", b.constant([[1], [0]]), x.apply("Shape")))
+
+
+def crowded(x):
+    winners = (x > 0).where(-1, 1).reshape([-1])
+    return x.like(np.zeros(3)).apply("ScatterElements", winners, winners.cast(np.float32))
+
+
+OLD, ALL = "8.2 8.4 8.5", "8.2 8.4 8.5 8.6 10 rtx"
+LIMITS = {
+    "recurrent": Limit(recurrent, [(2, 3, 8), (2, 7, 8)], OLD, "lower_Loop"),
+    "by_aspect": Limit(by_aspect, [(2, 4), (6, 4), (6, 9)], f"{OLD} 8.6", "recompute_on_device"),
+    "top_k": Limit(ranked, [(2, 3), (2, 6), (2, 11)], OLD, "lower_TopK"),
+    "by_scale": Limit(by_scale, [(2, 3), (7, 3)], "8.4 8.5 8.6", "recompute_on_device"),
+    "crowded": Limit(crowded, [(2, 4)], ALL, "lower_ScatterElements"),
+    "nested": Limit(nested, [(3, 4, 5)], OLD, "lower_Loop"),
+    "uncounted": Limit(uncounted, [(2, 3)], ALL, "lower_Loop"),
+    "sign": Limit(lambda x: (x * 2).cast(np.int32).apply("Sign"), [(3, 4)], f"{OLD} 8.6", "lower_Sign"),
+    "scattered_shape": Limit(scattered_shape, [(2, 3), (4, 5)], ALL, "lower_ScatterND"),
+    "summed_shape": Limit(
+        lambda x: x.reduce("Sum").expand(x.apply("Shape").cumsum(reverse=1)),
+        [(2, 3), (4, 5)],
+        f"{OLD} 8.6",
+        "lower_CumSum",
+    ),
+    "scatter_add": Limit(lambda x: scattered(x, "add"), [(7, 4)], ALL, "lower_ScatterND"),
+    "scatter_max": Limit(lambda x: scattered(x, "max"), [(4, 4), (9, 4)], ALL, "lower_ScatterND", 18),
+    "bottom_k": Limit(lambda x: ranked(x, largest=0), [(2, 3), (2, 11)], OLD, "lower_TopK"),
+    "wrap": Limit(lambda x: padded(x, [1, 2, 0, 3], mode="wrap"), [(3, 4)], f"{OLD} 8.6", "lower_Pad", 19),
+    "crop": Limit(lambda x: padded(x, [1, -1, -2, 2]), [(4, 5), (6, 7)], ALL, "lower_Pad"),
+    "triangle": Limit(lambda x: x.apply("Log").apply("Trilu"), [(4, 5)], ALL, "lower_Trilu"),
+    "group_norm": Limit(
+        lambda x: x.apply("GroupNormalization", x.like(drawn(4)), x.like(drawn(4) + 1), num_groups=2),
+        [(2, 4, 5)],
+        ALL,
+        "lower_GroupNormalization",
+        21,
+    ),
+    "to_bool": Limit(lambda x: x.apply("Relu").apply("Sqrt").cast(bool), [(3, 4)], "8.2 8.4", "lower_Cast"),
+}
