@@ -1,5 +1,7 @@
 """Every op against TensorFlow, on drawn attributes and shapes. `--hypothesis-profile long` draws many more."""
 
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import settings
@@ -17,9 +19,14 @@ each_op = pytest.mark.parametrize("drawer", drawers(), ids=lambda drawer: drawer
 
 @each_op
 def test_onnx_matches_tensorflow(drawer):
+    numbers = itertools.count()
+
     def check(drawn):
-        trial = drawn.trial()
+        converted = drawn.converted()
+        trial = converted.trial()
         assert not trial.faults_in_onnx_runtime(), trial.description
+        if next(numbers) % 4 == 1:  # The first graph is the simplest.
+            assert not converted.faults_on_classic_targets(), trial.description
 
     explore(drawer, check)
 
