@@ -13,12 +13,14 @@ from migrate.samples.evidence import gather_samples
 from migrate.validation.arrays import TOLERANCES, Tensors
 from migrate.validation.compare import Criteria
 from rewrites.ir.graph import Graph
+from rewrites.precision.trained import quantisers
 
 
 def gather(model: Model, exported: Exported, data: list[tuple[str, Tensors]], job: Job) -> tuple[Graph, Evidence]:
     """Return the exported graph, with the compared inner tensors as further outputs, and the evidence."""
     options, reference = job.options, model.reference()
-    nodes = Graph(exported.builder, exported.outputs).walk()
+    graph = Graph(exported.builder, exported.outputs)
+    nodes = graph.walk()
     is_half = any(value.dtype == np.float16 and value.const is None for node in nodes for value in node.inputs)
     if is_half:
         job.log.note("The model itself computes in float16, so the fp16 tolerance applies.")
@@ -29,6 +31,8 @@ def gather(model: Model, exported: Exported, data: list[tuple[str, Tensors]], jo
     asked, strict = criteria(options.precision).overridden(options.rtol, options.atol), criteria("fp32")
     if options.precision in ("fp32", "tf32"):  # Else the user's tolerance is for the lowered model only.
         strict = strict.overridden(options.rtol, options.atol)
+    elif options.precision == "int8" and quantisers(graph):
+        strict = asked  # A value at the edge of a step may round either way in fp32 too, and moves all that follows.
     data = state.with_state(model, data, run=True)
     found = gather_samples(
         model, exported, reference, data, strict.tolerance, options.precision, lambda: cut_advice(exported), job.log

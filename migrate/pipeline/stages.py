@@ -12,6 +12,7 @@ from migrate.frontends.read import identify, read
 from migrate.pipeline import bindings, editing, io_layout, state, variants
 from migrate.pipeline.checking import check
 from migrate.pipeline.legalising import check_range, legalised
+from migrate.pipeline.precision.int8 import require_trained_ranges
 from migrate.pipeline.precision.stage import lower
 from migrate.pipeline.reference import gather
 from migrate.pipeline.targeting import for_target, unsafe_targets
@@ -52,6 +53,8 @@ def _stages(source: Any, job: Job, on_read: OnRead) -> Iterator[Conversion]:
     with log.stage("export"):
         exported = _export(model, data, keep_names=options.edit is not None)
         check_range(exported, model.inputs)
+        if options.precision == "int8" and not data:
+            require_trained_ranges(Graph(exported.builder, exported.outputs))
     with log.stage("reference"):
         graph, evidence = gather(model, exported, data, job)
     if options.edit is not None:

@@ -72,7 +72,7 @@ def _write_models(done: Conversion, default: Variant, job: Job) -> tuple[list[Va
         if variant.with_plugins is not None:
             onnx.save(variant.with_plugins, job.folder / file)
         else:
-            if is_auto:
+            if is_auto and not job.target.is_weakly_typed:  # There a layer's weights must be no Cast.
                 weights.share(graph)
             is_external = is_auto or weight_bytes(graph) > LARGEST_INLINE
             save(graph, job.folder / file, weights if is_external else None, {y.name for y in graph.outputs} - shown)

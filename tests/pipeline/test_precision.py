@@ -141,3 +141,19 @@ def test_a_saved_model_is_the_one_that_protobuf_would_write(tmp_path, columns):
     graph = graph_of(lambda x: (x @ drawn(columns, 128).T + 2).reshape([-1]), ("n", 128))
     save(graph, tmp_path / "model.onnx")
     assert onnx.load(tmp_path / "model.onnx") == to_model(graph)
+
+
+def test_a_weakly_typed_target_gets_each_variant_with_constant_weights(tmp_path):
+    def model(tf):
+        x = tf.nn.conv2d(tf.placeholder(tf.float32, [1, 6, 6, 128], "x"), weights(3, 3, 128, 128) / 16, 1, "SAME")
+        tf.nn.conv2d(tf.nn.relu(x), weights(3, 3, 128, 8), 1, "SAME", name="y")
+
+    options = {"target": "8.5", "build": False, "rtol": 4e-3, "atol": 4e-3, "data": noise(1, 6, 6, 128)}
+    result = migrate.convert(graph_def(model), tmp_path / "out", precision="auto", **options)
+    variants = {variant["name"]: variant for variant in report_of(result)["candidates"]}
+    assert [variants[name]["reserve"] for name in ("fp32", "fp16", "fp16-careful")] == [False, False, True]
+    for variant in variants.values():
+        graph = onnx.load(result.path / variant["file"]).graph
+        kernels = [node.input[1] for node in graph.node if node.op_type in ("Conv", "MatMul")]
+        assert len(kernels) == 2  # No sum is split.
+        assert set(kernels) <= {tensor.name for tensor in graph.initializer}

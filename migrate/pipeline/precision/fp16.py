@@ -22,6 +22,7 @@ from rewrites.precision.search import Names, sensitive
 from rewrites.precision.sums import can_be_precise
 
 COSTLY = "costs too much of the tolerance in fp16"
+PRECISE_OPS = ("Conv", "MatMul")
 FEW_LAYERS = 4
 """A model of no more layers gains little from fp16, and may keep them all in fp32 for a range that saturates it."""
 ANY_FINITE = Tolerance(1e9, 1e9, 1, 1)
@@ -37,6 +38,8 @@ class Halved:
     lowered_layers: int
     """Of the convolutions and matrix products."""
     kept: Names
+    long_sums: Names
+    """The fp16 nodes that can be given a precise sum."""
     error: float
     """Without islands for the tolerance's sake, as a share of it."""
     trials: Trials
@@ -46,15 +49,15 @@ class Halved:
     """The wider ranges on which the graph is within the tolerance, and those on which it only does not overflow."""
 
 
-def halve(graph: Graph, trials: Trials, wider: Sequence[WideSample] = ()) -> Halved:
-    """Choose islands that hold on the samples of `trials`, and on those of the `wider` ranges."""
+def halve(graph: Graph, trials: Trials, wider: Sequence[WideSample] = (), ops: Sequence[str] = PRECISE_OPS) -> Halved:
+    """Choose islands that hold on the samples of `trials` and of the `wider` ranges. `ops` may get precise sums."""
     measured = _peaks(graph, trials.on([*trials.samples, *wider]))
     usual = _largest(measured[: len(trials.samples)])
     reasons = islands(graph, usual, _largest(measured))
     plain, saturating = list[WideSample](), list[WideSample]()
     for sample, peaks in zip(wider, measured[len(trials.samples) :], strict=True):
         (saturating if saturates(graph, peaks, usual) else plain).append(sample)
-    search, main = _Search(graph), trials.on([*trials.samples, *plain])
+    search, main = _Search(graph, ops), trials.on([*trials.samples, *plain])
     by_rule = Names(name for names in reasons.values() for name in names)
     kept, precise = search.within_tolerance(main, by_rule)
     if saturating:
@@ -75,6 +78,7 @@ def halve(graph: Graph, trials: Trials, wider: Sequence[WideSample] = ()) -> Hal
         sum(node.op in HEAVY and node.y.dtype == np.float32 for node in graph.walk()),
         sum(node.op in HEAVY for node in lowered),
         kept,
+        search.long_sums(kept),
         max(search.errors(main, by_rule, Names())),
         trials.on([*trials.samples, *with_room]),
         sorted({sample.span for sample in wider} - missed),
@@ -86,20 +90,19 @@ def careful(graph: Graph, halved: Halved) -> Graph | None:
     """Return the graph with more islands, for a GPU that errs more than the simulation. None if that errs little."""
     if halved.error <= CAREFUL:
         return None
-    precise = _long_sums(graph, halved.kept)
-    return to_half(graph, _Search(graph).with_islands(halved.trials, halved.kept, precise, CAREFUL), precise)
-
-
-def _long_sums(graph: Graph, kept: Names) -> Names:
-    return Names(node.y.name for node in half_nodes(graph, kept) if can_be_precise(node))
+    kept = _Search(graph).with_islands(halved.trials, halved.kept, halved.long_sums, CAREFUL)
+    return to_half(graph, kept, halved.long_sums)
 
 
 class _Search:
     """Tries choices of islands (`kept`) and of precise sums. No choice is simulated twice on one sample."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, precise_ops: Sequence[str] = ()) -> None:
+        self.graph, self.precise_ops = graph, precise_ops
         self.known: dict[tuple[Names, Names, Tolerance], dict[int, float]] = {}
+
+    def long_sums(self, kept: Names) -> Names:
+        return Names(n.y.name for n in half_nodes(self.graph, kept) if n.op in self.precise_ops and can_be_precise(n))
 
     def errors(self, trials: Trials, kept: Names, precise: Names) -> list[float]:
         known = self.known.setdefault((kept, precise - kept, trials.criteria.tolerance), {})
@@ -112,13 +115,13 @@ class _Search:
         """Return the islands and the precise sums that bring every sample within the budget."""
         if max(self.errors(trials, kept, Names())) <= BUDGET:
             return kept, Names()
-        precise = _long_sums(self.graph, kept)  # They cost less time than islands do.
+        precise = self.long_sums(kept)  # They cost less time than islands do.
         for budget in (BUDGET, BUDGET / 2, 0.0):
             kept = self.with_islands(trials, kept, precise, budget)
             # A search stops at the first choice that passes, and may have been lucky in its rounding.
             if max(trials.errors(with_roundings(to_half(self.graph, kept, precise)))) <= LAST_CHECK:
                 break
-        return kept, self._needed(trials, kept, _long_sums(self.graph, kept))
+        return kept, self._needed(trials, kept, self.long_sums(kept))
 
     def with_islands(self, trials: Trials, kept: Names, precise: Names, budget: float) -> Names:
         for _ in range(len(trials.samples)):  # Mending the worst sample usually mends the others.

@@ -1,9 +1,9 @@
-"""Calibrate an INT8 graph on the user's data, leave out its sensitive layers, and measure its accuracy."""
+"""Find the scales of an INT8 graph, leave out its sensitive layers, and measure its accuracy."""
 
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from migrate.errors import ConversionError, InputError
 from migrate.pipeline.checking import session_for
 from migrate.pipeline.precision.accuracy import accuracy
 from migrate.pipeline.precision.trials import BUDGET, LAST_CHECK, Trials, answered
-from migrate.pipeline.values import Variant
+from migrate.pipeline.values import Proven, Variant
 from migrate.runtime import proof
 from migrate.runtime.backends.interface import BuildRequest
 from migrate.system.processes import isolated
@@ -25,41 +25,98 @@ from rewrites import driver
 from rewrites.ir.builder import Builder
 from rewrites.ir.graph import Graph
 from rewrites.ir.serialise import to_model
+from rewrites.ir.values import Node
+from rewrites.order import DEFAULT
 from rewrites.precision import measure
-from rewrites.precision.int8 import draw, quantisable, scale_from, to_int8
+from rewrites.precision.int8 import draw, has_kernel, layers, scale_for, scale_from, to_int8
+from rewrites.precision.placement import needing_scales
 from rewrites.precision.search import Names, sensitive
+from rewrites.precision.trained import known_ranges, quantisers, without_rounding
 from rewrites.tuning import AS_PRODUCTS
 
 FEWEST_TO_HOLD_OUT = 8
 COSTLY, UNSUPPORTED = "costs too much of the tolerance in INT8", "this TensorRT has no INT8 convolution"
+FOR_ROUNDINGS = 0.7 * BUDGET
+"""The share of the tolerance that dropping fake roundings may use. Squares of errors add up, so it leaves half."""
+NEEDED = "the outputs depend on this rounding"
+NO_KERNEL = "TensorRT has no INT8 kernel for such groups or so few channels"
+NO_RANGE = "its input has no trained range, and there is no --data to measure one"
 
 
-def quantise(
-    graph: Graph, trials: Trials, real: int, convolutions: bool, unused: Iterable[tuple[str, Tensors]] = ()
-) -> Variant:
-    """Calibrate on the first `real` samples, which are the user's, and hold out every fourth if there are enough.
+def require_trained_ranges(graph: Graph) -> None:
+    if not quantisers(graph):
+        raise InputError(
+            "--precision int8 needs the range of each activation, and the model has none from fake quantisation.",
+            "Give real inputs to calibrate on with --data.",
+        )
+
+
+def quantise(proven: Proven, trials: Trials, convolutions: bool, unused: Iterable[tuple[str, Tensors]]) -> Variant:
+    """Take the ranges from training, and measure the others on the user's samples, less every fourth if there are many.
 
     `unused` is the rest of the user's data. The accuracy is measured on it and on the held-out samples.
     """
-    if not convolutions:
-        graph = driver.run(graph, AS_PRODUCTS).graph
+    real, is_trained = proven.evidence.real, bool(quantisers(proven.legal))
     places = range(3, real, 4) if real >= FEWEST_TO_HOLD_OUT else range(0)
     held_out = [trials.samples[index] for index in places]
-    others = [sample for index, sample in enumerate(trials.samples) if index not in places]
-    nodes = quantisable(graph, convolutions)
-    scales = _scales(graph, {node.x.name for node in nodes}, trials.on(others[: real - len(held_out)]))
-    chosen = _within_budget(graph, scales, trials.on(others), [node.y.name for node in nodes])
+    others = trials.on([sample for index, sample in enumerate(trials.samples) if index not in places])
+    calibration = trials.on(others.samples[: real - len(held_out)])
+    for start, made in _starts(proven, others):
+        graph, records = start if convolutions else driver.run(start, AS_PRODUCTS).graph, made
+        scales = {name: scale_for(*ends) for name, ends in known_ranges(graph).items()} if is_trained else {}
+        scales |= _scales(graph, needing_scales(graph, layers(graph)) - set(scales), calibration)
+        obstacles = {node.y.name: _obstacle(node, convolutions, scales) for node in layers(graph)}
+        chosen = [name for name, why in obstacles.items() if not why]
+        if max(others.errors(to_int8(graph, scales, chosen))) <= BUDGET:
+            break
+    else:
+        chosen = _within_budget(graph, scales, others, chosen)
     if held_out and max(trials.on(held_out).errors(to_int8(graph, scales, chosen))) > LAST_CHECK:
         # These samples are in the bundle and must pass. Once they have steered the choice, they are not held out.
         chosen, held_out = _within_budget(graph, scales, trials, chosen), []
-    reasons = {COSTLY: len(nodes) - len(chosen), UNSUPPORTED: len(quantisable(graph)) - len(nodes)}
-    result = to_int8(graph, scales, chosen)
-    record = driver.Record("to_int8", len(chosen), {reason: number for reason, number in reasons.items() if number})
-    if not chosen:
-        return Variant("int8", "int8", result, [record])
-    unseen = itertools.chain(held_out, _answered(graph, unused, trials))
+    reasons = Counter(why or COSTLY for name, why in obstacles.items() if name not in chosen)
+    result, records = to_int8(graph, scales, chosen), [*records, driver.Record("to_int8", len(chosen), dict(reasons))]
+    if not chosen or not real:
+        return Variant("int8", "int8", result, records)
+    unseen = itertools.chain(held_out, _answered(proven.plain.graph, unused, trials))
     figures = accuracy(result, unseen, trials, True) or accuracy(result, trials.samples[:real], trials, False)
-    return Variant("int8", "int8", result, [record], accuracy=figures)
+    return Variant("int8", "int8", result, records, accuracy=figures)
+
+
+def _starts(proven: Proven, trials: Trials) -> Iterator[tuple[Graph, list[driver.Record]]]:
+    """Yield the graphs to quantise: without any fake rounding, and then with those that the outputs depend on.
+
+    A rounding that stays is a float pass between two INT8 layers. The rewrites fold a fake quantisation's steps into
+    the layers around it, so this starts from the graph before them.
+    """
+    if not (found := quantisers(proven.legal)):
+        yield proven.plain.graph, []
+        return
+    faulty = {record.name for record in proven.plain.records if record.rolled_back}
+
+    def dropped(kept: Names) -> Graph:
+        return without_rounding(proven.legal, {name: found[name] for name in found.keys() - kept})
+
+    def rewritten(kept: Names) -> tuple[Graph, list[driver.Record]]:
+        record = driver.Record("drop_fake_rounding", len(found) - len(kept), {NEEDED: len(kept)} if kept else {})
+        return driver.run(dropped(kept), [step for step in DEFAULT if step.name not in faulty]).graph, [record]
+
+    def error(worst: Trials, kept: Names, more: Names) -> float:
+        return worst.errors(dropped(kept | more))[0]
+
+    yield rewritten(kept := Names())
+    can_help = max(trials.errors(proven.legal)) <= FOR_ROUNDINGS
+    while can_help and len(kept) < len(found) and max(errors := trials.errors(dropped(kept))) > FOR_ROUNDINGS:
+        left = [name for name in found if name not in kept]
+        kept |= sensitive(left, partial(error, trials.on_worst(errors), kept), FOR_ROUNDINGS)
+    if kept:
+        yield rewritten(kept)
+
+
+def _obstacle(layer: Node, convolutions: bool, scales: dict[str, float]) -> str | None:
+    if layer.op.startswith("Conv") and not convolutions:
+        return UNSUPPORTED
+    return NO_KERNEL if not has_kernel(layer) else NO_RANGE if layer.x.name not in scales else None
 
 
 def _within_budget(graph: Graph, scales: dict[str, float], trials: Trials, chosen: list[str]) -> list[str]:
@@ -86,7 +143,7 @@ def _error(graph: Graph, scales: dict[str, float], trials: Trials, chosen: Names
 
 def _scales(graph: Graph, names: set[str], trials: Trials) -> dict[str, float]:
     draws = defaultdict(list)
-    for outputs in trials.outputs(measure.measuring(graph, draw, names)) if names else ():
+    for outputs in trials.outputs(measure.measuring(graph, draw, names)) if names and trials.samples else ():
         for name, values in outputs.items():
             draws[name.removeprefix(measure.PREFIX)].append(values)
     return {name: scale_from(values) for name, values in draws.items()}

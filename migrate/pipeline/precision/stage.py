@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from migrate.errors import ConversionError, InputError
+from migrate.events import Log
 from migrate.frontends.model import Input, Model
 from migrate.pipeline import state
 from migrate.pipeline.io_layout import moved_sample
@@ -15,11 +16,13 @@ from migrate.pipeline.precision.ranges import common_ranges
 from migrate.pipeline.precision.trials import Trials
 from migrate.pipeline.values import Evidence, Job, Proven, Variant
 from migrate.samples.data import unused_data
+from migrate.targets import Target
 from migrate.validation.arrays import Tensors
 from migrate.validation.compare import Sample
+from rewrites.precision.trained import quantisers
 
 INT8_FROM = 0.03
-"""`auto` tries INT8 where the user gives data, and an atol of at least this."""
+"""`auto` tries INT8 where there is data or a trained range, and an atol of at least this."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,8 @@ def lower(proven: Proven, model: Model, job: Job) -> Lowered:
     with job.log.stage("precision"):
         trials = Trials(evidence.samples, evidence.criteria, job.folder)
         if precision == "int8":
-            variant = _explained(_quantised(proven, model, trials, job), job)
+            variant = _quantised(proven, model, trials, job)
+            _explain_int8(variant, proven, job.log)
             return Lowered(replace(variant, records=[*plain.records, *variant.records]), evidence)
         halved = _halve(proven, trials, job)
         if evidence.criteria != evidence.strict:
@@ -55,21 +59,28 @@ def lower(proven: Proven, model: Model, job: Job) -> Lowered:
         if precision == "fp16":
             _explain_fp16(halved, job)
             return Lowered(Variant("fp16", "fp16", halved.graph, [*plain.records, halved.record]), evidence, halved)
-        has_room = evidence.real and evidence.criteria.tolerance.atol >= INT8_FROM
-        found = _quantised(proven, model, halved.trials, job) if has_room else None
-        return Lowered(plain, evidence, halved, found if found and found.records[0].applied else None)
+        has_room = evidence.criteria.tolerance.atol >= INT8_FROM
+        has_ranges = evidence.real or quantisers(proven.legal)
+        found = _quantised(proven, model, halved.trials, job) if has_room and has_ranges else None
+        return Lowered(plain, evidence, halved, found if found and found.records[-1].applied else None)
 
 
 def _halve(proven: Proven, trials: Trials, job: Job) -> fp16.Halved:
     """Choose the fp16 graph. Without data it must hold on the common ranges too, whose samples join the bundle."""
     graph, evidence = proven.plain.graph, proven.evidence
-    halved = fp16.halve(graph, trials, [] if evidence.real else common_ranges(graph, trials, evidence.first_state))
+    wider = [] if evidence.real else common_ranges(graph, trials, evidence.first_state)
+    halved = fp16.halve(graph, trials, wider, _precise_ops(job.target))
     held, saturated = (", ".join(f"{a:g}..{b:g}" for a, b in spans) for spans in (halved.held, halved.saturated))
     if held:
         job.log.note(f"Without --data, fp16 is also held to inputs in {held}. With it, more layers may run in fp16.")
     if saturated:
         job.log.note(f"Inputs in {saturated} saturate the model, so there fp16 is only kept from overflowing.")
     return halved
+
+
+def _precise_ops(target: Target) -> tuple[str, ...]:
+    """Return the ops whose long sums are worth a rewrite. Before 10, a product between casts is just an fp32 layer."""
+    return fp16.PRECISE_OPS if target.is_rtx else () if target.is_weakly_typed else ("MatMul",)
 
 
 def _explain_fp16(halved: fp16.Halved, job: Job) -> None:
@@ -85,7 +96,7 @@ def _explain_fp16(halved: fp16.Halved, job: Job) -> None:
 def _quantised(proven: Proven, model: Model, trials: Trials, job: Job) -> Variant:
     is_for_later = not job.options.build and job.options.precision == "int8"
     convolutions = not job.target.is_rtx or is_for_later or int8.builds_convolutions(job.folder)
-    return int8.quantise(proven.plain.graph, trials, proven.evidence.real, convolutions, _unused(proven, model, job))
+    return int8.quantise(proven, trials, convolutions, _unused(proven, model, job))
 
 
 def _unused(proven: Proven, model: Model, job: Job) -> Iterator[tuple[str, Tensors]]:
@@ -97,19 +108,29 @@ def _unused(proven: Proven, model: Model, job: Job) -> Iterator[tuple[str, Tenso
         yield where, moved_sample(Sample(feed, {}), proven.moved).inputs
 
 
-def _explained(variant: Variant, job: Job) -> Variant:
-    (record,), log = variant.records, job.log
+def _explain_int8(variant: Variant, proven: Proven, log: Log) -> None:
+    record, is_trained = variant.records[-1], quantisers(proven.legal)
     better = "TensorRT-RTX 1.7 and tensorrt have one; for those, convert with --no-build or --target."
+    coarser = "TensorRT's INT8 is symmetric, so a range such as 0..6 keeps only 128 of its 256 trained levels."
+    is_costly = int8.COSTLY in record.skipped
     if not record.applied:
         raise ConversionError(
             "no layer of this model can run in INT8.",
             *(f"{number} layer(s): {reason}." for reason, number in record.skipped.items()),
             better if int8.UNSUPPORTED in record.skipped else "",
-            "Use --precision fp16" + (", or a wider --rtol and --atol." if int8.COSTLY in record.skipped else "."),
+            coarser if is_trained and is_costly else "",
+            "Use --precision fp16" + (", or a wider --rtol and --atol." if is_costly else "."),
         )
+    if is_trained:
+        log.note(f"The INT8 scales come from the model's fake quantisation. {coarser if is_costly else ''}".strip())
+    if is_trained and (kept := variant.records[0].skipped.get(int8.NEEDED)):
+        log.note(f"{kept} fake quantisation(s) are still computed in float, since the outputs depend on them.")
     log.note(f"{record.applied} layers run in INT8, and {record.skipped.get(int8.COSTLY, 0)} are too sensitive.")
     if left := record.skipped.get(int8.UNSUPPORTED):
         log.warn(f"{left} convolutions stay in fp32, because {int8.UNSUPPORTED}. {better}")
+    for reason in (reason for reason in (int8.NO_KERNEL, int8.NO_RANGE) if reason in record.skipped):
+        log.note(f"{record.skipped[reason]} layer(s) stay in fp32: {reason}.")
     for name, figures in variant.accuracy.items():
         log.note(f"INT8 {name!r}: {describe(figures)}.")
-    return variant
+    if not proven.evidence.real:
+        log.note("INT8's accuracy on real inputs is not known. --data measures it.")
