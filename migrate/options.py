@@ -37,6 +37,7 @@ class Options:
     target: str | None = None
     reference: Any = None
     plugins: Sequence[str | os.PathLike[str]] = ()
+    plugin_outputs: Sequence[str] = ()
     signature: str | None = None
     build: bool = True
     require_gpu: bool = False

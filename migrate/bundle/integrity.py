@@ -32,6 +32,11 @@ def without_stale_proof(bundle: Bundle, log: Log) -> Bundle:
 
 def require_discriminating(bundle: Bundle, criteria: Criteria, log: Log, *, with_probes: bool = True) -> None:
     """Require that the samples are whole, and that the criteria would reject another sample's answer."""
+    if bundle.report.plugins and not bundle.report.samples:
+        raise InputError(
+            f"nothing says what the plugin {bundle.report.plugins[0]} should compute, so no engine can be validated.",
+            "Convert again with --reference. `trt-migrate build` and trtexec.sh build an engine without a proof.",
+        )
     report, samples = bundle.report, list(bundle.samples())
     _require_whole(bundle, samples)
     outputs, everything = list(samples[0].outputs), list(samples[0].expected)

@@ -37,6 +37,8 @@ def _match(report: Report, subject: str) -> str:
     excused = [c for c in report.comparisons if c.subject == subject and c.excuse]
     words = f"{'ONNX' if subject == 'onnx' else 'Engine'} matches {report.reference}"
     if report.plugins and subject == "onnx":
+        if not any(c.subject == "onnx" for c in report.comparisons):
+            return "model.onnx has changed, and nothing but an engine can check a model with plugins"
         return "ONNX matches the UFF graph around the plugins; the plugins are not proven"
     if not excused:
         return words

@@ -54,6 +54,13 @@ model_flags = flags(
     "--plugin", "plugins", multiple=True, metavar="LIBRARY", help="For a .uff file: keep its own plugins. Repeatable."
 )
 @click.option(
+    "--plugin-output",
+    "plugin_outputs",
+    multiple=True,
+    metavar="NODE[:INDEX]=SHAPE[:TYPE]",
+    help="The shape and type of an output of a kept plugin, as in nms:1=1x100:int32. Repeatable.",
+)
+@click.option(
     "--no-build", "build", is_flag=True, flag_value=False, default=True, help="Stop after the ONNX model is proven."
 )
 @build_flags

@@ -20,6 +20,7 @@ from migrate.report.html import shape_text
 from migrate.runtime import timing
 from migrate.runtime.backends.installed import backend, machine, plugin_libraries
 from migrate.runtime.gpu_lock import gpu_lock
+from migrate.runtime.plugins import check_plugins
 from migrate.runtime.runner import Runner
 from migrate.system.processes import isolated
 from migrate.validation.arrays import Tensors
@@ -67,6 +68,7 @@ def bench(
     opened.engine_for("")
     if machine().gpu is None:
         raise no_gpu(opened.path, "timed")
+    check_plugins(opened.report, libraries)
     return isolated("timing the engine", _measure, opened, shapes, seconds, libraries)
 
 
@@ -87,6 +89,9 @@ def _shapes(bundle: Bundle, given: Mapping[str, ShapeRange | None]) -> dict[str,
 
 def _feed(bundle: Bundle, shapes: Mapping[str, list[int]]) -> Tensors:
     """Return a stored sample's values, since zeros would make detectors and loops look faster than they are."""
+    if bundle.report.plugins and not bundle.report.samples:
+        rng = np.random.default_rng(0)
+        return {spec.name: rng.random(shapes[spec.name]).astype(spec.dtype) for spec in bundle.report.inputs}
     sample = max(bundle.samples(), key=lambda s: all(list(s.inputs[n].shape) == shape for n, shape in shapes.items()))
     return {name: np.resize(sample.inputs[name], shape) for name, shape in shapes.items()}
 

@@ -17,6 +17,7 @@ from migrate.events import Log, Progress
 from migrate.options import Options, parse_bytes
 from migrate.runtime import selection
 from migrate.runtime.backends.installed import machine
+from migrate.runtime.plugins import check_plugins
 from migrate.runtime.proof import Settings
 
 
@@ -35,7 +36,8 @@ def build(
     opened, log = Bundle.open(bundle).usable(), Log(progress)
     size = opened.report.workspace if workspace is None else parse_bytes(workspace)
     settings = Settings.checked(opened.report.criteria, runs, rtol, atol, size, plugins)
-    integrity.require_discriminating(opened, settings.criteria, log)
+    if opened.report.samples or require_gpu or not opened.report.plugins:
+        integrity.require_discriminating(opened, settings.criteria, log)
 
     def fill(folder: Path) -> Outcome:
         work = integrity.without_stale_proof(Bundle(folder, opened.report._replace(workspace=size)), log)
@@ -64,6 +66,7 @@ def validate(
     integrity.require_discriminating(opened, settings.criteria, log, with_probes=is_own)
     if (here := machine()).gpu is None:
         raise no_gpu(opened.path)
+    check_plugins(report, settings.plugins)
     record = report.engine or EngineRecord(here.library, report.precision)
     record = record._replace(warnings=(), sha256=(record.sha256 or "") if report.probes else sha256([plan]))
     built = selection.EngineResult(record, selection.default_variant(report), variants=report.candidates)

@@ -13,7 +13,7 @@ from migrate.bundle.ownership import require_same_model
 from migrate.bundle.result import Result
 from migrate.bundle.staging import Outcome, publish
 from migrate.commands.finish import Run, add_engine
-from migrate.errors import MismatchError
+from migrate.errors import InputError, MismatchError
 from migrate.events import Log, Progress
 from migrate.frontends.detect import detect
 from migrate.options import Options, ShapeLike
@@ -37,6 +37,7 @@ def convert(
     target: str | None = Options.target,
     reference: Any = Options.reference,
     plugins: Sequence[str | os.PathLike[str]] = Options.plugins,
+    plugin_outputs: Sequence[str] = Options.plugin_outputs,
     signature: str | None = Options.signature,
     build: bool = Options.build,
     require_gpu: bool = Options.require_gpu,
@@ -64,6 +65,7 @@ def convert(
         target: The TensorRT version or JetPack release that the ONNX model must suit. See docs/targets.md.
         reference: For a UFF file, the TensorFlow model that it was made from, to prove it against.
         plugins: For a UFF file, libraries with plugins of your own, whose nodes are then kept.
+        plugin_outputs: The outputs of kept plugins, each as "NODE[:INDEX]=SHAPE[:TYPE]".
         signature: Which signature of a SavedModel to convert.
         build: With False, stop after the ONNX model is proven.
         require_gpu: Fail unless the engine has run and matched.
@@ -87,6 +89,8 @@ def convert(
     require_converter()
 
     log, libraries = Log(progress), plugin_libraries(plugins)
+    if plugin_outputs and not libraries:
+        raise InputError("--plugin-output describes a kept plugin.", "Name its library with --plugin.")
 
     def on_read(origin: Mapping[str, str]) -> None:
         if output_dir is None:
@@ -103,7 +107,7 @@ def convert(
         run = Run(report := writing.write(done, job), done.error, ("ONNX model", outputs) if outputs else None)
         if data is not None and report.samples:
             log.note("The bundle holds copies of the inputs from --data. Share it only as you would those.")
-        if build and done.error is None and report.samples:
+        if build and done.error is None:
             settings = Settings(report.criteria, runs, report.workspace, libraries if report.plugins else ())
             run = add_engine(run, folder, destination, settings, log, require_gpu=require_gpu, is_new=True)
         if isinstance(run.error, MismatchError) and not report.plugins:

@@ -17,6 +17,7 @@ from migrate.events import Log
 from migrate.report import html, pictures
 from migrate.runtime import selection
 from migrate.runtime.backends.installed import Machine, machine
+from migrate.runtime.plugins import check_plugins
 from migrate.runtime.proof import Settings
 from migrate.validation.arrays import Tensors
 from migrate.validation.compare import Criteria, mismatch
@@ -64,14 +65,19 @@ def add_engine(
             return run
         if require_gpu and (is_unsafe or here.gpu is None):
             raise ConversionError(selection.unsafe(here)) if here.gpu else no_gpu(shown_as)
+        check_plugins(report, settings.plugins)
         if is_unsafe and here.gpu and not is_new:
             log.warn(selection.unsafe(here))
-        if is_unsafe or (report.target not in (None, here.target.name) and (is_new or here.gpu is None)):
+        is_foreign = report.target not in (None, here.target.name) and (is_new or here.gpu is None)
+        here = here if report.samples else here._replace(gpu=None)  # Nothing says what its plugins should compute.
+        if is_unsafe or is_foreign:
             built = _build_as_a_check(bundle, here._replace(gpu=None) if is_unsafe else here, settings, log)
         else:
             built = _promote(bundle, selection.select(bundle, here, settings, bundle.engine_path, log), log)
         run = replace(built, shown=built.shown or run.shown)
         is_validated = judged(run.report).status == "validated"
+        if report.plugins and not is_validated:  # ONNX Runtime cannot run them.
+            return run
         if run.error is None and not is_validated and not any(c.subject == "onnx" for c in run.report.comparisons):
             run = _check_on_cpu(Bundle(folder, run.report), settings.criteria, log)
     except ConversionError as error:

@@ -21,6 +21,7 @@ from migrate.errors import ConversionError, InputError, MigrateError, printable
 from migrate.events import Log
 from migrate.runtime import selection
 from migrate.runtime.backends.installed import machine
+from migrate.runtime.plugins import check_plugins
 from migrate.runtime.proof import Settings
 
 
@@ -36,6 +37,7 @@ def check(options: argparse.Namespace, log: Log) -> str:
     bundle, here = integrity.without_stale_proof(bundle, log) if own else bundle, machine()
     if here.gpu is None:
         raise ConversionError("there is no GPU or no NVIDIA driver here.", "Run this on the machine with the GPU.")
+    check_plugins(report, settings.plugins)
     if own and here.target.name in report.unsafe_on:
         raise ConversionError(selection.unsafe(here))
     if own:

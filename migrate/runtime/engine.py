@@ -11,6 +11,7 @@ from migrate.bundle.folder import Bundle
 from migrate.errors import InputError, suggest
 from migrate.runtime.backends.installed import backend, plugin_libraries
 from migrate.runtime.cuda import DeviceArray
+from migrate.runtime.plugins import require_registered
 from migrate.runtime.runner import Runner
 from migrate.validation.arrays import Tensors
 from migrate.validation.compare import trimmed
@@ -30,7 +31,8 @@ class Engine:
         self._original = [spec.name for spec in opened.report.outputs if spec.source]
         self._first_state = opened.first_state()
         opened.engine_for("")  # A bundle without any engine is refused before TensorRT loads.
-        found = backend(plugin_libraries(plugins))
+        require_registered(opened.report.plugins, plugin_libraries(plugins))
+        found = backend()
         with found.require_gpu().context():
             self._runner = Runner(found, opened.engine_for(found.library).read_bytes())
         self._lock, self._is_reset, self._is_lent = threading.Lock(), True, False

@@ -118,8 +118,10 @@ def examine(
         found.comparisons,
         f"the engine's values differ from {report.reference}'s on the {machine.gpu}.",
         unsteady if found.odd_runs else "",
-        "Do not use this engine. `trt-migrate diagnose` finds the node.",
-        "Convert with --precision fp32."
+        "Do not use this engine." + ("" if report.plugins else " `trt-migrate diagnose` finds the node."),
+        f"Check {', '.join(report.plugins)}: its creator must list each field, and it gets images as NCHW."
+        if report.plugins
+        else "Convert with --precision fp32."
         if built.variant.precision != "fp32"
         else "If model.onnx matches, the fault is TensorRT's: try another version of it, or another input size.",
     )

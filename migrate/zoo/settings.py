@@ -129,6 +129,7 @@ class Settings(BaseModel):
     target: Text = None
     reference: File = None
     plugins: Annotated[list[File], BeforeValidator(lambda value: value if isinstance(value, list) else [value])] = []
+    plugin_outputs: Annotated[list[str], BeforeValidator(_names)] = []
     signature: Text = None
     build: Truth = None
     no_build: Truth = None

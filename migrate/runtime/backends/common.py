@@ -19,6 +19,11 @@ if TYPE_CHECKING:
 
 TYPES = {"FLOAT": "float32", "HALF": "float16"}
 CUT = "Cut the graph before the node that is named with --output, or after it with --input."
+PLUGIN_ADVICE = {
+    "must be V2Ext": "Derive the plugin from IPluginV2Ext: an ONNX network takes no plain IPluginV2.",
+    "Plugin not found": "State the plugin's version or namespace:  --set NODE.plugin_version=2",
+    "Could not create (the )?plugin": "Check the plugin's fields. --set NODE.FIELD=2.0 changes a value and its type.",
+}
 
 
 class TensorRT(Backend):
@@ -63,7 +68,8 @@ class TensorRT(Backend):
         self.errors.clear()
         if not parser.parse_from_file(str(request.model)):
             lines = [self._parser_error(parser.get_error(index)) for index in range(parser.num_errors)]
-            raise ConversionError(f"{self.library} does not accept the model.", *_first(lines + self.errors, 10), CUT)
+            lines = _first(lines + self.errors, 10)
+            raise ConversionError(f"{self.library} does not accept the model.", *lines, _advice(lines))
         for layer in layers(network) if request.marked else ():
             for tensor in map(layer.get_output, range(layer.num_outputs)):
                 if tensor is not None and tensor.name in request.marked and not tensor.is_network_output:
@@ -133,7 +139,7 @@ class TensorRT(Backend):
 
     def _build_error(self, request: BuildRequest) -> ConversionError:
         lacks_memory = any(re.search("insufficient (workspace|memory)|out of memory", e, re.I) for e in self.errors)
-        advice = "Raise --workspace, or give a smaller shape range." if lacks_memory else CUT
+        advice = "Raise --workspace, or give a smaller shape range." if lacks_memory else _advice(self.errors)
         return ConversionError(f"{self.library} cannot build the engine.", *_first(self.errors, 3), advice)
 
     def load(self, plan: bytes) -> Context:
@@ -185,6 +191,10 @@ def numpy_type(dtype: Any) -> np.dtype:
 def readable(message: str) -> str:
     """Return TensorRT's words without its source positions, and with the original model's node names."""
     return re.sub(r" In \w+ at /\S+|#\d+|^(\d+: )?\[\w+\.cpp::\S+\] ", "", " ".join(message.split()))[:400]
+
+
+def _advice(errors: List[str]) -> str:
+    return next((advice for sign, advice in PLUGIN_ADVICE.items() if re.search(sign, "\n".join(errors))), CUT)
 
 
 def _first(lines: List[str], most: int) -> List[str]:

@@ -85,6 +85,10 @@ class Backend(ABC):
         if libraries:
             raise ConversionError(f"{self.library} has no plugins.", "Install the `tensorrt` package.")
 
+    def plugin_names(self) -> Set[str]:
+        """Return the names of the plugins that are registered."""
+        return set()
+
 
 def plain_shape(dims: Any) -> Shape:
     try:

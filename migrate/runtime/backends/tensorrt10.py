@@ -1,6 +1,6 @@
 """TensorRT 10 and later: strongly typed networks and named tensors."""
 
-from typing import TYPE_CHECKING, Any, Dict, Mapping, Optional, Tuple
+from typing import TYPE_CHECKING, Any, Dict, Mapping, Optional, Set, Tuple
 
 from migrate.runtime.backends.common import TensorRT, TensorRTContext, numpy_type
 from migrate.runtime.backends.interface import Context, Shape, plain_shape
@@ -18,6 +18,9 @@ class TensorRT10(TensorRT):
 
     def _target(self) -> Target:
         return Target.of_version(self.trt.__version__)
+
+    def plugin_names(self) -> Set[str]:
+        return {creator.name for creator in self.trt.get_plugin_registry().all_creators if creator is not None}
 
     def _network_flag(self) -> Any:
         return self.trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED

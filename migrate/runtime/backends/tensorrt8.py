@@ -1,6 +1,7 @@
 """TensorRT 8.2 to 8.6: weakly typed networks and numbered bindings."""
 
-from typing import Any, Dict, Mapping, Optional
+import ctypes
+from typing import Any, Dict, Mapping, Optional, Set
 
 from migrate.runtime.backends.common import TensorRT, TensorRTContext, layers, numpy_type, readable
 from migrate.runtime.backends.interface import BuildRequest, Context, Shape, plain_shape
@@ -12,6 +13,9 @@ class TensorRT8(TensorRT):
     def __init__(self, module: Any, gpu: Optional[Gpu]) -> None:
         super().__init__(module, gpu)
         self.target = Target.of_version(module.__version__)
+
+    def plugin_names(self) -> Set[str]:
+        return {creator.name for creator in self.trt.get_plugin_registry().plugin_creator_list}
 
     def _network_flag(self) -> Any:
         return self.trt.NetworkDefinitionCreationFlag.EXPLICIT_BATCH
@@ -59,6 +63,12 @@ def _tensors(layer: Any) -> Any:
     return [tensor for tensor in sides if tensor is not None]
 
 
+def _capsule(address: int) -> Any:
+    """Wrap an address for TensorRT 8.2 and 8.4, whose `device_memory` takes no integer."""
+    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+    return signature(("PyCapsule_New", ctypes.pythonapi))(address, None, None) if address else None
+
+
 class _Context(TensorRTContext):
     """Each profile has its own copy of the bindings."""
 
@@ -81,7 +91,8 @@ class _Context(TensorRTContext):
         for name, shape in shapes.items():
             if -1 in plain_shape(self._engine.get_binding_shape(first + self._slots[name])):
                 self._context.set_binding_shape(first + self._slots[name], shape)
-        self._context.device_memory = scratch
+        is_old = Target.of_version(self._trt.__version__).version < (8, 5)
+        self._context.device_memory = _capsule(scratch) if is_old else scratch
         return {name: plain_shape(self._context.get_binding_shape(first + self._slots[name])) for name in self.outputs}
 
     def enqueue(self, addresses: Mapping[str, int], stream: int) -> bool:
