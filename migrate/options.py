@@ -58,8 +58,6 @@ class Options:
                 raise InputError(
                     f"{value!r} is no {name}.", suggest(str(value), choices), f"Use one of {', '.join(choices)}."
                 )
-        if self.precision == "int8" and self.data is None:
-            raise InputError("--precision int8 is calibrated on real inputs.", "Give them with --data.")
         if self.require_gpu and not self.build:
             raise InputError("--require-gpu and --no-build contradict each other.", "Leave one out.")
         check_numbers(self.runs, self.rtol, self.atol)

@@ -58,8 +58,6 @@ def _from_manifest(path: Path, given: dict[str, Any]) -> list[Job]:
 
 def _with_settings(job: Job, values: dict[str, Any]) -> Job:
     job.timeout, job.memory = values.pop("timeout", TIMEOUT), values.pop("memory", None)
-    if values.get("precision") == "int8" and "data" not in values and not job.is_bundle:
-        raise InputError("int8 is calibrated on real inputs.", "Give them with --data, or with `data` in a manifest.")
     if not job.is_bundle and Options(**values).plugins and not values.get("allow_code"):
         raise InputError("a plugin library is code.", "If you trust it, pass --allow-code.")
     if job.is_bundle and not values.get("build", True):

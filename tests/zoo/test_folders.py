@@ -27,8 +27,7 @@ def test_int8_and_its_data_may_stand_at_any_level(precision_at, data_at):
         Path("zoo.yaml").write_text(json.dumps({"defaults": levels["defaults"], "models": [levels["model"]]}))
         return plan.plan(Path("zoo.yaml").resolve(), None, run.read_defaults(levels["flags"], False, None), print)
 
-    with pytest.raises(migrate.InputError, match="line 1: int8 is calibrated"):
-        jobs()
+    assert jobs()[0].options == {"precision": "int8"}  # The model may have trained ranges.
     levels[data_at]["data"] = "data"
     assert jobs()[0].options == {"precision": "int8", "data": Path("data").resolve()}
 

@@ -79,7 +79,6 @@ def test_every_variant_means_the_same(tmp_path, name):
         ("m.toml", '```toml\nmodels = ["a.pb"]\n```\n', "line 1: this is a Markdown fence"),
         ("m.toml", '[[models]]\nmodel = "a"\nruns = 1\n\n[[models]]\nmodel = "b"\nruns = 1.5\n', "line 7: runs"),
         ("m.toml", "version = 1\nmodels = [a]\n", "line 2: it is not valid TOML"),
-        ("m.csv", "model,precision\na.pb,\nb.pb,int8\n", "line 3: int8 is calibrated"),
         ("m.csv", "model\n", "lists no models"),
         ("m.yaml", "models:\n  - model: a.pb\n    precision: fp61\n", r"line 3: .*'fp61' is no precision"),
         ("m.yaml", "models:\n\t- a.pb\n", "line 2: it is not valid YAML"),
