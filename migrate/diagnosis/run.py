@@ -51,6 +51,12 @@ def diagnose(
     """
     check_numbers(runs, None, None)
     opened = Bundle.open(bundle)
+    if opened.report.plugins:
+        raise InputError(
+            f"{opened.path} has the kept plugin {opened.report.plugins[0]}, and diagnose cannot run one.",
+            "`convert` has checked the graph around it, so check the plugin, its fields and its layout first.",
+            "To test a part alone, convert it with --input and --output.",
+        )
     if not opened.onnx_path.is_file() or not opened.report.samples:
         raise InputError(
             f"{opened.path} has no model.onnx and samples, so there are no values to compare.",
