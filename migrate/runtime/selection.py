@@ -61,7 +61,14 @@ def select(bundle: Bundle, machine: Machine, settings: Settings, engine: Path, l
         results[v.name].variant if v.name in results else _untried(v, machine) for v in bundle.report.candidates
     ]
     notes = [*best.record.notes, *_explain_choice(best, list(results.values()), bundle.report, machine)]
-    return best._replace(variants=variants, record=best.record._replace(notes=notes))
+    warnings = list(best.record.warnings)
+    if best.variant.reserve:
+        first = next(
+            result.variant for result in results.values() if result.variant.precision == best.variant.precision
+        )
+        cost = "has fewer rewrites than the report lists" if "unrewritten" in best.variant.name else "may be slower"
+        warnings.append(f"The variant {best.variant.name} is used, which {cost}. With {first.name}, {first.problem}")
+    return best._replace(variants=variants, record=best.record._replace(notes=notes, warnings=warnings))
 
 
 def _untried(variant: VariantRecord, machine: Machine) -> VariantRecord:
@@ -149,8 +156,6 @@ def _explain_choice(best: EngineResult, results: List[EngineResult], report: Rep
     if best.error is None and machine.gpu and len(results) > 1:
         figures = (f"{r.variant.name} " + ("failed" if r.error else f"{r.median:.3g} ms") for r in results)
         return [f"{start}. Measured: {', '.join(figures)}."]
-    if best.error is None and len(results) > 1:
-        return [f"{start}, since with {results[0].variant.name} {results[0].variant.problem}"]
     if best.error is None and others > 1:
         later = f"On the target, `trt-migrate build` measures the {others} variants, and keeps the fastest that passes."
         return [f"{start}, since nothing can be timed without a GPU. {later}"]

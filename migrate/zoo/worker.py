@@ -34,7 +34,7 @@ FOR_CONVERTING = (
     "migrate.pipeline.stages",
     "migrate.frontends.tensorflow.prepare",
     "migrate.frontends.tensorflow.export.export",
-    "migrate.frontends.registry:entries",
+    "migrate.frontends.tensorflow.export.ops:entries",
     "migrate.frontends.tensorflow.export.tf2onnx_ops:handlers",
     "onnxruntime",
 )

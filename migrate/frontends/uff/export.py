@@ -12,7 +12,7 @@ import numpy as np
 
 from migrate.errors import ConversionError, InputError, first_line
 from migrate.frontends.model import Exported, Input, UnconvertedError
-from migrate.frontends.registry import Lowering, Op
+from migrate.frontends.tensorflow.export.registry import Lowering, Op
 from migrate.frontends.tensorflow.export.squeezes import Squeezes
 from migrate.frontends.uff import feeds
 from migrate.frontends.uff.graph import Edge, UffNode, damaged

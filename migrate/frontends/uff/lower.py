@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from migrate.frontends.tensorflow.export.windows import onnx_pads, same_padding
 from migrate.frontends.uff.graph import UffNode
-from migrate.frontends.windows import onnx_pads, same_padding
 from rewrites.ir.errors import ShapeError
 from rewrites.ir.values import END, Size, Value, count, fixed_size
 

@@ -4,6 +4,7 @@ import ctypes
 import os
 import re
 from abc import abstractmethod
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Callable, Iterator, List, Optional, Sequence
 
 import numpy as np
@@ -126,6 +127,7 @@ class TensorRT(Backend):
         for stored in (caches.load(key), *(caches.read(path, key) for path in request.timings)):
             add(stored)
         config.set_timing_cache(timings, ignore_mismatch=False)
+        self.errors.clear()  # 8.5 complains of every stored cache that it will not be used, and then uses it.
         plan = builder.build_serialized_network(network, config)
         if plan is not None:
             for path in request.timings[:1]:
@@ -168,8 +170,9 @@ class TensorRTContext(Context):
 
     def _select(self, profile: int, stream: int) -> None:
         if profile != self._profile:
-            self._context.set_optimization_profile_async(profile, stream)
-            self._profile = profile
+            with suppress(RuntimeError):  # The logger has the cause, and the runner reports it.
+                self._context.set_optimization_profile_async(profile, stream)
+                self._profile = profile
 
     def report_layers(self, report: Callable[[str, float], None]) -> None:
         methods = {"report_layer_time": lambda _, name, milliseconds: report(name, milliseconds)}

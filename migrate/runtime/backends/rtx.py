@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import threading
 from contextlib import contextmanager
 from typing import Any, Iterator, Optional, Sequence
 
@@ -14,20 +15,22 @@ from migrate.targets import RTX, Target
 TF32_VARIABLE = "NVIDIA_TF32_OVERRIDE"
 NO_INT8_CONVOLUTION = "CHECK(dtype == myelinTypeFloat || dtype == myelinTypeHalf"
 TURING = (7, 5)
+_environment = threading.RLock()
 
 
 @contextmanager
 def _tf32(allowed: bool) -> Iterator[None]:
     """TensorRT-RTX ignores its own TF32 flag and obeys a variable, which must be the same to build and to load."""
-    before = os.environ.pop(TF32_VARIABLE, None)
-    if not allowed:
-        os.environ[TF32_VARIABLE] = "0"
-    try:
-        yield
-    finally:
-        os.environ.pop(TF32_VARIABLE, None)
-        if before is not None:
-            os.environ[TF32_VARIABLE] = before
+    with _environment:
+        before = os.environ.pop(TF32_VARIABLE, None)
+        if not allowed:
+            os.environ[TF32_VARIABLE] = "0"
+        try:
+            yield
+        finally:
+            os.environ.pop(TF32_VARIABLE, None)
+            if before is not None:
+                os.environ[TF32_VARIABLE] = before
 
 
 class TensorRTRtx(TensorRT10):
@@ -97,6 +100,10 @@ class _Context(NamedContext):
     def __init__(self, trt: Any, engine: Any, context: Any, cache: Any) -> None:
         super().__init__(trt, engine, context)
         self._config, self._kernels, self._key, self._stored_size = cache
+
+    def _select(self, profile: int, stream: int) -> None:
+        with _tf32(not self._key):  # Each profile's kernels load on their first use.
+            super()._select(profile, stream)
 
     def can_record(self, stream: int) -> bool:
         context: Any = self._context

@@ -57,14 +57,14 @@ class NamedContext(TensorRTContext):
         return plain_shape(low), plain_shape(high)
 
     def resize(self, profile: int, shapes: Mapping[str, Shape], scratch: int, stream: int) -> Dict[str, Shape]:
-        self._select(profile, stream)
-        self._bound = {}
-        for name, shape in shapes.items():
-            self._context.set_input_shape(name, list(shape))
         if self._is_10_0:
             self._context.device_memory = scratch  # type: ignore[attr-defined, unused-ignore]
         else:
             self._context.set_device_memory(scratch, max(self.scratch_size, 1))
+        self._select(profile, stream)
+        self._bound = {}
+        for name, shape in shapes.items():
+            self._context.set_input_shape(name, list(shape))
         return {name: plain_shape(self._context.get_tensor_shape(name)) for name in self.outputs}
 
     def enqueue(self, addresses: Mapping[str, int], stream: int) -> bool:

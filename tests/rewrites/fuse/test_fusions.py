@@ -117,5 +117,6 @@ def test_the_graph_before_the_rewrites_is_built_if_the_one_after_is_not(tmp_path
     report, _ = report_of(tmp_path, batch_norm, SHAPE, build=True)
     assert [variant["name"] for variant in report["candidates"] if variant["chosen"]] == ["fp32-unrewritten"]
     assert "does not accept the model" in report["candidates"][0]["problem"]
+    assert any("fewer rewrites" in warning for warning in report["warnings"])
     assert {"Mul", "Add"} <= report["ops"]["final"].keys()  # The batch norm is not folded.
     assert (tmp_path / "out/model.engine").stat().st_size

@@ -8,12 +8,12 @@ from typing import Any
 
 from migrate.errors import InputError
 from migrate.frontends.model import Exported, Input, UnconvertedError
-from migrate.frontends.registry import Lowering
 from migrate.frontends.tensorflow.analysis import endpoints
 from migrate.frontends.tensorflow.cut import CutGraph
 from migrate.frontends.tensorflow.export import advice
 from migrate.frontends.tensorflow.export.frames import Planner
 from migrate.frontends.tensorflow.export.guarded import GuardedBuilder
+from migrate.frontends.tensorflow.export.registry import Lowering
 from migrate.frontends.tensorflow.export.squeezes import Squeezes
 from migrate.frontends.tensorflow.export.traced import DEAD, Failed, Failure, failed_at, merge_failures
 from migrate.frontends.tensorflow.export.tracer import Tracer, Walk

@@ -6,8 +6,8 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from migrate.frontends.registry import entries
 from migrate.frontends.tensorflow.export import tf2onnx_ops
+from migrate.frontends.tensorflow.export.ops import entries
 from migrate.frontends.tensorflow.export.tracer import CONTROL_FLOW
 
 HEADING = "## Supported ops\n"

@@ -12,7 +12,7 @@ import numpy as np
 
 from migrate.errors import ConversionError
 from migrate.frontends.model import Input
-from migrate.frontends.registry import Lowering, Op
+from migrate.frontends.tensorflow.export.registry import Lowering, Op
 from migrate.options import ShapeRange
 from rewrites.ir import kinds
 from rewrites.ir.builder import SMALL

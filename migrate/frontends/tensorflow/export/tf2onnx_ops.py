@@ -23,7 +23,7 @@ from tf2onnx.tf_utils import TF_IGNORED_NODE_ATTRS
 from tf2onnx.tfonnx import tensorflow_onnx_mapping
 
 from migrate.errors import first_line
-from migrate.frontends.registry import carrier
+from migrate.frontends.tensorflow.export.registry import carrier
 from migrate.frontends.tensorflow.graph import TfNode
 from migrate.frontends.tensorflow.library import tf
 from rewrites.ir.builder import OPSET, SMALL, Builder

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from migrate.frontends.registry import Entry, Lowering, Op, entries
 from migrate.frontends.tensorflow.cut import TABLE_FILLERS
 from migrate.frontends.tensorflow.export import advice, eager, loops
 from migrate.frontends.tensorflow.export.frames import Frame, Planner
 from migrate.frontends.tensorflow.export.guarded import Guard, under
 from migrate.frontends.tensorflow.export.lists import select
+from migrate.frontends.tensorflow.export.ops import entries
 from migrate.frontends.tensorflow.export.ops.complex import on_complex
+from migrate.frontends.tensorflow.export.registry import Entry, Lowering, Op
 from migrate.frontends.tensorflow.export.tf2onnx_ops import Tf2onnx, handlers
 from migrate.frontends.tensorflow.export.traced import (
     DEAD,

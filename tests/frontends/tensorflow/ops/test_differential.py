@@ -8,7 +8,7 @@ from hypothesis import settings
 
 pytest.importorskip("tensorflow")
 
-from migrate.frontends.registry import entries
+from migrate.frontends.tensorflow.export.ops import entries
 from migrate.frontends.tensorflow.export.tf2onnx_ops import TRUSTED
 from tests.frontends.tensorflow.ops.drawing import drawers
 from tests.frontends.tensorflow.ops.oracle import explore

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from migrate.frontends.registry import Op, lowers
 from migrate.frontends.tensorflow.export.ops.complex import fourier_matrix
+from migrate.frontends.tensorflow.export.registry import Op, lowers
 from rewrites.ir.values import Value
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from migrate.frontends.registry import Op, lowers
+from migrate.frontends.tensorflow.export.registry import Op, lowers
 from migrate.frontends.tensorflow.export.squeezes import checked_axes, squeeze
 from migrate.frontends.tensorflow.export.traced import Complex, from_array
 from migrate.frontends.tensorflow.library import float_content, tf

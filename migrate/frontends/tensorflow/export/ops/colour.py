@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from migrate.frontends.registry import Op, lowers
+from migrate.frontends.tensorflow.export.registry import Op, lowers
 from rewrites.ir.values import Value
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from migrate.frontends.registry import Op, lowers
 from migrate.frontends.tensorflow.export.ops.arithmetic import atan2
+from migrate.frontends.tensorflow.export.registry import Op, lowers
 from migrate.frontends.tensorflow.export.traced import Complex
 from migrate.frontends.tensorflow.graph import TfNode
 from migrate.frontends.tensorflow.library import tf

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from migrate.frontends.registry import Op, lowers
 from migrate.frontends.tensorflow.export.ops.resize import resize_bilinear
 from migrate.frontends.tensorflow.export.ops.slicing import mirrored, pairs
-from migrate.frontends.windows import Layout, onnx_pads, padding
+from migrate.frontends.tensorflow.export.registry import Op, lowers
+from migrate.frontends.tensorflow.export.windows import Layout, onnx_pads, padding
 from rewrites.ir.errors import ShapeError
 from rewrites.ir.values import Value, fixed_size, larger
 

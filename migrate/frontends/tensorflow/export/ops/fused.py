@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from migrate.frontends.registry import Op, lowers
 from migrate.frontends.tensorflow.export.ops.convolution import convolve
 from migrate.frontends.tensorflow.export.ops.linalg import matmul
+from migrate.frontends.tensorflow.export.registry import Op, lowers
 from rewrites.ir.errors import UnsupportedError
 from rewrites.ir.values import Value
 

@@ -6,9 +6,9 @@ import itertools
 
 import numpy as np
 
-from migrate.frontends.registry import Op, lowers
 from migrate.frontends.tensorflow.export.ops.pooling import lowest
-from migrate.frontends.windows import Layout, padding, taps
+from migrate.frontends.tensorflow.export.registry import Op, lowers
+from migrate.frontends.tensorflow.export.windows import Layout, padding, taps
 from rewrites.ir.segments import combine_rows
 from rewrites.ir.values import Size, Value, count
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from migrate.frontends.registry import Op, lowers
+from migrate.frontends.tensorflow.export.registry import Op, lowers
 from rewrites.ir.errors import ShapeError, UnsupportedError
 from rewrites.ir.values import Size, Value, count, smaller
 

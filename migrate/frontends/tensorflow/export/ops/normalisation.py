@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from migrate.frontends.registry import Op, lowers
-from migrate.frontends.windows import taps
+from migrate.frontends.tensorflow.export.registry import Op, lowers
+from migrate.frontends.tensorflow.export.windows import taps
 from rewrites.ir.values import Value, count
 
 

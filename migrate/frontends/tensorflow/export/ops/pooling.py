@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from migrate.frontends.registry import Op, lowers
-from migrate.frontends.windows import Layout, onnx_pads, padding, taps
+from migrate.frontends.tensorflow.export.registry import Op, lowers
+from migrate.frontends.tensorflow.export.windows import Layout, onnx_pads, padding, taps
 from rewrites.ir.errors import UnsupportedError
 from rewrites.ir.values import Value, count
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from migrate.frontends.registry import Op, carrier, lowers
 from migrate.frontends.tensorflow.export.ops.arithmetic import round_half_away
 from migrate.frontends.tensorflow.export.ops.convolution import convolve
 from migrate.frontends.tensorflow.export.ops.linalg import matmul
 from migrate.frontends.tensorflow.export.ops.pooling import pooled
 from migrate.frontends.tensorflow.export.ops.resize import pixel_ratio
+from migrate.frontends.tensorflow.export.registry import Op, carrier, lowers
+from migrate.frontends.tensorflow.export.windows import Layout
 from migrate.frontends.tensorflow.library import session, tf, v1
-from migrate.frontends.windows import Layout
 from rewrites.ir.values import Value
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from migrate.frontends.registry import Op, lowers
 from migrate.frontends.tensorflow.export.lists import TensorList
 from migrate.frontends.tensorflow.export.loops import trace_loop
+from migrate.frontends.tensorflow.export.registry import Op, lowers
 from rewrites.ir.values import Value
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from migrate.frontends.registry import Op, lowers
 from migrate.frontends.tensorflow.export.ops.arithmetic import log_of_one_plus
+from migrate.frontends.tensorflow.export.registry import Op, lowers
 from migrate.frontends.tensorflow.export.squeezes import checked_axes
 from rewrites.ir.sizes import may_be_empty
 from rewrites.ir.values import Size, Value, count

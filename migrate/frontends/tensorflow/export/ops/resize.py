@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from migrate.frontends.registry import Op, lowers
+from migrate.frontends.tensorflow.export.registry import Op, lowers
 from rewrites.ir.errors import ShapeError
 from rewrites.ir.values import Size, Value
 

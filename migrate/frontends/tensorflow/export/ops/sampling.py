@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from migrate.frontends.registry import Op, lowers
 from migrate.frontends.tensorflow.export.ops.arithmetic import round_half_away
+from migrate.frontends.tensorflow.export.registry import Op, lowers
 from rewrites.ir.values import Value
 
 

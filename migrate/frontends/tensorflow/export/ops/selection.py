@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from migrate.frontends.registry import Op, lowers
 from migrate.frontends.tensorflow.export.ops.scatter import KINDS, neutral
+from migrate.frontends.tensorflow.export.registry import Op, lowers
 from rewrites.ir.segments import combine_rows
 from rewrites.ir.values import Size, Value, count, fixed_size, larger
 

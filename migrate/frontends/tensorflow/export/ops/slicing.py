@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from migrate.frontends.registry import Op, lowers
+from migrate.frontends.tensorflow.export.registry import Op, lowers
 from rewrites.ir.errors import ShapeError, UnsupportedError
 from rewrites.ir.values import END, Size, Value, count
 

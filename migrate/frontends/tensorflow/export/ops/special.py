@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from migrate.frontends.registry import Op, lowers
+from migrate.frontends.tensorflow.export.registry import Op, lowers
 from migrate.frontends.tensorflow.graph import Ref
 from rewrites.ir.values import Value
 

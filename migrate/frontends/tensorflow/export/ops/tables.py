@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from migrate.frontends.registry import Op, lowers
+from migrate.frontends.tensorflow.export.registry import Op, lowers
 from migrate.frontends.tensorflow.export.traced import Table, to_array
 from rewrites.ir.errors import UnsupportedError
 from rewrites.ir.values import Value

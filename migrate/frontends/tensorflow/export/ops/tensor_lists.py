@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from migrate.frontends.registry import Op, carrier, lowers
 from migrate.frontends.tensorflow.export.lists import TensorList
+from migrate.frontends.tensorflow.export.registry import Op, carrier, lowers
 from rewrites.ir.values import Size, Value, fixed_size, larger
 
 

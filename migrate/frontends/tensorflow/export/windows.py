@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from migrate.frontends.registry import Op
+from migrate.frontends.tensorflow.export.registry import Op
 from rewrites.ir.errors import ShapeError
 from rewrites.ir.values import Size, Value, fixed_size, larger
 

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
-import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
@@ -57,7 +54,7 @@ class Entry:
     """On constants it is quicker than asking TensorFlow."""
 
 
-_ENTRIES: dict[str, Entry] = {}
+REGISTERED: dict[str, Entry] = {}
 
 
 def lowers(ops: str, limits: str = "", *, any_input: bool = False, cheap: bool = False) -> Callable[[F], F]:
@@ -65,17 +62,8 @@ def lowers(ops: str, limits: str = "", *, any_input: bool = False, cheap: bool =
 
     def register(function: F) -> F:
         for name in ops.split():
-            assert name not in _ENTRIES, f"{name} has two lowerings"
-            _ENTRIES[name] = Entry(function, limits, any_input, cheap)
+            assert name not in REGISTERED, f"{name} has two lowerings"
+            REGISTERED[name] = Entry(function, limits, any_input, cheap)
         return function
 
     return register
-
-
-@functools.cache
-def entries() -> dict[str, Entry]:
-    from migrate.frontends.tensorflow.export import ops
-
-    for module in pkgutil.iter_modules(ops.__path__):
-        importlib.import_module(f"{ops.__name__}.{module.name}")
-    return _ENTRIES
