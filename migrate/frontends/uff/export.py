@@ -14,7 +14,7 @@ from migrate.errors import ConversionError, InputError, first_line
 from migrate.frontends.model import Exported, Input, UnconvertedError
 from migrate.frontends.tensorflow.export.registry import Lowering, Op
 from migrate.frontends.tensorflow.export.squeezes import Squeezes
-from migrate.frontends.uff import feeds
+from migrate.frontends.uff import feeds, old_parser
 from migrate.frontends.uff.graph import Edge, UffNode, damaged
 from migrate.frontends.uff.lower import OPERATIONS
 from migrate.frontends.uff.lower_plugins import PLUGINS
@@ -45,6 +45,8 @@ def export(model: Subgraph, keep_names: bool) -> Exported:
     squeezes = Squeezes()
     exported = _export(model, model.inputs, squeezes.lower, keep_names)
     squeezes.check(model.inputs, outputs)
+    for warning in old_parser.warnings(model, exported.find):
+        model.log.warn(warning)
     return exported
 
 

@@ -32,7 +32,7 @@ def _around(graph: UffGraph, start: UffNode, forward: bool, through: frozenset[s
                 queue.extend([other] * (other.op in through))
 
 
-def _is_channels_last(node: UffNode) -> bool:
+def is_channels_last(node: UffNode) -> bool:
     if node.op.startswith("_"):
         return bool(node.fields.get("data_format", "NHWC") == "NHWC")
     return node.order(0, ("N+C", "NC+")) == "N+C"
@@ -43,7 +43,7 @@ def channels_last(graph: UffGraph, node: UffNode) -> bool | None:
     for forward in (False, True):
         for other in _around(graph, node, forward, KEEPS_AXES | {"Concat"}):
             if other.op in SPATIAL:
-                return _is_channels_last(other)
+                return is_channels_last(other)
     return None
 
 
@@ -84,6 +84,10 @@ def likely_shape(graph: UffGraph, node: UffNode) -> list[int] | None:
         if layer.op == "FullyConnected" and len(shape := _weight_shape(graph, layer)) == 2:
             return [-1, shape[layer.order(1, ("CK", "KC")) == "KC"]]
     return stored or None
+
+
+def feeds_dense_layer(graph: UffGraph, node: UffNode) -> bool:
+    return any(other.op == "FullyConnected" for other in _around(graph, node, True, ELEMENTWISE | {"Concat"}))
 
 
 def kept_axes(graph: UffGraph, reduce: UffNode) -> bool:
