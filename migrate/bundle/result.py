@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 
 from migrate.bundle.folder import ENGINE, ONNX, REPORT
+from migrate.bundle.old_engine import OldEngine
+from migrate.bundle.plain import to_plain
 from migrate.bundle.report import Report, TensorSpec
 from migrate.bundle.verdict import next_steps
 from migrate.validation.arrays import Comparison
@@ -13,8 +16,10 @@ from migrate.validation.arrays import Comparison
 class Result:
     """A run that succeeded. A run that fails raises a `MigrateError` instead."""
 
-    def __init__(self, path: Path, report: Report) -> None:
+    def __init__(self, path: Path, report: Report, old_engine: OldEngine | None = None) -> None:
         self.path = path
+        self.old_engine = old_engine
+        """What `validate` has found with `against`."""
         self._report = report
 
     def __repr__(self) -> str:
@@ -70,5 +75,7 @@ class Result:
         return next_steps(self._report, self.path)
 
     def to_json(self) -> str:
-        """The report, as in report.json."""
-        return self._report.to_json()
+        """Return the report as in report.json, with the key "old_engine" if there is one."""
+        if self.old_engine is None:
+            return self._report.to_json()
+        return json.dumps({**json.loads(self._report.to_json()), "old_engine": to_plain(self.old_engine)}, indent=1)

@@ -25,6 +25,7 @@ def build(bundle: str, as_json: bool, verbose: bool, **options: Any) -> None:
 @click.command()
 @click.argument("bundle")
 @click.option("--engine", metavar="FILE", help="An engine that was built elsewhere from the bundle's model.onnx.")
+@click.option("--against", metavar="FILE", help="A .uff file: build its old engine too, and compare. Needs TensorRT 8.")
 @proof_flags
 @plugin_flag
 @output_flags

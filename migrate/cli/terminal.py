@@ -31,6 +31,7 @@ STAGES = {
     "build": "Building the engine",
     "store": "Storing what diagnose needs",
     "run": "Running the engine",
+    "against": "Building and running the old engine",
 }
 
 
@@ -94,6 +95,9 @@ class Terminal:
         self.line(f"Bundle: {result.path}")
         for text in result.next_steps:
             self.line(text)
+        if result.old_engine is not None:
+            self.line("\n" + "\n".join(result.old_engine.lines))
+            self.line(result.old_engine.verdict, "bold" if result.old_engine.agrees else "bold yellow")
 
     def inspection(self, found: Inspection, as_json: bool) -> None:
         if as_json:

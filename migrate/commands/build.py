@@ -15,7 +15,7 @@ from migrate.commands.finish import Run, add_engine, no_gpu
 from migrate.errors import InputError
 from migrate.events import Log, Progress
 from migrate.options import Options, parse_bytes
-from migrate.runtime import selection
+from migrate.runtime import selection, witness
 from migrate.runtime.backends.installed import machine
 from migrate.runtime.plugins import check_plugins
 from migrate.runtime.proof import Settings
@@ -50,16 +50,22 @@ def validate(
     bundle: str | os.PathLike[str],
     *,
     engine: str | os.PathLike[str] | None = None,
+    against: str | os.PathLike[str] | None = None,
     runs: int = Options.runs,
     rtol: float | None = Options.rtol,
     atol: float | None = Options.atol,
     plugins: Sequence[str | os.PathLike[str]] = Options.plugins,
     progress: Progress | None = None,
 ) -> Result:
-    """Run the bundle's engine, or one built elsewhere, against the stored outputs. Another engine changes no file."""
+    """Run the bundle's engine, or one built elsewhere, against the stored outputs.
+
+    `against` is a .uff file, whose old engine is then built and compared too. With it or `engine`, no file changes.
+    """
     opened, log = Bundle.open(bundle).usable(), Log(progress)
     report, plan = opened.report, opened.engine_path if engine is None else Path(engine)
     settings = Settings.checked(report.criteria, runs, rtol, atol, report.workspace, plugins)._replace(timings=())
+    if against is not None:
+        witness.require_uff(Path(against))
     if not plan.is_file():
         raise InputError(f"there is no engine at {plan}.", f"Build one:  {next_command(opened.path)}")
     is_own = engine is None and integrity.is_own_engine(opened)  # Else model.onnx's inner tensors say nothing of it.
@@ -76,8 +82,12 @@ def validate(
             result = selection.examine(opened, built, plan, here, settings, with_probes=is_own)
         return Run.of(report, result, log).outcome(log)
 
-    if engine is None and os.access(opened.path.resolve().parent, os.W_OK):
+    if engine is None and against is None and os.access(opened.path.resolve().parent, os.W_OK):
         return Result(opened.path, publish(opened.path, fill, update=True))
     if (outcome := fill(opened.path)).error is not None:
         raise outcome.error
-    return Result(opened.path, outcome.report)
+    if against is None:
+        return Result(opened.path, outcome.report)
+    with log.stage("against"):
+        old = witness.examine(Bundle(opened.path, outcome.report), Path(against), settings)
+    return Result(opened.path, outcome.report, old)

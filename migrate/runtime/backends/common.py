@@ -5,6 +5,7 @@ import os
 import re
 from abc import abstractmethod
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Iterator, List, Optional, Sequence
 
 import numpy as np
@@ -78,7 +79,7 @@ class TensorRT(Backend):
         config = builder.create_builder_config()
         self._add_profiles(builder, config, network, request)
         self._configure(config, network, request)
-        plan = self._compile(builder, network, config, request)
+        plan = self._compile(builder, network, config, request.timings)
         if plan is None:
             raise self._build_error(request)
         return bytes(plan)
@@ -115,7 +116,7 @@ class TensorRT(Backend):
             config.set_memory_pool_limit(self.trt.MemoryPoolType.WORKSPACE, size)
 
     def _compile(
-        self, builder: "Builder", network: "INetworkDefinition", config: "IBuilderConfig", request: BuildRequest
+        self, builder: "Builder", network: "INetworkDefinition", config: "IBuilderConfig", files: Sequence[Path]
     ) -> Any:
         """Build with the timings that this machine and the bundle hold, and store the new ones in both."""
         key, timings = f"{self.library} {self.require_gpu().name} timings", config.create_timing_cache(b"")
@@ -124,13 +125,13 @@ class TensorRT(Backend):
             if stored:
                 timings.combine(config.create_timing_cache(stored), False)
 
-        for stored in (caches.load(key), *(caches.read(path, key) for path in request.timings)):
+        for stored in (caches.load(key), *(caches.read(path, key) for path in files)):
             add(stored)
         config.set_timing_cache(timings, ignore_mismatch=False)
         self.errors.clear()  # 8.5 complains of every stored cache that it will not be used, and then uses it.
         plan = builder.build_serialized_network(network, config)
         if plan is not None:
-            for path in request.timings[:1]:
+            for path in files[:1]:
                 caches.write(path, key, bytes(timings.serialize()))
             add(caches.load(key))  # Other builds may have ended meanwhile.
             caches.save(key, bytes(timings.serialize()))

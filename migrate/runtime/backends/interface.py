@@ -27,6 +27,17 @@ class BuildRequest(NamedTuple):
     """Timing caches to read. The first is written too."""
 
 
+class UffRequest(NamedTuple):
+    content: bytes
+    inputs: Mapping[str, Shape]
+    """The shapes have no batch axis."""
+    order: str
+    outputs: Sequence[str]
+    largest_batch: int
+    fp16: bool = False
+    workspace: Optional[int] = None
+
+
 class Context(ABC):
     """A loaded engine. It owns no memory but its weights."""
 
@@ -62,6 +73,7 @@ class Backend(ABC):
     """The package and its version."""
     target: Target
     builds_without_gpu = False
+    has_uff_parser = False
     remarks: Sequence[str] = ()
     """What users must know to load its fp32 and fp16 engines in their own code."""
 
@@ -80,6 +92,10 @@ class Backend(ABC):
 
     @abstractmethod
     def load(self, plan: bytes) -> Context: ...
+
+    def build_uff(self, request: UffRequest) -> bytes:
+        """Build the engine that the UFF parser makes of a file. `load` takes it like any other."""
+        raise ConversionError(f"{self.library} has no UFF parser.")
 
     def load_plugins(self, libraries: Sequence[str]) -> None:
         if libraries:

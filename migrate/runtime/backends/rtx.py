@@ -50,7 +50,7 @@ class TensorRTRtx(TensorRT10):
         with _tf32(request.tf32):
             return super().build(request)
 
-    def _compile(self, builder: Any, network: Any, config: Any, request: BuildRequest) -> Any:
+    def _compile(self, builder: Any, network: Any, config: Any, files: Any) -> Any:
         if self.gpu is not None and self.gpu.capability == TURING:  # By default it builds for Ampere and later only.
             config.num_compute_capabilities = 1
             config.set_compute_capability(self.trt.ComputeCapability.SM75, 0)

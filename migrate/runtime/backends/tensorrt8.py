@@ -3,8 +3,10 @@
 import ctypes
 from typing import Any, Dict, Mapping, Optional, Set
 
+from migrate.errors import ConversionError
+from migrate.runtime.backends import uff
 from migrate.runtime.backends.common import TensorRT, TensorRTContext, layers, numpy_type, readable
-from migrate.runtime.backends.interface import BuildRequest, Context, Shape, plain_shape
+from migrate.runtime.backends.interface import BuildRequest, Context, Shape, UffRequest, plain_shape
 from migrate.runtime.cuda import Gpu
 from migrate.targets import OLD_WORKSPACE, Target
 
@@ -13,6 +15,7 @@ class TensorRT8(TensorRT):
     def __init__(self, module: Any, gpu: Optional[Gpu]) -> None:
         super().__init__(module, gpu)
         self.target = Target.of_version(module.__version__)
+        self.has_uff_parser = hasattr(module, "UffParser")
 
     def plugin_names(self) -> Set[str]:
         return {creator.name for creator in self.trt.get_plugin_registry().plugin_creator_list}
@@ -49,9 +52,25 @@ class TensorRT8(TensorRT):
     def _parser_error(self, error: Any) -> str:
         return readable(error.desc())
 
+    def build_uff(self, request: UffRequest) -> bytes:
+        builder = self.trt.Builder(self.logger)
+        network, config = builder.create_network(0), builder.create_builder_config()
+        builder.max_batch_size = request.largest_batch
+        config.clear_flag(self.trt.BuilderFlag.TF32)
+        if request.fp16:
+            config.set_flag(self.trt.BuilderFlag.FP16)
+        self._limit_workspace(config, request.workspace)
+        self.errors.clear()
+        parser = uff.parse(self.trt, network, request)
+        plan = None if parser is None else self._compile(builder, network, config, ())
+        if plan is None:
+            raise ConversionError(f"The UFF parser of {self.library} cannot build the file.", *self.errors[:3])
+        return bytes(plan)
+
     def _create_context(self, engine: Any, plan: bytes) -> Optional[Context]:
         context = engine.create_execution_context_without_device_memory()
-        return _Context(self.trt, engine, context) if context else None
+        kind = uff.ImplicitBatchContext if engine.has_implicit_batch_dimension else _Context
+        return kind(self.trt, engine, context) if context else None
 
 
 UNPINNED = ("SHAPE", "QUANTIZE", "DEQUANTIZE", "TRIP_LIMIT", "CONDITION", "ASSERTION")
