@@ -14,7 +14,7 @@ from migrate.frontends.tensorflow.nodes import make_node, replaced
 Mended: TypeAlias = tuple[str, Callable[..., tf.Tensor]] | None
 """What a rule changes, and the function that computes the node's result from its inputs."""
 Rule: TypeAlias = Callable[[TfGraph, TfNode], Mended]
-WIDE_STRIDES = "3-D convolutions with SAME padding are padded as documented, which the CPU kernel does not do"
+WIDE_STRIDES = "3-D windows with SAME padding start where it is documented, and not where the CPU kernel starts them"
 CHANNELS_FIRST_DATA = {
     **dict.fromkeys("Conv2D Conv3D DepthwiseConv2dNative DepthToSpace SpaceToDepth".split(), 0),
     **dict.fromkeys("MaxPool MaxPoolV2 AvgPool MaxPool3D AvgPool3D".split(), 0),
@@ -79,22 +79,22 @@ def _retired(graph: TfGraph, node: TfNode) -> Mended:
 
 
 def _wide_strides(graph: TfGraph, node: TfNode) -> Mended:
-    """Pad explicitly where a stride exceeds the kernel by 2. The CPU kernel would crop the input's start there."""
-    if node.op not in ("Conv3D", "Conv") or node.attrs["padding"] != "SAME" or len(node.attrs["strides"]) != 5:
+    """Cut off what lies past the last 3-D window. The CPU kernels would centre the windows, and skip the start."""
+    if node.op not in ("Conv3D", "Conv", "AvgPool3D", "MaxPool3D") or node.attrs["padding"] != "SAME":
         return None
     first = 2 if node.attrs["data_format"] in ("NCDHW", "CHANNELS_FIRST") else 1
-    strides, rates = (np.array(node.attrs[k] or [1] * 5, "i4")[first : first + 3] for k in ("strides", "dilations"))
-    kernel = graph.source_of(node.inputs[1]).constant()
-    if (strides - (1 if kernel is None else kernel.shape[:3]) < 2).all():
+    keys = ("strides", "dilations", "ksize")
+    strides, rates, window = (np.array(node.attrs.get(key) or [1] * 5, "i4")[first : first + 3] for key in keys)
+    kernel = graph.source_of(node.inputs[1]).constant() if node.inputs[1:] else None
+    if len(node.attrs["strides"]) != 5 or (strides - (window if kernel is None else kernel.shape[:3]) < 2).all():
         return None
 
-    def padded(x: tf.Tensor, w: tf.Tensor) -> tf.Tensor:
-        start = tf.rank(x) - 5 + first
-        total = tf.maximum((tf.shape(w)[:3] - 1) * rates - (tf.shape(x)[start : start + 3] - 1) % strides, 0)
-        amounts = tf.pad(tf.stack([total // 2, total - total // 2], 1), [[start, 2 - first], [0, 0]])
-        return _like(node, tf.pad(x, amounts), w, padding="VALID")
+    def cropped(x: tf.Tensor, *w: tf.Tensor) -> tf.Tensor:
+        start, extents = tf.rank(x) - 5 + first, (tf.shape(w[0])[:3] - 1) * rates + 1 if w else window
+        spare = tf.maximum((tf.shape(x)[start : start + 3] - 1) % strides + 1 - extents, 0)
+        return _like(node, tf.slice(x, 0 * tf.shape(x), tf.shape(x) - tf.pad(spare, [[start, 2 - first]])), *w)
 
-    return WIDE_STRIDES, padded
+    return WIDE_STRIDES, cropped
 
 
 def _channels_last(graph: TfGraph, node: TfNode) -> Mended:

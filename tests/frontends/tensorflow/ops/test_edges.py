@@ -138,9 +138,14 @@ def test_a_triangular_solve_reads_no_later_row():
     assert_close(tf.linalg.triangular_solve, matrix, right)
 
 
-def test_conv3d_starts_at_the_first_element_when_its_stride_skips_some():
-    """With SAME, the documented padding is never negative. TensorFlow's CPU kernel would start in the middle."""
+@pytest.mark.parametrize(
+    ("op", "window"),
+    [(tf.nn.conv3d, np.ones((1,) * 5, "f4")), (tf.nn.avg_pool3d, 1), (tf.nn.max_pool3d, 1)],
+    ids=["conv", "average", "max"],
+)
+def test_a_3d_window_starts_at_the_first_element_when_its_stride_skips_some(op, window):
+    """With SAME, the documented padding is never negative. TensorFlow's CPU kernels would start in the middle."""
     x = np.arange(27, dtype="f4").reshape(1, 3, 3, 3, 1) + 1
-    made = trial(lambda x: tf.nn.conv3d(x, np.ones((1,) * 5, "f4"), [1, 3, 3, 3, 1], "SAME"), x)
+    made = trial(lambda x: op(x, window, [1, 3, 3, 3, 1], "SAME"), x)
     assert made.expected[0]["y0"].item() == 1
     assert not made.faults_in_onnx_runtime()
