@@ -36,6 +36,25 @@ def profile_numbers(inputs: Sequence[TensorSpec]) -> range:
     return range(max([1, *(len(spec.profiles) for spec in inputs)]))
 
 
+class Preprocessing(NamedTuple):
+    """How an image becomes the input: it is resized, and then each value is (pixel - mean) / std, with pixels 0..255."""
+
+    channels: str = "rgb"
+    """"rgb", "bgr", "rgba" or "grey"."""
+    mean: Sequence[float] = (0.0, 0.0, 0.0)
+    std: Sequence[float] = (1.0, 1.0, 1.0)
+    """Like `mean`, one number for each channel, in the order of `channels`."""
+    resize: str = "stretch"
+    """"stretch", "crop" (the centre) or "letterbox" (centred)."""
+    crop_fraction: float = 1.0
+    """The share of the shorter side that "crop" keeps."""
+    pad: float = 0.0
+    """The pixel value of the bars of "letterbox"."""
+    interpolation: str = "bilinear"
+    function: Optional[str] = None
+    """The name of the user's own function, which replaces all of the above. It is a record, and is never run."""
+
+
 class RewriteRecord(NamedTuple):
     name: str
     applied: int = 0
@@ -97,6 +116,8 @@ class Report(NamedTuple):
     workspace: Optional[int] = None
     inputs: Sequence[TensorSpec] = ()
     outputs: Sequence[TensorSpec] = ()
+    preprocessing: Optional[Preprocessing] = None
+    """None if the conversion was given neither images nor a preprocessing."""
     probes: Sequence[str] = ()
     """Inner tensors that are compared too, because an output alone says too little."""
     plugins: Sequence[str] = ()
