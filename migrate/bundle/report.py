@@ -37,7 +37,7 @@ def profile_numbers(inputs: Sequence[TensorSpec]) -> range:
 
 
 class Preprocessing(NamedTuple):
-    """How an image becomes the input: it is resized, and then each value is (pixel - mean) / std, with pixels 0..255."""
+    """How an image becomes the input: it is resized, and each value is (pixel - mean) / std, with pixels 0..255."""
 
     channels: str = "rgb"
     """"rgb", "bgr", "rgba" or "grey"."""
