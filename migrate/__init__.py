@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from migrate.zoo.run import batch
     from migrate.zoo.summary import BatchResult
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BatchResult",
     "Benchmark",

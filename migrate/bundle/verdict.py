@@ -71,20 +71,14 @@ def next_steps(report: Report, folder: Path) -> List[str]:
         lines.append(f"model.engine loads only in {engine.library}, which built it, {where}.")
     if report.status == "validated" or not report.samples:
         return lines
-    flags = " --plugin LIBRARY.so" * bool(report.plugins)
-    target = Target.parse(report.made_for)
-    has = (
-        f"{target}"
-        if report.target or report.plugins
-        else f"{target} or TensorRT 10 and later"
-        if target.is_rtx
-        else target
-    )
+    flags, target = " --plugin LIBRARY.so" * bool(report.plugins), Target.parse(report.made_for)
+    has = "TensorRT 10 or later, or TensorRT-RTX" if target.is_rtx else str(target)
     lines.append(f"To finish the proof, copy the bundle to the machine with the GPU and {has}, and run:")
-    if "check.py" in report.files:
+    has_checker = "check.py" in report.files
+    if has_checker:
         lines.append(f"  python3 {shlex.quote(str(folder / 'check.py'))}{flags}")
-    if target.version >= (8, 6) or "check.py" not in report.files:  # Older JetPacks have too old a Python.
-        lines.append(
-            f"  {next_command(folder)}{flags}" + "    (where trt-migrate is installed)" * ("check.py" in report.files)
-        )
+    if target.version >= (8, 6) or not has_checker:  # Older JetPacks have too old a Python for the package.
+        lines.append(f"  {'or, where trt-migrate is installed:  ' * has_checker}{next_command(folder)}{flags}")
+    if target.is_rtx:
+        lines.append("For a Jetson or TensorRT 8, convert with --target, as in  --target jetpack-5.1.2")
     return lines

@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from migrate.bundle.folder import ONNX, Bundle, next_command
+from migrate.bundle.folder import ONNX, REPORT, Bundle, next_command
 from migrate.bundle.report import Report
 from migrate.bundle.staging import Outcome
 from migrate.bundle.verdict import judged
+from migrate.deployment.board import SCRIPT, write_trtexec_script
 from migrate.errors import ConversionError, InputError, MigrateError, first_line
 from migrate.events import Log
 from migrate.report import html, pictures
@@ -99,7 +100,10 @@ def _promote(bundle: Bundle, result: selection.EngineResult, log: Log) -> Run:
     variants = [variant._replace(file=files.get(variant.name, variant.file)) for variant in result.variants]
     comparisons = report.comparisons if result.proof else ()
     report = report._replace(ops={**report.ops, "final": new.ops}, comparisons=comparisons)
-    return Run.of(report, result._replace(variants=variants), log)
+    run = Run.of(report, result._replace(variants=variants), log)
+    if SCRIPT in report.files or not (bundle.path / REPORT).exists():  # Else it is the user's, or there is none.
+        write_trtexec_script(bundle.path, run.report)
+    return run
 
 
 def _build_as_a_check(bundle: Bundle, here: Machine, settings: Settings, log: Log) -> Run:

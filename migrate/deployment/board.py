@@ -10,6 +10,7 @@ from pathlib import Path
 from migrate.bundle.folder import BOARD_ENGINE, ONNX
 from migrate.bundle.report import Report
 from migrate.targets import OLD_WORKSPACE, Target
+from migrate.validation.arrays import TOLERANCES
 
 CHECKER, RUNTIME, SCRIPT = "check.py", "runtime.zip", "trtexec.sh"
 PACKAGE = Path(__file__).parents[1]
@@ -52,18 +53,27 @@ def write_board_files(folder: Path, report: Report, libraries: Sequence[str] = (
     sources = {path.relative_to(PACKAGE.parent).as_posix(): path.read_bytes() for path in runtime_sources()}
     with zipfile.ZipFile(folder / RUNTIME, "w") as archive:
         for name, source in {"migrate/__init__.py": EXPORTS.encode(), **sources}.items():
-            archive.writestr(
-                zipfile.ZipInfo(name), source, zipfile.ZIP_DEFLATED
-            )  # Without a date, so it is repeatable.
+            undated = zipfile.ZipInfo(name)  # So that two conversions give the same bytes.
+            archive.writestr(undated, source, zipfile.ZIP_DEFLATED)
+    _write_program(folder / CHECKER, LAUNCHER)
+    write_trtexec_script(folder, report, libraries)
+
+
+def write_trtexec_script(folder: Path, report: Report, libraries: Sequence[str] = ()) -> None:
     target = Target(Target.parse(report.made_for).version)
-    script = (
+    words = trtexec_line(report, target, libraries)
+    _write_program(
+        folder / SCRIPT,
         f"#!/bin/sh\n# Build with {target}. Then validate:  python3 {CHECKER} --engine {BOARD_ENGINE}\n"
-        'cd "$(dirname "$0")" || exit\nPATH="$PATH:/usr/src/tensorrt/bin"\n'
-        f'exec {shlex.join(trtexec_line(report, target, libraries))} "$@"\n'
+        + f"# --fp16 lets trtexec run the fp32 layers in fp16 too. {CHECKER} alone keeps them.\n" * ("--fp16" in words)
+        + f'cd "$(dirname "$0")" || exit\nPATH="$PATH:/usr/src/tensorrt/bin"\nexec {shlex.join(words)} "$@"\n',
     )
-    for name, text in ((CHECKER, LAUNCHER), (SCRIPT, script)):
-        (folder / name).write_text(text, encoding="utf-8")
-        (folder / name).chmod((folder / name).stat().st_mode | 0o100)
+
+
+def _write_program(path: Path, text: str) -> None:
+    path.unlink(missing_ok=True)  # It may be a link to the file of the bundle being replaced.
+    path.write_text(text, encoding="utf-8")
+    path.chmod(path.stat().st_mode | (path.stat().st_mode & 0o444) >> 2)
 
 
 def trtexec_line(report: Report, target: Target, libraries: Sequence[str] = ()) -> list[str]:
@@ -79,9 +89,13 @@ def trtexec_line(report: Report, target: Target, libraries: Sequence[str] = ()) 
         words.append(f"--workspace={max((report.workspace or OLD_WORKSPACE) >> 20, 1)}")
     elif report.workspace is not None:
         words.append(f"--memPoolSize=workspace:{max(report.workspace >> 20, 1)}")
-    if target.version < (10, 0):
-        words += {"fp16": ["--fp16"], "int8": ["--int8", "--fp16"]}.get(report.precision, [])
+    precision = (report.chosen or report).precision
+    if target.is_weakly_typed:
+        # A source that computes in float16 is converted as fp32, and held to the fp16 tolerance.
+        is_half_source = report.precision != "auto" and report.criteria.tolerance.ties == TOLERANCES["fp16"].ties
+        words += ["--fp16"] * (precision == "fp16" or is_half_source)
+        words += ["--int8"] * ("DequantizeLinear" in report.ops.get("final", ()))
     elif target.version < (11, 0):
         words.append("--stronglyTyped")
-    words += ["--noTF32"] * (report.precision != "tf32")
+    words += ["--noTF32"] * (precision != "tf32")
     return words + [f"--{'plugins' if target.version < (10, 0) else 'staticPlugins'}={path}" for path in libraries]

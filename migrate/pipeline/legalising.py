@@ -45,7 +45,7 @@ def legalised(graph: Graph, exported: Exported, note: Callable[[str], None]) -> 
     except UnsupportedError as error:
         where = error.node if isinstance(error, NodeError) else None
         raise ConversionError(
-            f"the model has no form that TensorRT builds: {error}.",
+            f"the model cannot be written in ops that TensorRT builds: {error}.",
             cut_advice(exported, where) or "Cut before that point with --output.",
         ) from error
     _refuse_too_large(too_large(legal.builder, list(legal.walk())))  # Padding to an upper bound makes tensors larger.

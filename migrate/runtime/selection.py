@@ -12,6 +12,7 @@ from migrate.runtime.backends.installed import Machine
 from migrate.runtime.backends.interface import BuildRequest
 from migrate.runtime.proof import Proof, Settings
 from migrate.system.processes import isolated
+from migrate.targets import Target
 from migrate.validation.compare import fault, mismatch
 
 MARGIN = 1.02
@@ -92,6 +93,11 @@ def _try(
         result = EngineResult(record._replace(sha256=sha256([engine])), variant)
         result = examine(bundle, result, engine, machine, settings) if machine.gpu else result
     except ConversionError as error:
+        made_for = Target.parse(bundle.report.made_for)
+        if machine.target.version < made_for.version:
+            error.args = (
+                f"{error}\n  The model was made for {made_for}. Convert with  --target {machine.target.name}",
+            )
         problem = " ".join(str(error).split("\n ")[:2])
         return EngineResult(record, variant._replace(passed=False, problem=problem, latency_ms=None), error=error)
     if result.record.odd_runs and not is_first and result.error is None:  # Only the plain variant may be unsteady.
