@@ -55,7 +55,8 @@ def _as_declared(spec: TensorSpec) -> list[int]:
 
 def _range(spec: TensorSpec) -> ShapeRange:
     shapes = (spec.min_shape, spec.opt_shape, spec.max_shape)
-    return ShapeRange(*(tuple((shape or spec.shape)[axis] for axis in _as_declared(spec)) for shape in shapes))
+    least, usual, most = (tuple((shape or spec.shape)[axis] for axis in _as_declared(spec)) for shape in shapes)
+    return ShapeRange(least, usual, most)
 
 
 class Original:

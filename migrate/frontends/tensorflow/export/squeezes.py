@@ -75,7 +75,7 @@ class Squeezes:
                     f"Convert that size by itself:  {flags}",
                     "or start the range above it, or give the squeeze its axes in the model.",
                 )
-        largest = [replace(spec, given=ShapeRange(*[spec.range.max] * 3)) for spec in inputs]
+        largest = [replace(spec, given=ShapeRange(spec.range.max, spec.range.max, spec.range.max)) for spec in inputs]
         for name in (name for name in self.sized_by_data if self._differs(largest, trace, name)):
             raise ConversionError(
                 f"node {name!r} is a Squeeze without axes, so its rank changes with the data.",
