@@ -10,7 +10,7 @@ import migrate
 from migrate.bundle.folder import Bundle
 from migrate.frontends.tensorflow.tf_model import TfModel
 from migrate.pipeline import stages as pipeline
-from migrate.samples.evidence import _excuses_too_much
+from migrate.samples.evidence import _hides_faults
 from migrate.validation.arrays import TOLERANCES, Noise
 from migrate.validation.compare import Criteria, Sample
 from migrate.validation.strength import can_fail
@@ -203,8 +203,8 @@ def test_the_references_own_noise_widens_the_tolerance_and_is_reported(convert_w
 def test_noise_may_not_excuse_another_samples_answer():
     samples = [Sample({"x": np.zeros(1)}, {"y": np.arange(1000) * (np.arange(1000) % 9 != i)}) for i in range(3)]
     tolerance = TOLERANCES["fp32"]
-    assert _excuses_too_much(samples, "y", Noise(largest=1, rms=0.1, share=0.1), tolerance)
-    assert not _excuses_too_much(samples, "y", Noise(largest=1, rms=0.01, share=0.001), tolerance)
+    assert _hides_faults(samples, "y", Noise(largest=1, rms=0.1, share=0.1), tolerance)
+    assert not _hides_faults(samples, "y", Noise(largest=1, rms=0.01, share=0.001), tolerance)
     assert can_fail(samples, Criteria(tolerance), ["y"])
     assert not can_fail(samples, Criteria(tolerance._replace(ties=0.5)), ["y"])
 
