@@ -48,7 +48,7 @@ class CutGraph:
 
 def stand_in(graph: TfGraph, ref: Ref) -> str:
     """Return the name of the node that takes the place of a cut tensor."""
-    return ref.node if len(graph.nodes[ref.node].output_types) == 1 else f"{ref.node}/cut_{ref.port}"
+    return ref.node if graph.nodes[ref.node].outputs == [ref] else f"{ref.node}/cut_{ref.port}"
 
 
 def cut(

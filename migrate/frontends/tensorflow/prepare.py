@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +14,9 @@ from migrate.events import Log
 from migrate.frontends.model import NEXT, Input, State, check_distinct, engine_name, no_such_tensor, pinned_value
 from migrate.frontends.tensorflow.analysis import endpoints, training
 from migrate.frontends.tensorflow.cut import cut, stand_in
-from migrate.frontends.tensorflow.graph import Ref, TfGraph, by_tensor
-from migrate.frontends.tensorflow.library import v1
-from migrate.frontends.tensorflow.nodes import with_nodes
+from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode, by_tensor
+from migrate.frontends.tensorflow.library import tf, v1
+from migrate.frontends.tensorflow.nodes import make_node, replaced, with_nodes
 from migrate.frontends.tensorflow.reference.replay import Replay
 from migrate.frontends.tensorflow.source import Source
 from migrate.frontends.tensorflow.state import stateful
@@ -30,7 +31,7 @@ MOST_DEDUCED_OUTPUTS = 32
 def prepare(source: Source, options: Options, log: Log) -> TfModel:
     whole, graph = source.graph, TfGraph.of(source.graph)
     _check_edges(graph, whole)
-    variables = stateful.state_names(source, graph)
+    variables, promised = stateful.state_names(source, graph), _inner_inputs(source, graph)
     source = dataclasses.replace(source, aliases={**{name: root for root, name in variables.items()}, **source.aliases})
     ranges = options.input_ranges()
     given = {name: _resolve(name, source, graph) for name in ranges}
@@ -38,6 +39,12 @@ def prepare(source: Source, options: Options, log: Log) -> TfModel:
     cuts = [ref for ref in given.values() if ref.node not in variables]
     outputs = _outputs(source, graph, options, cuts, variables, log)
     ends = list(outputs.values())
+    for ref in promised:
+        chosen = [*given.values(), *pinned.values()]
+        is_needed = ref not in ends and ref.node in graph.upstream(ends, [*chosen, *set(promised) - {ref}])
+        if is_needed and not graph.upstream([ref]).keys() & {other.node for other in chosen}:
+            given[ref.short] = ref
+            cuts.append(ref)
     effects = _effects(source, graph, options, ends, [*cuts, *pinned.values()], variables, log)
     assigns = stateful.is_assigning(graph, [*ends, *effects], [*cuts, *pinned.values()])
 
@@ -54,7 +61,7 @@ def prepare(source: Source, options: Options, log: Log) -> TfModel:
         pins[ref] = pinned_value(name, value, _numpy_type(graph, ref), shape if shape or not _is_old(whole) else None)
 
     needed = graph.upstream(ends, [*given.values(), *pins])
-    for node, value, what in training.inference_values(graph, needed, {ref.node for ref in (*given.values(), *pins)}):
+    for node, value, what in _inference_values(named, whole, graph, ends, [*given.values(), *pins]):
         ref = Ref(node.name)
         pins[ref] = pinned_value(node.name, value, _numpy_type(graph, ref), node.attrs.get("shape"))
         log.note(f"{node.name!r} is {what}: pinned to {json.dumps(value)}. Override it with --set or --input.")
@@ -137,6 +144,29 @@ def prepare(source: Source, options: Options, log: Log) -> TfModel:
         None if pins else _unfrozen(source, inputs, results),
         carried,
     )
+
+
+def _inner_inputs(source: Source, graph: TfGraph) -> list[Ref]:
+    """Return the inputs of a TensorFlow 1 signature that the graph would otherwise compute, as from a parser."""
+    if source.kind != "saved_model" or source.inputs:
+        return []
+    refs = dict.fromkeys(Ref.parse(name) for name in source.aliases.values() if name not in source.outputs.values())
+    return [ref for ref in refs if ref.node in graph.nodes and not graph.nodes[ref.node].op.startswith("Placeholder")]
+
+
+def _inference_values(
+    named: TfGraph, whole: v1.GraphDef, graph: TfGraph, ends: list[Ref], cuts: list[Ref]
+) -> Iterator[tuple[TfNode, Any, str]]:
+    """Yield the training switches and rates. A switch may be a variable of `named`, which is frozen in `graph`."""
+    stored = [node.name for node in named.nodes.values() if node.op in ("Variable", "VariableV2")]
+    flags = {
+        name: [make_node(name, "Placeholder", dtype=tf.bool, shape=tf.TensorShape([]))]
+        for name in stored
+        if named.dtype(Ref(name)).is_bool and named.nodes[name].attrs["shape"] == []
+        if name in graph.nodes and graph.nodes[name].op == "Const"
+    }
+    graph = TfGraph.of(replaced(whole, flags)) if flags else graph
+    return training.inference_values(graph, graph.upstream(ends, cuts), {ref.node for ref in cuts})
 
 
 def _effects(

@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 
-from migrate.frontends.tensorflow.analysis.scalars import Scalars
+from migrate.errors import InputError
+from migrate.frontends.tensorflow.analysis.losses import Losses
+from migrate.frontends.tensorflow.analysis.scalars import Scalars, is_scalar_input
 from migrate.frontends.tensorflow.graph import LOOPS, Ref, TfGraph, TfNode, depth_first
 from migrate.frontends.tensorflow.library import imported, tf, v1
 from migrate.frontends.tensorflow.nodes import with_nodes, with_ranks
@@ -17,9 +19,7 @@ TRAINING = re.compile(
     r"(Resource)?(Sparse)?Apply\w+|Assign\w*|\w+Grad(V\d)?|\w+BackpropFilter|Save\w*|Restore\w*|\w+Summary(V2)?|Assert|"
     r"QueueEnqueue\w*|QueueSize\w*|Iterator(To|From)StringHandle\w*|\w*CrossEntropyWithLogits|L2Loss|InTopK(V2)?|CTCLoss\w*|Print(V2)?"
 )
-WEIGHTED = re.compile(
-    r"Conv\dD|DepthwiseConv2dNative|(Batch)?MatMul(V\d)?|Einsum|\w*PartitionedCall|Gather(V2)?|ResourceGather"
-)
+TRAINED = re.compile(r"Apply|CrossEntropy|CTCLoss|Summary")
 SIZED_BY_DATA = re.compile(r"NonMaxSuppression\w*|Where|Unique\w*|DynamicPartition")
 """After these, a size says something of the data, as a count of detections does."""
 PLUMBING = frozenset(
@@ -34,15 +34,73 @@ def is_feed(node: TfNode) -> bool:
 def likely_outputs(graph: TfGraph, cuts: list[Ref]) -> list[Ref]:
     """List the tensors that depend on an input and that nothing but training reads."""
     nodes = graph.nodes
-    feeds = [node.name for node in nodes.values() if is_feed(node)]
-    starts = [ref.node for ref in cuts] or feeds or [n.name for n in nodes.values() if n.op == "PlaceholderWithDefault"]
+    feeds = [ref for node in nodes.values() if is_feed(node) for ref in node.outputs]
+    defaults = [Ref(node.name) for node in nodes.values() if node.op == "PlaceholderWithDefault"]
     backward = _backward_pass(graph)
     training = backward | {node.name for node in nodes.values() if TRAINING.fullmatch(node.op)}
     # A moving average's update flows back into the model through a Merge, which is no reason to drop the model.
     spreading = (name for name in training if not nodes[name].op.startswith(("Assign", "Print")))
     dropped = graph.downstream(spreading, lambda node: node.op != "Merge") | training
-    if backward or any("Apply" in nodes[name].op or "CrossEntropy" in nodes[name].op for name in training):
-        dropped |= graph.downstream(_labels(graph, feeds, dropped))
+
+    data = [ref for ref in dict.fromkeys((*cuts, *feeds, *defaults)) if not _is_setting(graph, ref)]
+    losses = Losses(graph, data, dropped)
+    is_trained = bool(backward) or any(TRAINED.search(nodes[name].op) for name in training) or losses.has_written_loss()
+    if is_trained and losses.layers:
+        return _trained_outputs(graph, losses, cuts)
+    if is_trained and feeds:  # Without weights, the labels are the inputs that reach the least.
+        reach = {ref.node: len(graph.downstream([ref.node]) - dropped) for ref in feeds}
+        dropped |= graph.downstream(name for name in reach if reach[name] < max(reach.values()))
+    starts = cuts or [ref for ref in feeds if not _is_switch(graph, ref)] or feeds or defaults
+    found = _ends(graph, [ref.node for ref in starts], dropped)
+    unread = [node for node in found if not graph.consumers.get(node.name)]
+    return _results(unread or found or [n for n in nodes.values() if n.inputs and not graph.consumers.get(n.name)])
+
+
+def _trained_outputs(graph: TfGraph, losses: Losses, cuts: list[Ref]) -> list[Ref]:
+    """List a training graph's unread results, and the predictions that lead to none of them."""
+    starts = [ref.node for ref in cuts or losses.reach]
+    after_cuts = graph.downstream(starts)
+    ends = _results(_ends(graph, starts, losses.training | losses.judging | losses.statistics))
+    ends = [ref for ref in ends if ref in losses.computed]
+    unread = [ref for ref in ends if ref.node not in graph.consumers]
+    predictions = [ref for ref in losses.predictions() if ref.node in after_cuts]
+
+    def feeds(refs: list[Ref]) -> set[Ref]:
+        return {feed for feed, reached in losses.reach.items() if reached.intersection(refs)}
+
+    if unread:  # A copy of the layers that is fed from elsewhere serves training alone.
+        covered = graph.upstream(unread)
+        return [*unread, *(ref for ref in predictions if ref.node not in covered and feeds([ref]) <= feeds(unread))]
+    found = predictions or losses.last(ends)
+    if not found or (len(found) > 1 and not (predictions and set.intersection(*(feeds([ref]) for ref in found)))):
+        squashed = [Ref(node.name) for node in losses.forward if node.op in ("Tanh", "Sigmoid", "Softmax")]
+        listed = [*found, *squashed[-3:]] or [Ref(n.name) for n in losses.forward if n.name in losses.layers][-3:]
+        raise InputError(
+            "cannot tell the outputs: training reads every result, and no single prediction stands out.",
+            f"The candidates: {', '.join(ref.short for ref in list(dict.fromkeys(listed))[-12:])}",
+            "Name the ones that you want with --output.",
+        )
+    return found
+
+
+def _is_switch(graph: TfGraph, ref: Ref) -> bool:
+    return is_scalar_input(graph.nodes[ref.node]) and graph.dtype(ref).is_bool
+
+
+def _is_setting(graph: TfGraph, ref: Ref) -> bool:
+    """Tell whether an input is a switch, a rate or a saver's file name, and so no sample."""
+    node = graph.nodes[ref.node]
+    if node.op == "PlaceholderWithDefault":
+        return not node.attrs.get("shape") or is_feed(graph.source_of(node.inputs[0]))
+    is_declared = node.attrs.get("shape") == [] and any(
+        n.attrs.get("shape") for n in graph.nodes.values() if is_feed(n)
+    )
+    return _is_switch(graph, ref) or (is_declared and graph.dtype(ref) != tf.string)
+
+
+def _ends(graph: TfGraph, starts: list[str], dropped: set[str]) -> list[TfNode]:
+    """List the nodes that follow from the starts, and that only dropped nodes read."""
+    nodes = graph.nodes
     alive = graph.downstream(starts, lambda node: node.op not in ("Shape", "ShapeN", "Size", "Rank", "ZerosLike"))
     alive = (alive | graph.downstream(name for name in alive if SIZED_BY_DATA.fullmatch(nodes[name].op))) - dropped
     awaited = {
@@ -57,10 +115,11 @@ def likely_outputs(graph: TfGraph, cuts: list[Ref]) -> list[Ref]:
             if not only_checked and (origin.op not in PLUMBING or (origin.op == "Exit" and node is not origin)):
                 found.append(node)
     found = [node for node in found if node.output_types[0] not in (tf.variant, tf.resource)]
-    found = [node for node in found if not _is_loop_state(graph, node)] or found
-    unread = [node for node in found if not graph.consumers.get(node.name)]
-    chosen = unread or found or [n for n in nodes.values() if n.inputs and not graph.consumers.get(n.name)]
-    return [ref for n in chosen for ref in n.outputs[: 1 if n.op.startswith(("FusedBatchNorm", "Merge")) else None]]
+    return [node for node in found if not _is_loop_state(graph, node)] or found
+
+
+def _results(nodes: list[TfNode]) -> list[Ref]:
+    return [ref for n in nodes for ref in n.outputs[: 1 if n.op.startswith(("FusedBatchNorm", "Merge")) else None]]
 
 
 def _backward_pass(graph: TfGraph) -> set[str]:
@@ -89,20 +148,6 @@ def _is_loop_state(graph: TfGraph, node: TfNode) -> bool:
     return source.op in LOOPS and node.name.startswith(f"{source.name}/Identity")
 
 
-def _labels(graph: TfGraph, feeds: list[str], dropped: set[str]) -> list[str]:
-    """List the inputs that reach no layer with weights, in a graph where others do."""
-
-    def reaches_weights(name: str) -> bool:
-        reached = graph.downstream([name], lambda node: node.name not in dropped)
-        return any(WEIGHTED.fullmatch(graph.nodes[other].op) for other in reached)
-
-    unweighted = [name for name in feeds if not reaches_weights(name)]
-    if len(unweighted) < len(feeds):
-        return unweighted
-    reach = {name: len(graph.downstream([name]) - dropped) for name in feeds}
-    return [name for name in feeds if reach[name] < max(reach.values())]
-
-
 def open_feeds(graph: TfGraph, outputs: list[Ref], cuts: list[Ref]) -> list[Ref]:
     """Return the placeholders, queues and iterators that the outputs still need, in the graph's order."""
 
@@ -111,7 +156,7 @@ def open_feeds(graph: TfGraph, outputs: list[Ref], cuts: list[Ref]) -> list[Ref]
         return is_feed(node) or (node.op == "PlaceholderWithDefault" and is_feed(graph.source_of(node.inputs[0])))
 
     needed = depth_first(outputs, lambda ref: () if ref in cuts or is_fed(ref) else graph.nodes[ref.node].inputs)
-    found = [ref for ref in needed if ref not in cuts and is_fed(ref)]
+    found = [ref for ref in needed if ref not in cuts and is_fed(ref) and graph.dtype(ref) != tf.resource]
     order = {name: index for index, name in enumerate(graph.nodes)}
     return sorted(found, key=lambda ref: (order[ref.node], ref.port))
 

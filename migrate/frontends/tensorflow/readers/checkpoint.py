@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +12,7 @@ from google.protobuf.message import DecodeError
 from tensorflow.core.framework.variable_pb2 import VariableDef
 
 from migrate.errors import InputError, first_line
-from migrate.frontends.tensorflow.graph import Ref
+from migrate.frontends.tensorflow.graph import Ref, TfGraph
 from migrate.frontends.tensorflow.library import imported, session, tf, v1
 from migrate.frontends.tensorflow.safety.loading import check_restore
 from migrate.frontends.tensorflow.source import Source
@@ -19,6 +20,9 @@ from migrate.frontends.tensorflow.variables import VARIABLES, Access
 from migrate.validation.arrays import Tensors
 
 READER = "/Read/ReadVariableOp"
+PASSING = ("Identity", "ReadVariableOp", "Switch", "RefSwitch")
+LEARNT = re.compile(r"Assign\w*|\w*(Apply|Scatter)\w+|FusedBatchNorm\w*")
+"""A variable that one of these takes has left its first value."""
 
 
 def read(path: Path) -> Source:
@@ -58,31 +62,81 @@ def with_variables(kind: str, meta: v1.MetaGraphDef, prefix: str) -> Source:
 def _restored(meta: v1.MetaGraphDef, prefix: str, needed: v1.GraphDef) -> Iterator[v1.Session]:
     """Open a session in which the variables of `needed` have their values."""
     variables = {node.name for node in needed.node if node.op in VARIABLES}
-    listed = meta.collection_def[v1.GraphKeys.LOCAL_VARIABLES].bytes_list.value
-    local = {Ref.parse(v.variable_name).node: v.initializer_name for v in map(VariableDef.FromString, listed)}
+    local = _listed(meta, v1.GraphKeys.LOCAL_VARIABLES)
     starters = [local[name] for name in variables & local.keys()]  # No checkpoint holds a local variable.
     stored = variables - local.keys()
     if stored and not (Path(f"{prefix}.index").exists() or Path(prefix).is_file()):
         raise InputError(
             f"the model's weights are missing: there is no {prefix}.index.", "Put the .index and .data files back."
         )
-    restore, filename = Ref.parse(meta.saver_def.restore_op_name).node, meta.saver_def.filename_tensor_name
-    saver = [restore, Ref.parse(filename).node] if restore and stored else []
     try:
+        keys = _keys(meta, stored)
+        present = tf.train.load_checkpoint(prefix).get_variable_to_shape_map() if stored else {}
+        restore, filename = Ref.parse(meta.saver_def.restore_op_name).node, meta.saver_def.filename_tensor_name
+        saver = [restore, Ref.parse(filename).node] if restore and stored else []
+        restored = _restored_by(meta, restore) if saver else set()
+        if any(key not in present for key in _keys(meta, restored - stored).values()) and all(
+            keys[name] in present for name in stored & restored
+        ):
+            saver, restored = [], set()  # The optimiser's variables were stripped from the file.
+        named = {name for name in stored - restored if keys[name] in present}
+        starters += [_constant_initialiser(meta, name, prefix) for name in sorted(stored - restored - named)]
         check_restore(meta, [*saver, *starters, *variables])
-        names = [*(node.name for node in needed.node), *saver, *starters]
+        readers = [node.name for node in needed.node if node.name.removesuffix(READER) in variables]
+        names = [*readers, *saver, *(Ref.parse(name).node for name in starters)]
         with imported(v1.graph_util.extract_sub_graph(meta.graph_def, names)).as_default() as graph:
             _add_readers(graph, needed)
-            by_name = {} if saver else {name: Access.of(graph, name) for name in stored}
+            by_name = {name: Access.of(graph, name) for name in named}
         with session(graph) as running:
             if saver:
                 running.run(restore, {filename: prefix})
             for name, access in by_name.items():  # A Hub module has no saver.
-                running.run(access.write, {access.new: tf.train.load_variable(prefix, name)})
+                running.run(access.write, {access.new: tf.train.load_variable(prefix, keys[name])})
             running.run(starters)
             yield running
     except (tf.errors.OpError, ValueError, AssertionError) as error:
         raise InputError(f"cannot restore {prefix}: {first_line(error)}", "Copy the checkpoint again.") from error
+
+
+def _restored_by(meta: v1.MetaGraphDef, restore: str) -> set[str]:
+    return {n.name for n in v1.graph_util.extract_sub_graph(meta.graph_def, [restore]).node if n.op in VARIABLES}
+
+
+def _keys(meta: v1.MetaGraphDef, variables: set[str]) -> dict[str, str]:
+    """Return each variable's name in the checkpoint: the one that its saver reads, or else its own."""
+    graph, keys = TfGraph.of(meta.graph_def), {name: name for name in variables}
+    for name in variables:
+        for write in (node for node in graph.consumers.get(name, ()) if node.op in ("Assign", "AssignVariableOp")):
+            ref = write.inputs[1]
+            while graph.nodes[ref.node].op == "Identity":
+                ref = graph.nodes[ref.node].inputs[0]
+            reader = graph.nodes[ref.node]
+            if reader.op.startswith("Restore") and (names := graph.source_of(reader.inputs[1]).constant()) is not None:
+                keys[name] = names.ravel()[ref.port].decode()
+    return keys
+
+
+def _listed(meta: v1.MetaGraphDef, collection: str) -> dict[str, str]:
+    """Return the variables of a collection, each with its initialiser."""
+    listed = map(VariableDef.FromString, meta.collection_def[collection].bytes_list.value)
+    return {Ref.parse(variable.variable_name).node: variable.initializer_name for variable in listed}
+
+
+def _constant_initialiser(meta: v1.MetaGraphDef, name: str, prefix: str) -> str:
+    """Return the initialiser of a variable that was not saved, provided that training never changes the variable."""
+    graph = TfGraph.of(meta.graph_def)
+    starter = Ref.parse(_listed(meta, v1.GraphKeys.GLOBAL_VARIABLES).get(name, "")).node
+    if starter in graph.nodes and name not in _listed(meta, v1.GraphKeys.TRAINABLE_VARIABLES):
+        sources = graph.upstream(graph.nodes[starter].inputs[1:]).values()
+        is_fixed = not any(n.op == "Placeholder" or n.signature is None or n.signature.is_stateful for n in sources)
+        near = graph.downstream([name], lambda node: bool(LEARNT.fullmatch(node.op)) or node.op in PASSING)
+        is_learnt = any(LEARNT.fullmatch(graph.nodes[other].op) for other in near - {starter})
+        if is_fixed and not (is_learnt and graph.nodes[name].attrs["dtype"].is_floating):
+            return starter
+    raise InputError(
+        f"the checkpoint {prefix} has no value for the variable {name!r}, which the outputs need.",
+        "Save it again with a Saver that holds every variable.",
+    )
 
 
 def _add_readers(graph: tf.Graph, needed: v1.GraphDef) -> None:

@@ -1,0 +1,149 @@
+"""A training graph's outputs are known by its structure. Only the expected ones have a name."""
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+
+import migrate
+from migrate.frontends.tensorflow.analysis import endpoints
+from migrate.frontends.tensorflow.graph import TfGraph
+from tests.helpers import weights
+from tests.pipeline.graphs import assert_close, noise, run_onnx
+
+
+def fed(name=None):
+    return tf.placeholder(tf.float32, [None, 4], name)
+
+
+def dense(x, name=None):
+    return tf.nn.bias_add(x @ tf.Variable(weights(4, 4)), tf.Variable(weights(4)), name=name)
+
+
+def watched(x):
+    tf.summary.scalar("spread", tf.sqrt(tf.reduce_mean(tf.square(x - tf.reduce_mean(x)))))
+    tf.summary.scalar("zeros", tf.reduce_mean(tf.cast(tf.equal(x, 0), tf.float32)))
+    tf.summary.histogram("values", x)
+    return x
+
+
+def skip_input():
+    return tf.reduce_mean(tf.square(watched(tf.add(dense(watched(dense(fed()))), fed(), "y")) - fed()))
+
+
+def masked():
+    return tf.reduce_mean(tf.abs(tf.multiply(dense(fed()), fed(), "y") - fed()) * fed())
+
+
+def written_entropy():
+    y, labels = tf.nn.softmax(dense(fed()), name="y"), fed()
+    tf.reduce_mean(tf.cast(tf.equal(tf.argmax(y, 1), tf.argmax(labels, 1)), tf.float32))
+    return -tf.reduce_sum(labels * tf.log(tf.clip_by_value(y / tf.reduce_sum(y, 1, True), 1e-9, 1)))
+
+
+def binary_entropy():
+    y, labels = tf.sigmoid(dense(fed()), "y"), fed()
+    return -tf.reduce_mean(labels * tf.log(y + 1e-9) + (1 - labels) * tf.log(1 - y + 1e-9))
+
+
+def sigmoid_entropy():
+    return tf.reduce_mean(tf.nn.sigmoid_cross_entropy_with_logits(labels=fed(), logits=dense(fed(), "y")))
+
+
+def unread_head():
+    logits = dense(fed())
+    tf.nn.softmax(logits, name="y")
+    return tf.losses.softmax_cross_entropy(fed(), logits)
+
+
+def autoencoder():
+    code = dense(x := fed())
+    return tf.reduce_mean(tf.squared_difference(dense(code, "y"), x)) + tf.reduce_mean(tf.exp(code))
+
+
+def dice():
+    y, labels = tf.sigmoid(dense(fed()), "y"), fed()
+    return -tf.reduce_sum(y * labels) / (tf.reduce_sum(y) + tf.reduce_sum(labels))
+
+
+def queued():
+    x, labels = tf.FIFOQueue(8, [tf.float32, tf.int64], [[4], []]).dequeue_many(2)
+    y = dense(x, "y")
+    tf.metrics.accuracy(labels, tf.argmax(y, 1))
+    return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=y))
+
+
+def switched():
+    x, flag = dense(fed()), tf.placeholder(tf.bool)
+    tf.identity(flag)
+    mean, variance = tf.nn.moments(x, [0])
+    x = tf.cond(flag, lambda: (x - mean) * tf.rsqrt(variance), lambda: x)
+    return tf.nn.l2_loss(dense(x, "y") - fed())
+
+
+def outputs(model, optimised=True):
+    with tf.Graph().as_default() as graph:
+        loss = model()
+        if optimised:
+            tf.train.AdamOptimizer(tf.placeholder(tf.float32, [])).minimize(loss)
+        tf.train.Saver()
+    return [ref.short for ref in endpoints.likely_outputs(TfGraph.of(graph.as_graph_def()), [])]
+
+
+WRITTEN = [skip_input, masked, written_entropy, binary_entropy]
+
+
+@pytest.mark.parametrize("model", [*WRITTEN, sigmoid_entropy, unread_head, autoencoder, dice, queued, switched])
+def test_the_prediction_is_the_only_output(model):
+    assert outputs(model) == ["y"]
+
+
+@pytest.mark.parametrize("model", WRITTEN)
+def test_a_written_loss_is_known_without_an_optimiser(model):
+    assert outputs(model, optimised=False) == ["y"]
+
+
+def test_rival_predictions_are_listed():
+    def adversarial():
+        real, fake = dense(fed(), "real"), dense(tf.tanh(dense(fed()), "image"), "fake")
+        return tf.reduce_mean(real) - tf.reduce_mean(fake)
+
+    with pytest.raises(migrate.InputError, match="candidates: real, fake, image"):
+        outputs(adversarial)
+
+
+def checkpoint(folder, model, saved):
+    with tf.Graph().as_default(), tf.Session() as session:
+        model(fed("x"))
+        session.run(tf.global_variables_initializer())
+        return tf.train.Saver(saved()).save(session, str(folder / "model")) + ".meta"
+
+
+def test_an_unsaved_constant_takes_its_first_value(tmp_path):
+    path = checkpoint(
+        tmp_path, lambda x: tf.multiply(dense(x), tf.Variable(3.0, trainable=False), "y"), tf.trainable_variables
+    )
+    result, x = migrate.convert(path, tmp_path / "out", build=False), noise(1, 4)
+    assert_close(run_onnx(result.onnx_path, x=x)["y"], 3 * (x @ weights(4, 4) + weights(4)))
+
+
+def test_an_unsaved_weight_is_refused_by_name(tmp_path):
+    path = checkpoint(tmp_path, lambda x: dense(x, "y"), lambda: tf.trainable_variables()[:1])
+    with pytest.raises(migrate.InputError, match="no value for the variable 'Variable_1'"):
+        migrate.convert(path, tmp_path / "out", build=False)
+
+
+def test_a_switch_that_was_saved_while_training_is_pinned(tmp_path):
+    def model(x):
+        flag, x = tf.Variable(True, trainable=False, name="flag", use_resource=False), dense(x)
+        tf.identity(tf.cond(flag, lambda: tf.nn.dropout(x, rate=0.5), lambda: x), "y")
+
+    assert migrate.inspect(checkpoint(tmp_path, model, tf.global_variables)).pins == {"flag": False}
+
+
+def test_a_signature_may_take_an_inner_tensor(tmp_path):
+    with tf.Graph().as_default(), tf.Session() as session:
+        features = {"x": tf.FixedLenFeature([4], tf.float32)}
+        x = tf.identity(tf.parse_example(tf.placeholder(tf.string, [None]), features)["x"], "x")
+        tf.saved_model.simple_save(session, str(tmp_path / "model"), {"x": x}, {"y": tf.tanh(x, "y")})
+    result, x = migrate.convert(tmp_path / "model", tmp_path / "out", build=False), noise(1, 4)
+    assert_close(run_onnx(result.onnx_path, x=x)["y"], np.tanh(x))
