@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -73,6 +73,13 @@ class Reference(Protocol):
 
     def run(self, feed: Tensors, inner: Sequence[str] = (), jitter: int | None = None) -> Tensors:
         """Compute the outputs and the `inner` tensors. A `jitter` seed first moves values by a rounding error."""
+
+
+@runtime_checkable
+class Responsive(Protocol):
+    """A reference that can make inputs to which its model responds."""
+
+    def strong_inputs(self) -> list[Tensors]: ...
 
 
 class UnconvertedError(ConversionError):

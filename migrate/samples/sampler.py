@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from migrate.errors import InputError
-from migrate.frontends.model import Input, Reference, RejectedError
+from migrate.frontends.model import Input, Reference, RejectedError, Responsive
 from migrate.options import ShapeRange
 from migrate.samples.shapes import profiles
 from migrate.validation.arrays import Tensors
@@ -83,6 +83,8 @@ class Sampler:
         shapes = [spec.range.opt for spec in self.inputs]
         for span in (None,) if self.data else (PIXELS, POSITIVE):
             yield [sample for index in range(4) if (sample := self._draw(shapes, index, span, index > 0)) is not None]
+        if isinstance(self.reference, Responsive):
+            yield [sample for feed in self.reference.strong_inputs() if (sample := self._run(feed)) is not None]
 
     def _shapes(self, sample: Sample) -> Shapes:
         return [sample.inputs[spec.name].shape for spec in self.inputs]
