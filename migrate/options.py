@@ -32,6 +32,8 @@ class Options:
     pins: Mapping[str, Any] | None = None
     data: Any = None
     pixel_range: tuple[float, float] | None = None
+    preprocess: Any = None
+    calibration_samples: int | None = None
     precision: str = "fp32"
     io_layout: str = "keep"
     target: str | None = None
@@ -60,6 +62,11 @@ class Options:
                 )
         if self.require_gpu and not self.build:
             raise InputError("--require-gpu and --no-build contradict each other.", "Leave one out.")
+        if (count := self.calibration_samples) is not None:
+            if not isinstance(count, int) or count < 1:
+                raise InputError(f"--calibration-samples is {count!r}.", "Give a whole number above 0.")
+            if self.data is None or self.precision not in ("int8", "auto"):
+                raise InputError("--calibration-samples needs --data, and --precision int8 or auto.")
         check_numbers(self.runs, self.rtol, self.atol)
         self.input_ranges()
         if self.target is not None:

@@ -19,6 +19,7 @@ from migrate.validation.compare import Sample
 ONNX, ENGINE, WEIGHTS, REPORT, PAGE = "model.onnx", "model.engine", "model.weights", "report.json", "report.html"
 STATE, BOARD_ENGINE = "state.npz", "target.engine"
 TIMINGS, BOARD_TIMINGS = "timing.cache", "target.cache"
+FP32, FP32_WEIGHTS, PREPROCESS = "fp32.onnx", "fp32.weights", "preprocess.py"
 PREFIXES = ("in:", "out:", "probe:")
 AGAIN = "Copy the bundle again, or convert the model again."
 

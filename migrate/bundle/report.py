@@ -52,7 +52,7 @@ class Preprocessing(NamedTuple):
     """The pixel value of the bars of "letterbox"."""
     interpolation: str = "bilinear"
     function: Optional[str] = None
-    """The name of the user's own function, which replaces all of the above. It is a record, and is never run."""
+    """The user's own function, which replaces all of the above. It runs only with --allow-code."""
 
 
 class RewriteRecord(NamedTuple):

@@ -37,6 +37,12 @@ model_flags = flags(
 )
 @click.option("--pixel-range", type=float, nargs=2, metavar="LOW HIGH", help="What black and white become in images.")
 @click.option(
+    "--preprocess",
+    metavar="WORDS",
+    help='How an image becomes the input, as in "bgr mean=104,117,123 letterbox", or FILE.py:FUNCTION. It is stored.',
+)
+@click.option("--calibration-samples", type=int, metavar="N", help="How many samples INT8 is calibrated on.")
+@click.option(
     "--precision", type=click.Choice(PRECISIONS, case_sensitive=False), default=Options.precision, show_default=True
 )
 @click.option(

@@ -32,6 +32,8 @@ def convert(
     pins: Mapping[str, Any] | None = Options.pins,
     data: Any = Options.data,
     pixel_range: tuple[float, float] | None = Options.pixel_range,
+    preprocess: Any = Options.preprocess,
+    calibration_samples: int | None = Options.calibration_samples,
     precision: str = Options.precision,
     io_layout: str = Options.io_layout,
     target: str | None = Options.target,
@@ -60,6 +62,8 @@ def convert(
         pins: Tensors to fix to a value, as `--set` does.
         data: Real inputs: a path as for `--data`, an array, a mapping of arrays, or a list of those.
         pixel_range: What black and white become when `data` holds images.
+        preprocess: How an image becomes the input, as words, a mapping or a function. See docs/evaluate.md.
+        calibration_samples: How many samples of `data` INT8 is calibrated on. By default up to 24.
         precision: See docs/precision.md.
         io_layout: "keep", "nchw" (inputs and outputs become channels-first) or "uff" (only the inputs do).
         target: The TensorRT version or JetPack release that the ONNX model must suit. See docs/targets.md.
@@ -114,7 +118,8 @@ def convert(
             store_after_mismatch(model, options, Bundle(folder, run.report), log)
         return run.outcome(log)
 
-    return Result(destination, publish(destination, fill, inputs=_paths([model, data, reference, plugins])))
+    script = preprocess.rpartition(":")[0] if isinstance(preprocess, str) and ".py:" in preprocess else None
+    return Result(destination, publish(destination, fill, inputs=_paths([model, data, reference, plugins, script])))
 
 
 def _target(options: Options) -> Target:

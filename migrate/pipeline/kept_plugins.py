@@ -33,7 +33,7 @@ from migrate.options import Options
 from migrate.pipeline import io_layout, stages
 from migrate.pipeline.plugin_options import PluginOutput, attributes, split_pins, stated_outputs
 from migrate.pipeline.values import Conversion, Job
-from migrate.samples.data import read_data
+from migrate.samples.data import read_data, store_preprocessing
 from migrate.samples.shapes import settle_shapes
 from migrate.validation.arrays import Tensors
 from migrate.validation.compare import Sample
@@ -60,6 +60,7 @@ def run(source: Any, job: Job, on_read: stages.OnRead) -> Conversion:
     with log.stage("read"):
         model, stated, fields = _whole_model(source, options, log)
         on_read(model.origin)
+        preprocessing = store_preprocessing(options, model.inputs, job.folder, log)
         data = read_data(options, model.inputs, list(model.pins), log)
         settle_shapes(model.inputs, data, log)
     if not model.unknown:
@@ -72,11 +73,10 @@ def run(source: Any, job: Job, on_read: stages.OnRead) -> Conversion:
         )
     graph, shapes, openings = _cut_open(model, stated, fields, log)
     outputs = [*model.outputs, *(name for opening in openings for name in opening.operands)]
-    around = replace(
-        model.options, inputs=shapes, outputs=outputs, plugins=(), plugin_outputs=(), reference=None, data=None
-    )
-    job = replace(job, options=replace(around, pixel_range=None))
-    done = replace(stages.run(graph, job, lambda _: None), origin=model.origin, model=model, others=())
+    around = replace(model.options, inputs=shapes, outputs=outputs, plugins=(), plugin_outputs=(), reference=None)
+    job = replace(job, options=replace(around, data=None, pixel_range=None, preprocess=None, calibration_samples=None))
+    done = stages.run(graph, job, lambda _: None)
+    done = replace(done, origin=model.origin, model=model, preprocessing=preprocessing, others=())
     if done.error is not None:
         return done
     done = _put_back(done, openings)

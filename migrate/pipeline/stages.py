@@ -17,7 +17,7 @@ from migrate.pipeline.precision.stage import lower
 from migrate.pipeline.reference import gather
 from migrate.pipeline.targeting import for_target, unsafe_targets
 from migrate.pipeline.values import Check, Conversion, Evidence, Job, Proven, Variant
-from migrate.samples.data import read_data
+from migrate.samples.data import read_data, store_preprocessing
 from migrate.samples.sampler import Sampler
 from migrate.samples.shapes import settle_shapes
 from migrate.validation.arrays import Tensors
@@ -46,10 +46,11 @@ def _stages(source: Any, job: Job, on_read: OnRead) -> Iterator[Conversion]:
     with log.stage("read"):
         model = read(source, options, log)
         on_read(model.origin)
+        preprocessing = store_preprocessing(options, state.fed_inputs(model), job.folder, log)
         data = read_data(options, state.fed_inputs(model), [*model.pins, *state.first_values(model)], log)
         data = state.with_state(model, data)
         settle_shapes(model.inputs, data, log)
-    yield (done := Conversion(model.origin, model))
+    yield (done := Conversion(model.origin, model, preprocessing))
     with log.stage("export"):
         exported = _export(model, data, keep_names=options.edit is not None)
         check_range(exported, model.inputs)
@@ -72,7 +73,8 @@ def _stages(source: Any, job: Job, on_read: OnRead) -> Iterator[Conversion]:
         yield done
         bindings.explain(done, proven.source, log)
         unsafe_on = unsafe_targets(default, job.target)
-    yield replace(done, others=variants.others(proven, lowered, job), unsafe_on=unsafe_on)
+    fp32 = proven.plain.graph if default.precision in ("fp16", "int8") else None
+    yield replace(done, fp32=fp32, others=variants.others(proven, lowered, job), unsafe_on=unsafe_on)
 
 
 def _with(done: Conversion, proven: Proven) -> Conversion:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onnx
 
-from migrate.bundle.report import TensorSpec
+from migrate.bundle.report import Preprocessing, TensorSpec
 from migrate.errors import MigrateError
 from migrate.events import Log
 from migrate.frontends.model import Model
@@ -101,11 +101,14 @@ class Conversion:
 
     origin: Mapping[str, str] = field(default_factory=dict)
     model: Model | None = None
+    preprocessing: Preprocessing | None = None
     evidence: Evidence | None = None
     inputs: Sequence[TensorSpec] = ()
     outputs: Sequence[TensorSpec] = ()
     exported_ops: Mapping[str, int] = field(default_factory=dict)
     default: Variant | None = None
+    fp32: Graph | None = None
+    """What `evaluate` compares with, if no variant is in fp32."""
     others: Iterable[Variant] = ()
     """Each is made as it is needed, so that only one is in memory."""
     unsafe_on: Sequence[str] = ()

@@ -11,7 +11,7 @@ from urllib.parse import quote
 import jinja2
 
 from migrate.bundle.folder import Bundle
-from migrate.bundle.report import Report, TensorSpec, profile_numbers
+from migrate.bundle.report import Preprocessing, Report, TensorSpec, profile_numbers
 from migrate.bundle.verdict import next_steps
 from migrate.options import ShapeRange
 from migrate.report import pictures
@@ -31,6 +31,7 @@ def _pages() -> jinja2.Environment:
         auto_reload=False,
     )
     pages.filters.update(shape=shape_text, on_scale=on_scale, link=lambda path: quote(path, errors="replace"))
+    pages.filters.update(words=preprocessing_text)
     pages.globals.update(powers=range(LOWEST, HIGHEST + 1))
     return pages
 
@@ -64,6 +65,14 @@ def shape_text(spec: TensorSpec) -> str:
         ranges = (map(tuple, spec.profile(index)) for index in profile_numbers([spec]))
         return "; ".join(str(ShapeRange(low, usual, high)) for low, usual, high in ranges)
     return "x".join("?" if size < 0 else str(size) for size in spec.shape) or ("scalar" if spec.dtype else "")
+
+
+def preprocessing_text(settings: Preprocessing) -> str:
+    """Write a preprocessing as --preprocess takes it."""
+    mean, std = (",".join(f"{number:.7g}" for number in numbers) for numbers in (settings.mean, settings.std))
+    more = {"crop": f" crop_fraction={settings.crop_fraction:g}", "letterbox": f" pad={settings.pad:g}"}
+    resize = f"{settings.resize}{more.get(settings.resize, '')} {settings.interpolation}"
+    return settings.function or f"{settings.channels} mean={mean} std={std} {resize}"
 
 
 def snippet(report: Report) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +10,33 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from migrate.bundle.report import Preprocessing
 from migrate.errors import InputError, first_line
 
+SUFFIXES = tuple(".jpg .jpeg .jfif .png .bmp .webp .tif .tiff .ppm .pgm .pbm .pnm .pfm .gif .jp2 .avif .tga".split())
 FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM", "GIF", "JPEG2000", "AVIF", "TGA")
 """Pillow goes by a file's content, and for some other formats it starts a program."""
 DEEP = {"F": "floating-point", "I": "32-bit", "I;16": "16-bit"}
 """The modes of more than 8 bits, which Pillow clips to 255 when it converts them."""
+FILTERS = {
+    "bilinear": Image.Resampling.BILINEAR,
+    "nearest": Image.Resampling.NEAREST,
+    "bicubic": Image.Resampling.BICUBIC,
+    "area": Image.Resampling.BOX,
+    "lanczos": Image.Resampling.LANCZOS,
+}
+
+
+@dataclass(frozen=True)
+class Placement:
+    """An image's size in pixels, and where it lies in the model's input, in shares of the input's sides."""
+
+    columns: int
+    rows: int
+    left: float = 0.0
+    top: float = 0.0
+    width: float = 1.0
+    height: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -27,11 +48,11 @@ class Survey:
     notes: list[str]
 
 
-def survey(files: Sequence[Path], channels: int) -> Survey:
+def survey(files: Iterable[Path], channels: int) -> Survey:
     ends: dict[str, tuple[float, float]] = {}
     notes: dict[str, None] = {}
     for path in files:
-        with _opened(path) as image:
+        with opened(path) as image:
             if (mode := _deep_mode(image)) is not None:
                 values = _deep_values(image)
                 if (finite := values[np.isfinite(values)]).size:
@@ -61,20 +82,47 @@ def _span(mode: str, low: float, high: float) -> tuple[float, float]:
     return low, high if high > low else low + 1
 
 
-def read_image(path: Path, width: int, height: int, channels: int, found: Survey) -> np.ndarray:
-    """Return the picture as grey, RGB or RGBA of the shape [height, width, channels], turned upright."""
-    with _opened(path) as image:
+def resized(
+    image: Image.Image, width: int, height: int, channels: int, settings: Preprocessing, found: Survey
+) -> tuple[np.ndarray, Placement]:
+    """Return the picture as grey, RGB or RGBA of the shape [height, width, channels], and where it lies in that."""
+    if (mode := _deep_mode(image)) is not None:
+        low, high = found.spans.get(mode, (0, 1))
+        grey = np.nan_to_num((_deep_values(image) - low) / (high - low), posinf=1, neginf=0).astype(np.float32)
+        bands, white = [Image.fromarray(grey)] * min(channels, 3), 1
+        bands += [Image.new("F", image.size, 1)] * (channels == 4)
+    else:
+        bands, white = list(_converted(image, channels).split()), 255
+    (w, h), inner, box = image.size, (width, height), None
+    if settings.resize == "letterbox":
+        scale = min(width / w, height / h)
+        inner = max(round(w * scale), 1), max(round(h * scale), 1)
+    left, top = (width - inner[0]) // 2, (height - inner[1]) // 2
+    placement = Placement(w, h, left / width, top / height, inner[0] / width, inner[1] / height)
+    if settings.resize == "crop":
+        scale = max(width / w, height / h) / settings.crop_fraction
+        x, y = max(w - width / scale, 0) / 2, max(h - height / scale, 0) / 2
+        box = x, y, w - x, h - y
+        placement = Placement(w, h, -x * scale / width, -y * scale / height, w * scale / width, h * scale / height)
+    # Band by band, because Pillow blackens transparent pixels when it scales them together with their alpha.
+    scaled = [np.asarray(band.resize(inner, FILTERS[settings.interpolation], box), np.float64) for band in bands]
+    pixels = np.full((height, width, channels), settings.pad / 255)
+    pixels[top : top + inner[1], left : left + inner[0]] = np.stack(scaled, -1) / white
+    return pixels, placement
+
+
+def upright(path: Path) -> Image.Image:
+    with opened(path) as image:
+        image.load()
         ImageOps.exif_transpose(image, in_place=True)
-        if (mode := _deep_mode(image)) is not None:
-            low, high = found.spans.get(mode, (0, 1))
-            grey = np.nan_to_num((_deep_values(image) - low) / (high - low), posinf=1, neginf=0).astype(np.float32)
-            bands, white = [Image.fromarray(grey)] * min(channels, 3), 1
-            bands += [Image.new("F", image.size, 1)] * (channels == 4)
-        else:
-            bands, white = list(_converted(image, channels).split()), 255
-        # Band by band, because Pillow blackens transparent pixels when it scales them together with their alpha.
-        scaled = [np.asarray(band.resize((width, height), Image.Resampling.BILINEAR), np.float64) for band in bands]
-    return np.stack(scaled, -1) / white
+        return image
+
+
+def of_pixels(pixels: np.ndarray) -> Image.Image:
+    """Make an image of uint8 values, whose channels may come first, last or not at all."""
+    if pixels.ndim == 3 and pixels.shape[2] not in (1, 3, 4):
+        pixels = pixels.transpose(1, 2, 0)
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
 
 
 def _deep_mode(image: Image.Image) -> str | None:
@@ -100,7 +148,7 @@ def _converted(image: Image.Image, channels: int) -> Image.Image:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def opened(path: Path) -> Iterator[Image.Image]:
     Image.init()
     try:  # Given a path, Pillow maps a rotated TIFF into memory with its rows and columns swapped.
         with (

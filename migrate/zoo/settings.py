@@ -13,6 +13,7 @@ from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, ValidationE
 
 from migrate.errors import InputError, suggest
 from migrate.options import Options, ShapeRange, parse_bytes, parse_pins, split_assignments
+from migrate.samples.preprocessing import as_words, function_name
 
 ALIASES = {"input": "inputs", "output": "outputs", "pins": "set", "plugin": "plugins", "model_name": "name"}
 ALIASES |= dict.fromkeys(("path", "file", "model_path", "model_file"), "model")
@@ -103,6 +104,12 @@ def _ends(value: Any) -> Any:
     return ends
 
 
+def _preprocess(value: Any) -> str:
+    if function_name(value) or function_name(as_words(value)):
+        raise InputError("a batch cannot name a function to run.", "Convert this model with `trt-migrate convert`.")
+    return as_words(value)
+
+
 Text = Annotated[str | None, BeforeValidator(_text)]
 Word = Annotated[str | None, BeforeValidator(lambda value: _text(value).lower())]
 Truth = Annotated[bool | None, BeforeValidator(_text)]
@@ -124,6 +131,8 @@ class Settings(BaseModel):
     set: Annotated[dict[str, Any], BeforeValidator(_pins)] = {}
     data: File = None
     pixel_range: Annotated[tuple[Number, Number] | None, BeforeValidator(_ends)] = None
+    preprocess: Annotated[str | None, BeforeValidator(_preprocess)] = None
+    calibration_samples: Annotated[int | None, BeforeValidator(_count)] = None
     precision: Word = None
     io_layout: Word = None
     target: Text = None
@@ -165,7 +174,8 @@ def read(typed: str, value: Any) -> tuple[str, Any]:
         result = not result if key == "no_build" else result
         key = {"no_build": "build", "set": "pins"}.get(key, key)
         if key in Options.__dataclass_fields__:
-            Options(**{"data": Path(), key: result})  # What depends on other keys is checked once all are merged.
+            # What depends on other keys is checked once all are merged.
+            Options(**{"data": Path(), "precision": "int8", key: result})
     except ValidationError as error:
         raise InputError(f"{typed.strip()}: {value!r} is wrong.", f"{error.errors()[0]['msg']}.") from None
     except InputError as error:

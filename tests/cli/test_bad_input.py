@@ -58,7 +58,6 @@ def prepared(tmp_path_factory):
     arrays = {
         "single": IMAGE[0],
         "planar": IMAGE.transpose(0, 3, 1, 2),
-        "many": weights(9, 6, 8, 3),
         "small": IMAGE[:, :4],
         "none": IMAGE[:0],
         "bytes": IMAGE.astype(np.uint8),
@@ -121,7 +120,6 @@ MISTAKES = {
     "model.pb --data missing.npz": ["does not exist"],
     "model.pb --data single.npy": ["single.npy", "[6, 8, 3]", "Add the batch axis"],
     "model.pb --data planar.npy": ["planar.npy", "channels to the last axis"],
-    "model.pb --data many.npy --input image=1x6x8x3": ["many.npy", "one file for each"],
     "model.pb --data small.npy": ["small.npy", "[1, 4, 8, 3]", "[?, 6, 8, 3]"],
     "model.pb --data none.npy": ["no values"],
     "model.pb --data bytes.npy": ["as uint8, and the model takes float32"],

@@ -85,6 +85,22 @@ def test_int8_is_measured_on_all_the_data_that_it_has_not_seen(tmp_path):
     assert any("95% interval" in note and "376 held-out" in note for note in result.notes)
 
 
+@pytest.mark.parametrize(("wanted", "unseen"), [(100, 100), (200, 0)])
+def test_int8_is_calibrated_on_as_many_samples_as_asked(tmp_path, wanted, unseen):
+    def model(tf):
+        tf.matmul(tf.placeholder(tf.float32, [1, 64], "x"), weights(64, 64), name="y")
+
+    stack = noise(200, 64)
+    stack[199] *= 3  # Only the larger calibration sees it.
+    options = {"precision": "int8", "calibration_samples": wanted, "build": False}
+    result = migrate.convert(graph_def(model), tmp_path / "out", data=stack, **options)
+    figures, graph = report_of(result)["accuracy"]["y"], onnx.load(result.onnx_path).graph
+    assert figures["samples"] * figures["held_out"] == unseen
+    name = next(node.input[1] for node in graph.node if node.op_type == "QuantizeLinear" and node.input[0] == "x")
+    (scale,) = (onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer if tensor.name == name)
+    assert (127 * scale > 2) == (wanted == 200)
+
+
 def test_int8_needs_data(tmp_path):
     with pytest.raises(migrate.InputError, match="--data"):
         migrate.convert(graph_def(perceptron), tmp_path / "out", precision="int8")

@@ -94,5 +94,27 @@ def test_data_that_would_be_lost_is_refused(data, words):
 
 def test_every_sample_is_either_in_the_proof_or_unused():
     data = [np.float32([index]) for index in range(75)]
-    rest = [feed["x"] for _, feed in unused_data(Options(data=data), [Input("x", "x", np.dtype("f4"), [1])], ())]
+    rest = [feed()["x"] for _, feed in unused_data(Options(data=data), [Input("x", "x", np.dtype("f4"), [1])], ())]
     assert (len(rest), sorted(np.concatenate(read(data, [1]) + rest))) == (43, list(range(75)))
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("order", "CF")
+def test_a_stack_that_fits_only_row_by_row_is_split(tmp_path, save, order):
+    rows = np.arange(30, dtype="f4").reshape(5, 2, 3).copy(order)
+    save(tmp_path / "set.npz", images=rows, labels=np.arange(5))
+    np.save(tmp_path / "set.npy", rows)
+    for data in (rows, tmp_path / "set.npy", tmp_path / "set.npz", f"{tmp_path}/set.npz:images"):
+        np.testing.assert_array_equal(np.concatenate(read(data, (1, 2, 3))), rows)
+        np.testing.assert_array_equal(np.concatenate(read(data, (2, 2, 3))), rows[[0, 1, 2, 3, 4, 0]])
+        np.testing.assert_array_equal(read(data, (2, 3)), rows)
+    np.testing.assert_array_equal(read(tmp_path / "set.npy", (-1, 2, 3)), [rows])
+
+
+def test_linked_folders_are_followed_once(tmp_path):
+    for name in ("data", "elsewhere"):
+        (tmp_path / name).mkdir()
+    GREY.save(tmp_path / "elsewhere/a.png")
+    (tmp_path / "data/cats").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/back").symlink_to(tmp_path / "data")
+    assert len(read(tmp_path / "data")) == 1

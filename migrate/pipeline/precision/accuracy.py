@@ -12,16 +12,8 @@ import numpy as np
 from migrate.pipeline.checking import session_for
 from migrate.pipeline.precision.trials import Trials
 from migrate.validation.compare import Sample, trimmed
+from migrate.validation.intervals import wilson
 from rewrites.ir.graph import Graph
-
-Z_95 = 1.959964
-
-
-def wilson(share: float, count: int) -> tuple[float, float]:
-    """Return the 95% Wilson interval of a share that was found in `count` independent samples."""
-    spread = Z_95**2 / count
-    middle, half = share + spread / 2, math.sqrt(spread * share * (1 - share) + spread**2 / 4)
-    return max((middle - half) / (1 + spread), 0.0), min((middle + half) / (1 + spread), 1.0)
 
 
 @dataclass

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -18,8 +19,8 @@ from migrate.pipeline.precision.trials import BUDGET, LAST_CHECK, Trials, answer
 from migrate.pipeline.values import Proven, Variant
 from migrate.runtime import proof
 from migrate.runtime.backends.interface import BuildRequest
+from migrate.samples.data import MOST_SAMPLES, Unread, spread
 from migrate.system.processes import isolated
-from migrate.validation.arrays import Tensors
 from migrate.validation.compare import Sample
 from rewrites import driver
 from rewrites.ir.builder import Builder
@@ -51,20 +52,29 @@ def require_trained_ranges(graph: Graph) -> None:
         )
 
 
-def quantise(proven: Proven, trials: Trials, convolutions: bool, unused: Iterable[tuple[str, Tensors]]) -> Variant:
+def quantise(
+    proven: Proven, trials: Trials, convolutions: bool, unused: Sequence[Unread], wanted: int | None = None
+) -> Variant:
     """Take the ranges from training, and measure the others on the user's samples, less every fourth if there are many.
 
-    `unused` is the rest of the user's data. The accuracy is measured on it and on the held-out samples.
+    `unused` is the rest of the user's data. It fills the calibration up to `wanted` samples. The accuracy is measured
+    on what is left of it, and on the held-out samples.
     """
     real, is_trained = proven.evidence.real, bool(quantisers(proven.legal))
     places = range(3, real, 4) if real >= FEWEST_TO_HOLD_OUT else range(0)
+    wanted = real - len(places) if wanted is None else wanted
+    places = places[: max(real + len(unused) - wanted, 0)]
     held_out = [trials.samples[index] for index in places]
     others = trials.on([sample for index, sample in enumerate(trials.samples) if index not in places])
-    calibration = trials.on(others.samples[: real - len(held_out)])
+    own = [others.samples[index] for index in spread(real - len(places), wanted)]
+    further = set(spread(len(unused), wanted - len(own)))
+    calibration: list[Unread] = [("a sample of --data", partial(dict, sample.inputs)) for sample in own]
+    calibration += [unused[index] for index in sorted(further)]
+    unused = [sample for index, sample in enumerate(unused) if index not in further]
     for start, made in _starts(proven, others):
         graph, records = start if convolutions else driver.run(start, AS_PRODUCTS).graph, made
         scales = {name: scale_for(*ends) for name, ends in known_ranges(graph).items()} if is_trained else {}
-        scales |= _scales(graph, needing_scales(graph, layers(graph)) - set(scales), calibration)
+        scales |= _scales(graph, needing_scales(graph, layers(graph)) - set(scales), calibration, trials)
         obstacles = {node.y.name: _obstacle(node, convolutions, scales) for node in layers(graph)}
         chosen = [name for name, why in obstacles.items() if not why]
         if max(others.errors(to_int8(graph, scales, chosen))) <= BUDGET:
@@ -126,27 +136,44 @@ def _within_budget(graph: Graph, scales: dict[str, float], trials: Trials, chose
     return chosen
 
 
-def _answered(graph: Graph, data: Iterable[tuple[str, Tensors]], trials: Trials) -> Iterator[Sample]:
+def _answered(graph: Graph, data: Iterable[Unread], trials: Trials) -> Iterator[Sample]:
     """Yield the data with the proven fp32 graph's answers."""
     like = trials.samples[0]
     with session_for(graph, trials.scratch) as session:
-        for where, feed in data:
-            try:
-                yield answered(session, {**like.inputs, **feed}, like)
-            except ConversionError as error:
-                raise InputError(f"the model rejects {where}: {error}", "Check its shapes and values.") from error
+        for where, read in data:
+            with _rejecting(where):
+                sample = answered(session, {**like.inputs, **read()}, like)
+            yield sample
+
+
+@contextmanager
+def _rejecting(where: str) -> Iterator[None]:
+    try:
+        yield
+    except ConversionError as error:
+        raise InputError(f"the model rejects {where}: {error}", "Check its shapes and values.") from error
 
 
 def _error(graph: Graph, scales: dict[str, float], trials: Trials, chosen: Names, left_out: Names) -> float:
     return trials.errors(to_int8(graph, scales, chosen - left_out))[0]
 
 
-def _scales(graph: Graph, names: set[str], trials: Trials) -> dict[str, float]:
-    draws = defaultdict(list)
-    for outputs in trials.outputs(measure.measuring(graph, draw, names)) if names and trials.samples else ():
-        for name, values in outputs.items():
-            draws[name.removeprefix(measure.PREFIX)].append(values)
-    return {name: scale_from(values) for name, values in draws.items()}
+def _scales(graph: Graph, names: set[str], data: Sequence[Unread], trials: Trials) -> dict[str, float]:
+    """Measure the tensors on every sample. The more samples there are, the fewer values of each are kept."""
+    if not names or not data:
+        return {}
+    draws, peaks, stride = defaultdict(list), defaultdict[str, float](float), -(-len(data) // MOST_SAMPLES)
+    with session_for(measure.measuring(graph, draw, names), trials.scratch) as session:
+        for index, (where, read) in enumerate(data):
+            with _rejecting(where):
+                outputs = session.run({**trials.samples[0].inputs, **read()})
+            for name, values in outputs.items():
+                draws[name].append(values[index % stride :: stride].copy())
+                peaks[name] = max(peaks[name], float(np.nan_to_num(values[0], posinf=0)))
+    return {
+        name.removeprefix(measure.PREFIX): scale_from([*kept, np.array([peaks[name]] * (stride > 1))])
+        for name, kept in draws.items()
+    }
 
 
 def builds_convolutions(scratch: Path) -> bool:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from migrate.errors import ConversionError, InputError
 from migrate.events import Log
@@ -15,7 +16,7 @@ from migrate.pipeline.precision.accuracy import describe
 from migrate.pipeline.precision.ranges import common_ranges
 from migrate.pipeline.precision.trials import Trials
 from migrate.pipeline.values import Evidence, Job, Proven, Variant
-from migrate.samples.data import unused_data
+from migrate.samples.data import Unread, unused_data
 from migrate.targets import Target
 from migrate.validation.arrays import Tensors
 from migrate.validation.compare import Sample
@@ -96,16 +97,26 @@ def _explain_fp16(halved: fp16.Halved, job: Job) -> None:
 def _quantised(proven: Proven, model: Model, trials: Trials, job: Job) -> Variant:
     is_for_later = not job.options.build and job.options.precision == "int8"
     convolutions = not job.target.is_rtx or is_for_later or int8.builds_convolutions(job.folder)
-    return int8.quantise(proven, trials, convolutions, _unused(proven, model, job))
+    unused, wanted = _unused(proven, model, job), job.options.calibration_samples
+    if wanted is not None and wanted > (given := proven.evidence.real + len(unused)):
+        job.log.warn(f"INT8 is calibrated on all {given} samples of --data, not on the {wanted} that were asked for.")
+    elif wanted is not None:
+        job.log.note(f"INT8 is calibrated on {wanted} samples, evenly spread.")
+    return int8.quantise(proven, trials, convolutions, unused, wanted)
 
 
-def _unused(proven: Proven, model: Model, job: Job) -> Iterator[tuple[str, Tensors]]:
-    """Yield the data that the proof left out, in the engine's layout."""
+def _unused(proven: Proven, model: Model, job: Job) -> list[Unread]:
+    """List the data that the proof left out, in the engine's layout."""
     inputs = [Input(spec.name, spec.name, spec.dtype, list(spec.range.opt)) for spec in state.fed_inputs(model)]
-    for where, feed in unused_data(job.options, inputs, [*model.pins, *proven.evidence.first_state]):
+
+    def moved(where: str, read: Callable[[], Tensors]) -> Tensors:
+        feed = read()
         if wrong := [spec.name for spec in inputs if feed[spec.name].ndim != len(spec.declared or ())]:
             raise InputError(f"{where} gives {wrong[0]!r} another rank than the other samples do.", "Reshape it.")
-        yield where, moved_sample(Sample(feed, {}), proven.moved).inputs
+        return moved_sample(Sample(feed, {}), proven.moved).inputs
+
+    unused = unused_data(job.options, inputs, [*model.pins, *proven.evidence.first_state])
+    return [(where, partial(moved, where, read)) for where, read in unused]
 
 
 def _explain_int8(variant: Variant, proven: Proven, log: Log) -> None:
