@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx
 
-from migrate.bundle.folder import ONNX, STATE, WEIGHTS, model_hash
+from migrate.bundle.folder import FP32, FP32_WEIGHTS, ONNX, STATE, WEIGHTS, model_hash
 from migrate.bundle.report import Report, RewriteRecord, VariantRecord
 from migrate.bundle.writing import write_arrays, write_samples
 from migrate.deployment.board import write_board_files
@@ -44,6 +44,7 @@ def write(done: Conversion, job: Job) -> Report:
         unsafe_on=done.unsafe_on,
         inputs=done.inputs,
         outputs=done.outputs,
+        preprocessing=done.preprocessing,
         probes=evidence.probes,
         plugins=done.plugins,
         rewrites=[RewriteRecord(**asdict(record)) for record in default.records],
@@ -85,6 +86,9 @@ def _write_models(done: Conversion, default: Variant, job: Job) -> tuple[list[Va
     accuracy: dict[str, Any] = {}
     with job.log.stage("write"):
         variants = [written(default, ONNX)]
+        if (fp32 := done.fp32) is not None:  # It shares no weights, so that damage to model.onnx shows against it.
+            own = WeightFile(job.folder / FP32_WEIGHTS) if weight_bytes(fp32) > LARGEST_INLINE else None
+            save(fp32, job.folder / FP32, own, {y.name for y in fp32.outputs} - shown)
     if done.others:
         with job.log.stage("candidates"):
             variants += [written(variant, f"candidate-{variant.name}.onnx") for variant in done.others]
