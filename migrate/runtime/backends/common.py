@@ -19,6 +19,8 @@ from migrate.runtime.cuda import Gpu
 if TYPE_CHECKING:
     from tensorrt import Builder, IBuilderConfig, INetworkDefinition
 
+NETWORK_NAME = "trt-migrate"
+"""An engine keeps it. By this, `migrate.legacy` knows that the first axis is the batch which UFF left out."""
 TYPES = {"FLOAT": "float32", "HALF": "float16"}
 CUT = "Cut the graph before the node that is named with --output, or after it with --input."
 PLUGIN_ADVICE = {
@@ -72,6 +74,7 @@ class TensorRT(Backend):
             lines = [self._parser_error(parser.get_error(index)) for index in range(parser.num_errors)]
             lines = _first(lines + self.errors, 10)
             raise ConversionError(f"{self.library} does not accept the model.", *lines, _advice(lines))
+        network.name = NETWORK_NAME
         for layer in layers(network) if request.marked else ():
             for tensor in map(layer.get_output, range(layer.num_outputs)):
                 if tensor is not None and tensor.name in request.marked and not tensor.is_network_output:
