@@ -106,6 +106,18 @@ def count_detections(want: Arrays) -> int:
     return min((sum(map(_filled, found.table(want))) for found in _lists(want)), default=0)
 
 
+def row_rules(
+    want: Arrays, tolerance: Tolerance, noise: Mapping[str, Noise]
+) -> List[Tuple[int, Dict[str, np.ndarray], np.ndarray]]:
+    """For a check in another language, give each list's depth, its outputs' allowed errors, and each image's count."""
+    rules = []
+    for found in _lists(want):
+        limits = found.limits(want, tolerance, noise)
+        allowed = {name: limits[..., columns].reshape(want[name].shape) for name, columns in found.columns(want)}
+        rules.append((found.depth, allowed, np.array([_filled(rows) for rows in found.table(want)], np.int64)))
+    return rules
+
+
 def _match(got: np.ndarray, want: np.ndarray, allowed: np.ndarray) -> np.ndarray:
     """Return for each row of `want` the row of `got` that agrees with it, or -1. Each row is used once."""
     partners, free = np.full(len(want), -1), np.ones(len(got), bool)
