@@ -29,6 +29,8 @@ class Input:
     declared: list[int] | None
     """-1 for an open dimension; None if even the rank is open."""
     given: ShapeRange | None = None
+    pixel_range: tuple[float, float] | None = None
+    """What black and white become, where the model says so."""
 
     @property
     def range(self) -> ShapeRange:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -53,7 +54,8 @@ def unused_data(options: Options, inputs: Sequence[Input], pinned: Sequence[str]
 
 def store_preprocessing(options: Options, inputs: Sequence[Input], folder: Path, log: Log) -> Preprocessing | None:
     """Return the preprocessing that was given, or that images in --data got. A function's file joins the bundle."""
-    if options.preprocess is None and options.pixel_range is None and all(map(_is_array, _files(options.data, Log()))):
+    is_known = options.preprocess is not None or options.pixel_range is not None or any(s.pixel_range for s in inputs)
+    if not is_known and all(map(_is_array, _files(options.data, Log()))):
         return None
     settings = preprocessing.parse(options.preprocess, _image_input(inputs)[0], options.pixel_range)
     home, _, function = (settings.function or "").rpartition(":")
@@ -178,7 +180,7 @@ def _image_input(inputs: Sequence[Input]) -> tuple[preprocessing.ImageInput, lis
         raise InputError(
             "images fit only a model with one input of 1, 3 or 4 channels.", "Save the inputs as .npz files instead."
         )
-    return target, shape
+    return replace(target, pixel_range=inputs[0].pixel_range), shape
 
 
 def _image_samples(

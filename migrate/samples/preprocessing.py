@@ -37,6 +37,7 @@ class ImageInput:
     channels: int
     channels_first: bool
     dtype: np.dtype
+    pixel_range: tuple[float, float] | None = None
 
     @staticmethod
     def of(shape: Sequence[int], dtype: Any) -> ImageInput | None:
@@ -140,7 +141,8 @@ def _mean_and_std(
     dtype, counts = target.dtype, [1, target.channels]
     limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo("u1" if dtype.kind == "b" else dtype)
     if not values.keys() & {"mean", "std"}:
-        low, high = pixel_range or _numbers(values, "range", [2], [0, 1 if dtype.kind == "f" else 255])
+        usual = target.pixel_range or (0, 1 if dtype.kind == "f" else 255)
+        low, high = pixel_range or _numbers(values, "range", [2], list(usual))
         if low == high or not all(limits.min <= end <= limits.max for end in (low, high)):
             typed = f"--pixel-range {low:g} {high:g}" if pixel_range else f"range={low:g},{high:g}"
             raise InputError(f"{typed} is no range of {dtype} values.", "For example:  --pixel-range 0 255")
