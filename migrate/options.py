@@ -50,6 +50,7 @@ class Options:
     allow_code: bool = False
     edit: Callable[[Any], Any] | None = None
     lowerings: Mapping[str, Callable[..., Any]] | None = None
+    custom_objects: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         for name, value, choices in (

@@ -50,6 +50,7 @@ def convert(
     allow_code: bool = Options.allow_code,
     edit: Callable[[Any], Any] | None = Options.edit,
     lowerings: Mapping[str, Callable[..., Any]] | None = Options.lowerings,
+    custom_objects: Mapping[str, Any] | None = Options.custom_objects,
     progress: Progress | None = None,
 ) -> Result:
     """Convert a model to an engine, prove it against the model, and write the bundle.
@@ -80,6 +81,7 @@ def convert(
         allow_code: Let the model run code that is stored in it, such as a Keras Lambda layer.
         edit: Changes the proven graph, an `onnx_graphsurgeon.Graph`. See `rewrites.edit`.
         lowerings: Conversions of your own, by TensorFlow op or UFF plugin. See docs/ops.md.
+        custom_objects: For a Keras file, your own layers and functions, and a Lambda's function by the layer's name.
         progress: Called with ("stage", name), ("note", text) or ("warning", text).
 
     Raises:

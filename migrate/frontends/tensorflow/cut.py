@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -41,6 +41,8 @@ class CutGraph:
     log: Log
     unfrozen: Callable[[Tensors], Tensors] | None
     """The model before it was frozen, if it takes the same inputs."""
+    altered: tuple[str, ...] = field(default=(), kw_only=True)
+    """See `Source.altered`."""
 
     def __post_init__(self) -> None:
         self.graph, self.outputs = TfGraph.of(self.graph_def), {name: str(ref) for name, ref in self.results.items()}

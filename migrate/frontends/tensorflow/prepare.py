@@ -143,6 +143,7 @@ def prepare(source: Source, options: Options, log: Log) -> TfModel:
         log,
         None if pins else _unfrozen(source, inputs, results),
         carried,
+        altered=source.altered,
     )
 
 

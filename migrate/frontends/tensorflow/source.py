@@ -31,5 +31,7 @@ class Source:
     """The name that users know a variable by, where that is not its node's."""
     effects: list[str] = field(default_factory=list)
     """Nodes that run in every call, whichever outputs are wanted."""
+    altered: tuple[str, ...] = ()
+    """How the graph departs from the model as it was saved, in the words that follow "TensorFlow" in a verdict."""
     calls: Calls | None = None
     """Consecutive calls of a function that assigns variables: its outputs, and the variables' values by node."""
