@@ -48,8 +48,7 @@ def _open(model: Any, options: Options, log: Log) -> tuple[Model, dict[str, str]
 
         graph = model if isinstance(model, UffGraph) else read_uff(path or model, kind == "uff_text")
         uff = UffModel(graph, options, log)
-        if options.reference is not None:
-            uff.open_frozen(read)
+        uff.open_frozen(read)
         return uff, {f"reference_{key}": value for key, value in (uff.frozen.origin if uff.frozen else {}).items()}
     if options.reference is not None or options.plugins:
         raise InputError(
@@ -61,6 +60,7 @@ def _open(model: Any, options: Options, log: Log) -> tuple[Model, dict[str, str]
         assert path is not None
         return OnnxModel(path, options, log), {}
 
+    from migrate.frontends.ssd.bindings import ROWS, with_old_bindings
     from migrate.frontends.tensorflow.prepare import prepare
     from migrate.frontends.tensorflow.readers import formats
 
@@ -73,7 +73,8 @@ def _open(model: Any, options: Options, log: Log) -> tuple[Model, dict[str, str]
         for value in source.load(list(source.variable_names)).values() if source.load else ():
             digest.update(value.tobytes())
         found |= {"name": type(model).__name__, "sha256": digest.hexdigest()}
-    return prepare(source, options, log), found
+    wants_old_bindings = options.io_layout == "uff" or ROWS in options.output_names()
+    return (with_old_bindings if wants_old_bindings else prepare)(source, options, log), found
 
 
 def model_files(kind: str, path: Path) -> list[Path]:

@@ -124,12 +124,15 @@ class StaticGraph:
         if not isinstance(found, v1.GraphDef | None):
             raise TypeError(f"a {type(graphdef).__name__} is no TensorFlow graph")
         self._internal_graphdef = v1.GraphDef() if found is None else found
+        is_copy = isinstance(graphdef, StaticGraph)
+        self._unedited: bytes | None = graphdef._unedited if is_copy else originals.snapshot(self._internal_graphdef)
         self._index()
 
     def _index(self) -> None:
         self.node_map = {node.name: node for node in self}
         self.node_outputs: dict[str, list[v1.NodeDef]] = {}
         for node in self:
+            originals.attach(node, self._unedited)
             for name in dict.fromkeys(map(node_of, node.input)):
                 self.node_outputs.setdefault(name, []).append(node)
         self.graph_inputs = self.find_nodes_by_op(["Placeholder", "FIFOQueue", "FIFOQueueV2"])
@@ -152,6 +155,7 @@ class StaticGraph:
         if not kind.startswith("graphdef"):
             raise InputError(f"{filename} is not a frozen graph.", "`trt-migrate convert` takes it as it is.")
         self._internal_graphdef = graphdef.read(path, text=kind == "graphdef_text").graph
+        self._unedited = originals.snapshot(self._internal_graphdef)
         self._index()
 
     def write(self, filename: str | os.PathLike[str]) -> None:
@@ -202,6 +206,7 @@ class DynamicGraph(StaticGraph):
         for node in list(node_list):
             self._internal_graphdef.node.append(node)
             self.node_map[node.name] = self[-1]
+            originals.attach(self[-1], self._unedited)
 
     def add(self, nodes: Any) -> None:
         if taken := [name for name in _names(nodes) if name in self.node_map]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from migrate.frontends.tensorflow.library import op_def_registry, v1
 from migrate.frontends.uff.file import PLUGIN_SUFFIX
-from migrate.frontends.uff.graph import ORIGINAL, Edge
+from migrate.frontends.uff.graph import ORIGINAL, UNEDITED, Edge
 from migrate.frontends.uff.lower_plugins import PLUGINS
 
 PLAIN_STAND_INS = ("Placeholder", "ConcatV2", "Const")
@@ -14,6 +14,19 @@ PLAIN_STAND_INS = ("Placeholder", "ConcatV2", "Const")
 
 def node_of(text: str) -> str:
     return Edge.parse(text.lstrip("^")).node
+
+
+def snapshot(graph: v1.GraphDef) -> bytes | None:
+    """Return a copy of a detector that no edit has touched yet."""
+    ops = {node.op for nodes in (graph.node, *(f.node_def for f in graph.library.function)) for node in nodes}
+    is_whole = any("NonMaxSuppression" in op for op in ops) and not any(op.endswith("_TRT") for op in ops)
+    return bytes(graph.SerializeToString(deterministic=True)) if is_whole else None
+
+
+def attach(node: v1.NodeDef, unedited: bytes | None) -> None:
+    """Give NMS_TRT the graph to be proven against. Its fields were typed by hand, and nothing else can check them."""
+    if node.op == "NMS_TRT" and unedited is not None and UNEDITED not in node.attr:
+        node.attr[UNEDITED].s = unedited
 
 
 def remember(

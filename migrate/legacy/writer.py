@@ -8,7 +8,7 @@ from typing import Any
 from migrate.errors import InputError
 from migrate.frontends.tensorflow.library import tf, v1
 from migrate.frontends.uff.file import NAMED_TYPES, UNREAD_INPUTS
-from migrate.frontends.uff.graph import ORIGINAL
+from migrate.frontends.uff.graph import ORIGINAL, UNEDITED
 from migrate.frontends.uff.schema import OWN_DESCRIPTOR, OWN_VERSION, TYPE_CODES, MetaGraph
 from migrate.legacy import originals
 from migrate.legacy.originals import node_of
@@ -53,8 +53,11 @@ def _translate(source: v1.NodeDef, node: Any, meta: Any) -> None:
     if source.op == "Const":
         _store_weights(source.attr["value"].tensor, node, meta)
         return
-    for key in (key for key in source.attr if not key.startswith("_") and key != ORIGINAL):
+    for key in (key for key in source.attr if not key.startswith("_") and key not in (ORIGINAL, UNEDITED)):
         _store(source.attr[key], node.fields[key])
+    if UNEDITED in source.attr:
+        node.fields[UNEDITED].ref = key = f"unedited_{node.id}"
+        meta.referenced_data[key].blob = source.attr[UNEDITED].s
 
 
 def _store_weights(tensor: Any, node: Any, meta: Any) -> None:

@@ -39,7 +39,7 @@ def _flatten_concat(node: UffNode, *inputs: np.ndarray) -> np.ndarray:
     return joined.reshape(len(joined), -1, 1, 1)
 
 
-def _decode(nms: Nms, t: np.ndarray, priors: np.ndarray, variances: np.ndarray) -> np.ndarray:
+def decode(nms: Nms, t: np.ndarray, priors: np.ndarray, variances: np.ndarray) -> np.ndarray:
     v = variances if nms.uses_variances else np.ones_like(variances)
     pw, ph = priors[:, 2] - priors[:, 0], priors[:, 3] - priors[:, 1]
     if nms.code == CORNER:
@@ -76,7 +76,7 @@ def _nms(node: UffNode, *inputs: np.ndarray) -> list[np.ndarray]:
         for label in (label for label in range(nms.classes) if label != nms.background):
             best = np.argsort(-raw[:, label], kind="stable")[: nms.candidates]
             best = best[scores[best, label] > nms.score_threshold]
-            boxes = _decode(nms, offsets[best, 0 if nms.shared else label], priors[best], variances[best])
+            boxes = decode(nms, offsets[best, 0 if nms.shared else label], priors[best], variances[best])
             clashes, alive = _overlaps(boxes, int(not nms.normalised)) > nms.iou_threshold, np.ones(len(best), bool)
             for index, prior in enumerate(best):
                 if alive[index]:

@@ -20,6 +20,8 @@ REGISTERED_ORDER = "trt_migrate_order"
 """A field that `UffParser` gives an input: the order that the script registered."""
 ORIGINAL = "trt_migrate_original"
 """A field that `migrate.legacy` gives a plugin: the tensor that the ops which it replaced computed."""
+UNEDITED = "trt_migrate_unedited"
+"""A field that `migrate.legacy` gives NMS_TRT: the whole TensorFlow graph, as it was before the edits."""
 
 
 class Edge(NamedTuple):

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,7 +20,7 @@ from migrate.frontends.uff import feeds
 from migrate.frontends.uff.evaluate import OPERATIONS
 from migrate.frontends.uff.evaluate_plugins import PLUGINS
 from migrate.frontends.uff.export import SHAPE_ERRORS, export, lower
-from migrate.frontends.uff.graph import Edge, UffGraph, UffNode
+from migrate.frontends.uff.graph import UNEDITED, Edge, UffGraph, UffNode
 from migrate.frontends.uff.subgraph import Subgraph
 from migrate.frontends.uff.walk import operands
 from migrate.options import Options
@@ -36,21 +39,24 @@ class UffModel(Subgraph):
     origin: Mapping[str, str]
     state: State | None = None
     frozen: Model | None = None
+    _open_ssd: Callable[[], Reference] | None = None
 
     def open_frozen(self, read: Callable[[Any, Options, Log], Model]) -> None:
-        """Read the model that --reference names, and cut it at the same tensors."""
+        """Read the model that --reference names, or that the file carries, and cut it at the same tensors."""
         options, log, inputs = self.options, self.log, [spec.name for spec in self.inputs]
         pins = {name: value for name, value in self.pins.items() if not self.graph.nodes[name].absent}
-        same_cuts = Options(
-            inputs=dict.fromkeys(inputs),
-            outputs=list(self.outputs.values()),
-            pins=pins,
-            signature=options.signature,
-            allow_code=options.allow_code,
-        )
+        whole = Options(pins=pins, signature=options.signature, allow_code=options.allow_code)
         is_file = isinstance(options.reference, str | os.PathLike)
         named = f"--reference {options.reference}" if is_file else "the frozen graph"
         own = Log(lambda kind, text: log.warn(text) if kind == "warning" else None)
+        ends = [node for node in self.order if node.op == "_NMS_TRT" and node.name not in self.cuts]
+        if len(ends) == len(inputs) == 1 and "_NMS_TRT" not in self.lowerings:
+            if options.reference is not None or UNEDITED in ends[0].fields:
+                self._use_ssd(ends[0], lambda source: read(source, whole, own), named)
+            return
+        if options.reference is None:
+            return
+        same_cuts = replace(whole, inputs=dict.fromkeys(inputs), outputs=list(self.outputs.values()))
         try:
             frozen = read(options.reference, same_cuts, own)
         except InputError as error:
@@ -64,17 +70,58 @@ class UffModel(Subgraph):
             raise InputError(f"{named} needs the input {extra[0]!r}, which the UFF file lacks.")
         self.frozen = frozen
 
+    def _use_ssd(self, node: UffNode, read: Callable[[Any], Model], named: str) -> None:
+        """Prove NMS_TRT against the graph's decoded boxes and scores, since no tensor of the graph holds its rows."""
+        from migrate.frontends.ssd.structure import outline, pixel_range
+        from migrate.frontends.tensorflow.tf_model import TfModel
+        from migrate.frontends.uff.ssd_reference import SsdReference, counterpart, unedited_graph
+
+        given = self.options.reference
+        if not isinstance(frozen := read(unedited_graph(node) if given is None else given), TfModel):
+            raise InputError(f"{named} is not a TensorFlow model.", "Name the frozen graph.")
+        if (found := outline(frozen.graph)) is None and given is None:
+            self.log.warn("The frozen graph is no SSD of the usual kind, so nothing checks the plugins' fields.")
+            return
+        if found is None:
+            raise InputError(
+                f"{named} does not fit the UFF file: it has no box decoder and suppression for NMS_TRT to stand for.",
+                "Name the whole frozen graph, or name the tensors before the plugin with --output.",
+            )
+
+        def checked() -> Reference:
+            reference = SsdReference(self, node, frozen, found)
+            reference.check_fields(self._evaluated)
+            is_all = all(Edge.parse(tensor).node == node.name for tensor in self.outputs.values())
+            return reference if is_all else Evaluation(self)
+
+        self.inputs[0].pixel_range = pixel_range(frozen, counterpart(self, frozen, found))
+        self.frozen, self._open_ssd = frozen, checked
+
+    @cached_property
+    def _ssd(self) -> Reference | None:
+        """Check an SSD's plugins once. That needs the input's shape, which is settled after reading."""
+        return None if self._open_ssd is None else self._open_ssd()
+
+    def _evaluated(self, edges: Sequence[Edge], feed: Tensors) -> list[np.ndarray]:
+        part = copy.copy(self)
+        part.outputs = {str(index): f"{node}:{port or 0}" for index, (node, port) in enumerate(edges)}
+        return list(Evaluation(part).run(feed).values())
+
     def op_counts(self) -> dict[str, int]:
         return dict(Counter(node.op for node in self.order if node.op not in ("Const", "Identity")).most_common())
 
     def export(self, keep_names: bool = False) -> Exported:
+        if self._open_ssd is not None and not self.unknown and not any(node.absent for node in self.order):
+            self.reference()  # It names a wrong field, where the export would only see shapes that do not fit.
         return export(self, keep_names)
 
     def reference(self) -> Reference:
+        if self._ssd is not None:
+            return self._ssd
         return Evaluation(self) if self.frozen is None else Frozen(self.graph, self.frozen, self.outputs)
 
     def earlier(self, output: str) -> list[str]:
-        if self.frozen is not None:
+        if self.frozen is not None and self._open_ssd is None:
             return [engine_name(tensor) for tensor in self.frozen.earlier(self.outputs[output])]
 
         def producer(name: str) -> tuple[str, list[str]]:
