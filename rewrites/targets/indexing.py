@@ -1,8 +1,9 @@
-"""Rewrite the scatters, gathers and rankings that a target objects to."""
+"""Rewrite the scatters, gathers, pads and rankings that a target objects to."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -13,7 +14,7 @@ from rewrites.ir.errors import UnsupportedError
 from rewrites.ir.segments import combine_rows
 from rewrites.ir.sizes import is_static
 from rewrites.ir.sweep import NotSweptError, Sweep, input_ranges
-from rewrites.ir.values import Node, Value, count, larger
+from rewrites.ir.values import Node, Size, Value, count, larger
 from rewrites.targets import rules
 
 
@@ -74,3 +75,22 @@ def for_shape(node: Node) -> Value | None:
         start += math.prod(shape)
     places = numbered[0].apply(node.op, node.inputs[1], *numbered[1:], **node.attrs).array()
     return b.concat([part.reshape([-1]) for part in parts]).gather(places)
+
+
+def pad(x: Value, amounts: Sequence[tuple[Size, Size]], mode: str, fill: Value) -> Value:
+    """Gather along each padded axis. A constant filling is first appended, as one more row."""
+    b = x.builder
+    for axis, (before, after) in enumerate(amounts):
+        if (before, after) == (0, 0):
+            continue
+        size = b.scalar(x.size(axis))
+        at = b.arange(size + before + after) - before
+        if mode == "constant":
+            x = b.concat([x, fill.expand([1 if a == axis else x.size(a) for a in range(x.rank)])], axis)
+            at = (at < 0).where(size, at.minimum(size))
+        elif mode == "reflect":
+            at = size - 1 - abs(size - 1 - abs(at))
+        else:
+            at = at % size if mode == "wrap" else at.clip(0, size - 1)
+        x = x.gather(at, axis)
+    return x

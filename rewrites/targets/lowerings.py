@@ -266,6 +266,8 @@ def _pad(node: Node) -> Outcome:
         if isinstance(after, int) and after < 0:
             x, after = x.slice(axis, 0, after), 0
         amounts.append((before, after))
+    if node.y.scope.depth:
+        return indexing.pad(x, amounts, mode, x.like(0) if fill is None else fill)
     if mode != "constant":
         return x.apply("Pad", x.builder.vector(pair[side] for side in (0, 1) for pair in amounts), mode=mode)
     if fill is None or fill.const is None or fill.dtype == np.float32 or not fill.const.any():

@@ -218,6 +218,7 @@ LIMITS: list[tuple[str, tuple[int, int], Callable[[Node], bool], str]] = [
     ("Loop", NEVER, lambda n: loops.is_uncounted(n) and loops.reads_counter(n), "it has no counter"),
     ("MaxPool LayerNormalization", NEVER, lambda n: len(n.outputs) > 1, "it gives only its first output"),
     ("Pad", NEVER, lambda n: n.inputs[1].const is not None and min(n.inputs[1].ints()) < 0, "it cannot crop"),
+    ("Pad", (10, 0), lambda n: n.y.scope.depth > 0, "inside a loop it has no kernel"),
     ("Pad", (10, 0), lambda n: n.attrs.get("mode") == "wrap", "it cannot wrap"),
     ("Range", (8, 4), lambda n: n.y.is_float, "a range of floats must be constant"),
     ("Resize", (8, 5), lambda n: n.attrs.get("mode") == "cubic", "it has no cubic mode"),

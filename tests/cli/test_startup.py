@@ -46,3 +46,10 @@ def test_a_target_builds_without_the_converter(tmp_path):
     assert "build: yes" in done.stdout
     assert done.returncode == 3
     assert "converting needs tensorflow" in done.stderr
+
+
+def test_the_tests_for_a_gpu_load_without_tensorflow(tmp_path):
+    files = [str(path) for path in ROOT.glob("tests/**/test_on_gpu.py")]
+    arguments = ["--collect-only", "-m", "gpu", "-p", "no:cacheprovider", str(ROOT / "tests/runtime"), *files]
+    done = run_without(TENSORFLOW, f"import pytest\nsys.exit(pytest.main({arguments!r}))", tmp_path)
+    assert done.returncode == 0, done.stdout

@@ -25,6 +25,7 @@ TYPES = {"FLOAT": "float32", "HALF": "float16"}
 CUT = "Cut the graph before the node that is named with --output, or after it with --input."
 PLUGIN_ADVICE = {
     "must be V2Ext": "Derive the plugin from IPluginV2Ext: an ONNX network takes no plain IPluginV2.",
+    "the plugin does not support": "The plugin's supportsFormat must accept the type of each of its outputs.",
     "Plugin not found": "State the plugin's version or namespace:  --set NODE.plugin_version=2",
     "Could not create (the )?plugin": "Check the plugin's fields. --set NODE.FIELD=2.0 changes a value and its type.",
 }

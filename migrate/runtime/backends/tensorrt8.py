@@ -32,7 +32,7 @@ class TensorRT8(TensorRT):
         if not any(tensor.dtype == trt.float16 for layer in layers(network) for tensor in _tensors(layer)):
             return
         config.set_flag(trt.BuilderFlag.FP16)
-        config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+        config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)  # It departs only where no kernel obeys.
         for layer in layers(network):
             types = {tensor.dtype for tensor in _tensors(layer)}
             if trt.float32 in types and trt.float16 not in types and layer.type.name not in UNPINNED:

@@ -50,7 +50,8 @@ public:
     void serialize(void* buffer) const noexcept override { std::memcpy(buffer, &s, sizeof s); }
 
     bool supportsFormat(DataType type, PluginFormat format) const noexcept override {
-        return type == DataType::kFLOAT && format == PluginFormat::kLINEAR;
+        // TensorRT asks about the outputs' types too.
+        return (type == DataType::kFLOAT || type == DataType::kINT32) && format == PluginFormat::kLINEAR;
     }
 
     Dims getOutputDimensions(int32_t index, Dims const* inputs, int32_t) noexcept override {

@@ -1,12 +1,12 @@
-"""Graphs that TensorRT-RTX 1.6 computes wrongly or cannot load without a workaround. They need no TensorFlow."""
+"""Graphs that TensorRT-RTX 1.6 computes wrongly or cannot load without a workaround. Only one needs TensorFlow."""
 
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import onnxruntime
+import pytest
 
-from migrate.frontends.tensorflow.export.ops import recurrent
 from rewrites.ir.builder import Builder
 from rewrites.ir.graph import Graph
 from rewrites.ir.serialise import to_model
@@ -71,6 +71,9 @@ class BlockLstm(dict):
 
 def block_lstm(x, units=3):
     """The length is computed from the data, and is all of the steps."""
+    pytest.importorskip("tensorflow", reason="the lowering needs TensorFlow; without it, replay the op cases")
+    from migrate.frontends.tensorflow.export.ops import recurrent
+
     op, state = BlockLstm(use_peephole=True, cell_clip=-1), x.gather(0).slice(1, 0, units)
     op.b, length = x.builder, (abs(x).reduce("Sum") + 100).cast(np.int64)
     weights = [drawn(x.shape[2] + units, 4 * units), *drawn(3, units), drawn(4 * units)]

@@ -54,6 +54,18 @@ def uncounted(x):
     return x.builder.loop(2**63 - 1, [x], step)[0]
 
 
+def padded_in_a_loop(mode):
+    def network(x):
+        def step(_, state):
+            fill = [x.like(1.5)] * (mode == "constant")
+            wider = state[0].apply("Pad", x.builder.vector([1, 2, 0, 1]), *fill, mode=mode)
+            return None, [wider.slice(0, 0, -1).slice(1, 0, -3) + wider.slice(0, 1).slice(1, 3)], []
+
+        return x.builder.loop(x.size(0), [x], step)[0]
+
+    return Limit(network, [(2, 3), (5, 4)], f"{OLD} 8.6", "lower_Pad")
+
+
 def by_aspect(x):
     is_wide = (x.size(0) < x.size(1)) & ~x.size(0).eq(1)
     return is_wide.where(x, -x).slice(1, 0, is_wide.where(2, 3))
@@ -99,6 +111,7 @@ LIMITS = {
     "by_scale": Limit(by_scale, [(2, 3), (7, 3)], "8.4 8.5 8.6", "recompute_on_device"),
     "crowded": Limit(crowded, [(2, 4)], ALL, "lower_ScatterElements"),
     "nested": Limit(nested, [(3, 4, 5)], OLD, "lower_Loop"),
+    **{f"{mode} in a loop": padded_in_a_loop(mode) for mode in ("constant", "reflect", "edge")},
     "uncounted": Limit(uncounted, [(2, 3)], ALL, "lower_Loop"),
     "sign": Limit(lambda x: (x * 2).cast(np.int32).apply("Sign"), [(3, 4)], f"{OLD} 8.6", "lower_Sign"),
     "scattered_shape": Limit(scattered_shape, [(2, 3), (4, 5)], ALL, "lower_ScatterND"),
