@@ -10,6 +10,7 @@ from migrate.frontends.tensorflow.library import v1
 from migrate.validation.arrays import Tensors
 
 Calls: TypeAlias = Callable[[Sequence[Tensors]], Iterator[tuple[Tensors, Tensors]]]
+IN_FLOAT32 = "bfloat16 computed in float32"
 
 
 @dataclass
@@ -32,6 +33,6 @@ class Source:
     effects: list[str] = field(default_factory=list)
     """Nodes that run in every call, whichever outputs are wanted."""
     altered: tuple[str, ...] = ()
-    """How the graph departs from the model as it was saved, in the words that follow "TensorFlow" in a verdict."""
+    """How the graph departs from the model as it was saved, in the words that a verdict puts after "TensorFlow"."""
     calls: Calls | None = None
     """Consecutive calls of a function that assigns variables: its outputs, and the variables' values by node."""

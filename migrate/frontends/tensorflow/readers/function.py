@@ -12,6 +12,7 @@ from migrate.frontends.model import RejectedError, engine_name
 from migrate.frontends.tensorflow.graph import CASES, TfGraph
 from migrate.frontends.tensorflow.library import eager_mode, freezer, tf, tf_optimizer, v1
 from migrate.frontends.tensorflow.nodes import make_constant
+from migrate.frontends.tensorflow.readers import tables
 from migrate.frontends.tensorflow.reference.tf_loops import with_step_counter
 from migrate.frontends.tensorflow.safety.allowed import called_nodes, has_side_effect
 from migrate.frontends.tensorflow.source import Source
@@ -66,12 +67,17 @@ def _inlined(function: Any) -> v1.GraphDef:
     return tf_optimizer.OptimizeGraph(config, meta)
 
 
+def _captured(function: Any) -> dict[str, Any]:
+    """Return what the function takes from outside, by the placeholder that stands for it."""
+    inner = function.inputs[len(function.inputs) - len(function.captured_inputs) :]
+    return {tensor.op.name: outer for tensor, outer in zip(inner, function.captured_inputs, strict=True)}
+
+
 def _with_variables(function: Any) -> tuple[v1.GraphDef, dict[str, Any]]:
     """Return the inlined graph with a node for each variable that is captured, and those variables by node."""
     graph, variables = _inlined(function), {}
     owners = {id(variable.handle): variable for variable in function.variables}
-    inner = function.inputs[len(function.inputs) - len(function.captured_inputs) :]
-    captured = {tensor.op.name: outer for tensor, outer in zip(inner, function.captured_inputs, strict=True)}
+    captured = _captured(function)
     for node in (node for node in graph.node if node.name in captured):
         if (variable := owners.get(id(captured[node.name]))) is not None:
             variables[node.name] = variable
@@ -91,6 +97,7 @@ def from_function(kind: str, function: Any, keep_alive: object = None) -> Source
             (graph, variables), fed, computed = _with_variables(function), function.inputs, function.outputs
     except (tf.errors.OpError, ValueError, KeyError) as error:
         raise ConversionError(f"TensorFlow cannot freeze the model: {first_line(error)}") from error
+    tables.embed_captured(graph, {name: x for name, x in _captured(function).items() if x.dtype == tf.resource})
     placeholders = [tensor for tensor in fed if tensor.dtype != tf.resource]
     positional, by_keyword = function.structured_input_signature
     specs = [spec for spec in tf.nest.flatten((positional, by_keyword)) if isinstance(spec, tf.TensorSpec)]

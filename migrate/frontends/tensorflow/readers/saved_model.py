@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import tempfile
 from pathlib import Path
+from typing import Any
 
 from google.protobuf import text_format
 from google.protobuf.message import DecodeError
@@ -15,17 +17,21 @@ from migrate.frontends.model import engine_name
 from migrate.frontends.tensorflow.analysis.order import run_order
 from migrate.frontends.tensorflow.graph import Ref, TfGraph
 from migrate.frontends.tensorflow.library import eager_mode, tf, v1
-from migrate.frontends.tensorflow.readers import checkpoint, function
+from migrate.frontends.tensorflow.nodes import with_nodes
+from migrate.frontends.tensorflow.readers import checkpoint, function, methods, tables, tf_trt
 from migrate.frontends.tensorflow.safety import allowed, loading
 from migrate.frontends.tensorflow.source import Source
-from migrate.frontends.tensorflow.variables import UPDATE
 from migrate.options import Options
+
+DEFAULTS = ("serving_default", "default", "__call__")
+"""What TensorFlow Serving calls, and what Hub does in TensorFlow 1 and 2."""
 
 
 def read(folder: Path, options: Options, log: Log) -> Source:
     meta, count = _inference_graph(folder, options.signature, log)
     key = _choose_signature(meta, options.signature, log)
     if key is None or not meta.HasField("object_graph_def"):
+        tables.embed_vocabularies(meta.graph_def, folder)
         source = checkpoint.with_variables("saved_model", meta, str(folder / "variables" / "variables"))
         if key is not None:
             signature = meta.signature_def[key]
@@ -33,20 +39,38 @@ def read(folder: Path, options: Options, log: Log) -> Source:
             source.aliases = {name: info.name for name, info in (*signature.inputs.items(), *signature.outputs.items())}
         return source
 
+    if is_rewritten := tf_trt.is_in(meta.graph_def):
+        tf_trt.restore_segments(meta.graph_def, log)
     if not options.allow_code:
         loading.check_saved_model(folder, meta, count)
     with eager_mode(), tf.device("/CPU:0"):
-        try:
-            loaded = tf.saved_model.load(str(folder), tags=list(meta.meta_info_def.tags))
-        except (tf.errors.OpError, OSError, ValueError, RuntimeError, IndexError) as error:
-            raise InputError(
-                f"cannot load {folder}: {first_line(error)}", "Copy the whole folder again, with variables/."
-            ) from error
+        loaded = _load(folder, meta, is_rewritten)
+        if key not in meta.signature_def:
+            return function.from_function("saved_model", methods.for_inference(loaded, key, options, log), loaded)
         source = function.from_function("saved_model", loaded.signatures[key], keep_alive=loaded)
     signature = meta.signature_def[key]
     for side, tensors in ((signature.inputs, source.inputs), (signature.outputs, source.outputs)):
         source.aliases |= {engine_name(info.name): tensors[name] for name, info in side.items() if name in tensors}
     return source
+
+
+def _load(folder: Path, meta: v1.MetaGraphDef, is_changed: bool) -> Any:
+    """Load the model. TensorFlow takes only a folder, so a changed graph gets one that links to the other files."""
+    with tempfile.TemporaryDirectory() as scratch:
+        if is_changed:
+            for node in meta.object_graph_def.nodes:
+                if node.HasField("resource"):
+                    node.resource.device = ""
+            saved = SavedModel(saved_model_schema_version=1, meta_graphs=[meta])
+            Path(scratch, "saved_model.pb").write_bytes(saved.SerializeToString())
+            for name in ("variables", "assets"):
+                Path(scratch, name).symlink_to(folder.resolve() / name)
+        try:
+            return tf.saved_model.load(scratch if is_changed else str(folder), tags=list(meta.meta_info_def.tags))
+        except (tf.errors.OpError, OSError, ValueError, RuntimeError, IndexError) as error:
+            raise InputError(
+                f"cannot load {folder}: {first_line(error)}", "Copy the whole folder again, with variables/."
+            ) from error
 
 
 def _inference_graph(folder: Path, signature: str | None, log: Log) -> tuple[v1.MetaGraphDef, int]:
@@ -73,32 +97,27 @@ def _preference(meta: v1.MetaGraphDef, signature: str | None) -> tuple[object, .
     signatures = [value for key, value in meta.signature_def.items() if not key.startswith("__")]
     ends = [Ref.parse(info.name) for value in signatures for info in value.outputs.values()]
     run = [node.proto for node in run_order(graph, ends)] if ends else meta.graph_def.node
-    training = sum(map(_is_training_op, allowed.called_nodes(v1.GraphDef(node=run, library=meta.graph_def.library))))
+    training = sum(map(methods.is_training_op, allowed.called_nodes(with_nodes(meta.graph_def, run))))
     lacks_signature = signature is not None and signature not in meta.signature_def
     by_tags = "train" in tags, "serve" not in tags, "eval" in tags
     return lacks_signature, by_tags, not signatures, training, len(tags), tags
 
 
-def _is_training_op(node: v1.NodeDef) -> bool:
-    if node.op.startswith("FusedBatchNorm"):
-        return "is_training" not in node.attr or bool(node.attr["is_training"].b)
-    return "Random" in node.op or bool(UPDATE.fullmatch(node.op))
-
-
 def _choose_signature(meta: v1.MetaGraphDef, wanted: str | None, log: Log) -> str | None:
-    keys = sorted(key for key in meta.signature_def if not key.startswith("__"))
+    """Return a signature's key, or else a method's name. A graph of TensorFlow 1 may have neither."""
+    signatures, traced = sorted(key for key in meta.signature_def if not key.startswith("__")), methods.names_in(meta)
+    keys = signatures or traced
     listed = f"It has: {', '.join(keys) or 'none'}."
-    if wanted is not None and wanted not in keys:
+    if wanted is not None and wanted not in (*signatures, *traced):
         raise InputError(f"the SavedModel has no signature {wanted!r}.", suggest(wanted, keys), listed)
-    if wanted is None and "serving_default" not in keys and len(keys) > 1:
+    key = wanted or next((key for key in DEFAULTS if key in keys), None)
+    if key is None and len(keys) > 1:
         raise InputError(
             "the SavedModel has several signatures and no default.", listed, "Choose one with --signature."
         )
     if not keys and meta.HasField("object_graph_def"):
-        raise InputError(
-            "the SavedModel has no signature.", "Save it again with tf.saved_model.save(..., signatures=...)."
-        )
-    key = wanted or ("serving_default" if "serving_default" in keys else next(iter(keys), None))
+        raise InputError("the SavedModel has no signature, and no method that was traced.", methods.SAVE_AGAIN)
+    key = key or next(iter(keys), None)
     if wanted is None and len(keys) > 1:
         log.note(f"Using signature {key!r}; --signature chooses another. {listed}")
     return key

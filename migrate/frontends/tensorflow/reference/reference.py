@@ -13,8 +13,9 @@ from migrate.frontends.step_limit import OutOfStepsError, StepLimit
 from migrate.frontends.tensorflow.cut import TABLE_FILLERS, CutGraph
 from migrate.frontends.tensorflow.library import float_content, imported, plain_array, session, tf, v1
 from migrate.frontends.tensorflow.nodes import make_node, replaced, with_ranks
-from migrate.frontends.tensorflow.reference import runnable, tf_loops
+from migrate.frontends.tensorflow.reference import cudnn, runnable, tf_loops
 from migrate.frontends.tensorflow.safety import allowed
+from migrate.frontends.tensorflow.source import IN_FLOAT32
 from migrate.validation.arrays import TOLERANCES, Tensors, compare_arrays
 
 LARGEST_JITTERED = 1 << 16
@@ -22,12 +23,12 @@ LARGEST_JITTERED = 1 << 16
 
 
 class TfReference:
-    name = "TensorFlow"
-
     def __init__(self, model: CutGraph) -> None:
         self.model = model
         if not model.options.allow_code:
             allowed.refuse_side_effects(model.graph_def)
+        altered = (*model.altered, *[cudnn.ALTERED] * cudnn.is_in(model.graph_def))
+        self.name = " ".join(["TensorFlow", *[f"({'; '.join(altered)})"] * bool(altered)])
         self._unfrozen = model.unfrozen
         self._may_rewrite, self._limit = True, StepLimit()
         self._open(*runnable.mend(model.graph_def, runnable.ALWAYS))
@@ -111,7 +112,8 @@ class TfReference:
         try:
             original, again = unfrozen(feed), unfrozen(feed)
         except tf.errors.OpError as error:
-            self.model.log.warn(f"Only the frozen graph serves as the reference: {_complaint(error)}")
+            if cudnn.CHANGE not in self._changes:
+                self.model.log.warn(f"Only the frozen graph serves as the reference: {_complaint(error)}")
             return
         for name in original:
             want, tolerance = plain_array(original[name]), TOLERANCES["tf32"]
@@ -119,7 +121,12 @@ class TfReference:
                 self.model.log.warn(
                     f"{name!r} changes from call to call. The engine gives its first value, without dropout."
                 )
-            elif not (found := compare_arrays("", name, frozen[name], want, tolerance)).passed:
+            elif (found := compare_arrays("", name, frozen[name], want, tolerance)).passed:
+                continue
+            elif IN_FLOAT32 in self.model.altered:
+                share = f"{100 * found.relative_error:.2g}% of the largest value"
+                self.model.log.warn(f"In bfloat16 the model gives another {name!r} than in float32, by up to {share}.")
+            else:
                 raise ConversionError(
                     f"freezing changed the model's values: {found.describe()}", "Export it as a frozen graph yourself."
                 )

@@ -10,6 +10,7 @@ import numpy as np
 from migrate.frontends.tensorflow.graph import TfGraph, TfNode
 from migrate.frontends.tensorflow.library import tf, v1
 from migrate.frontends.tensorflow.nodes import make_node, replaced
+from migrate.frontends.tensorflow.reference import cudnn
 
 Mended: TypeAlias = tuple[str, Callable[..., tf.Tensor]] | None
 """What a rule changes, and the function that computes the node's result from its inputs."""
@@ -25,6 +26,8 @@ CHANNELS_FIRST_DATA = {
 def mend(graph_def: v1.GraphDef, rules: Sequence[Rule]) -> tuple[v1.GraphDef, list[str]]:
     """Apply the rules in turn, and return the graph with what they changed."""
     changes: dict[str, None] = {}
+    if cudnn.is_in(graph_def):
+        graph_def, changes[cudnn.CHANGE] = cudnn.written_out(graph_def), None
     for rule in rules:
         graph, patches = TfGraph.of(graph_def), {}
         for node in graph.nodes.values():

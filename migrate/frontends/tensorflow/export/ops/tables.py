@@ -38,6 +38,8 @@ def count_below(ordered: Value, queries: Value, or_equal: bool) -> Value:
 def find(op: Op, contents: Table, queries: Any, default: Any) -> Value:
     if not isinstance(queries, Value):
         raise UnsupportedError("an engine cannot look up strings")
+    if not len(contents.keys):
+        return default.expand(queries.sizes)
     keys = op.b.constant(contents.keys)
     below = count_below(keys.unsqueeze(0), queries.reshape([1, -1]), False)
     place = below.minimum(len(contents.keys) - 1).reshape(queries.sizes)
