@@ -25,7 +25,6 @@ REASONS = {
         "random numbers cannot be proven against TensorFlow; feed them as an input"
     ),
     r"\w*PyFunc\w*": "it calls Python",
-    r"CudnnRNN\w*": "TensorFlow cannot run it on a CPU, so there is no reference; export with plain LSTM or GRU cells",
     r"Enter|NextIteration|LoopCond": "the graph is cut inside a loop",
 }
 MOST_LISTED = 6
