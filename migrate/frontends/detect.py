@@ -74,7 +74,9 @@ def _head(path: Path) -> bytes:
 def decode(raw: bytes) -> str:
     """Decode text, or its start. No sample is judged, as that misreads short texts: the first encoding to fit wins."""
     encodings = ["utf_8", "utf_16", "cp1252", "latin_1"]
-    return str(from_bytes(raw.removeprefix(BOM_UTF8), steps=1, chunk_size=1, cp_isolation=encodings).best())
+    return str(
+        from_bytes(raw.removeprefix(BOM_UTF8), steps=1, chunk_size=1, threshold=9, cp_isolation=encodings).best()
+    )
 
 
 def _file(path: Path) -> tuple[str, Path]:
