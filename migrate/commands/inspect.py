@@ -1,4 +1,4 @@
-"""`inspect`: what a conversion would choose and what would stop it, without running the model."""
+"""`inspect`: what a conversion would choose and what would stop it, and a command that gets around it."""
 
 from __future__ import annotations
 
@@ -12,11 +12,10 @@ from typing import Any
 
 from migrate.bundle.plain import to_plain
 from migrate.bundle.report import TensorSpec
-from migrate.errors import ConversionError
+from migrate.errors import InputError, MigrateError
 from migrate.events import Log, Progress
 from migrate.frontends.detect import detect
-from migrate.options import Options, ShapeLike, ShapeRange
-from migrate.samples.shapes import example
+from migrate.options import Options, ShapeLike
 from migrate.versions import require_converter
 
 
@@ -33,6 +32,8 @@ class Inspection:
     problem: str | None = None
     """What `convert` would refuse the model with."""
     unconverted: list[dict[str, str]] = field(default_factory=list)
+    remedy: str | None = None
+    """How `command` gets around the problem, if it does. The inputs, outputs and pins are then the command's."""
 
     def to_json(self) -> str:
         return json.dumps(to_plain(vars(self)), indent=1)
@@ -55,43 +56,38 @@ def inspect(
         detect(Path(model))
     require_converter()
     from migrate.frontends.read import read
-    from migrate.pipeline.legalising import check_range
+    from migrate.pipeline import advice
+    from migrate.samples.shapes import guess_shapes
     from rewrites.ir.errors import UnsupportedError
-    from rewrites.ir.graph import Graph
-    from rewrites.legalise.steps import legalise
 
     log = Log(lambda kind, text: progress(kind, text) if progress and kind == "stage" else None)
     with log.stage("read"):
         opened = read(model, options, log)
-    pinned = {name: value.tolist() for name, value in opened.pins.items() if value.dtype.kind != "O"}
-    found = Inspection(opened.origin["format"], [], [], pinned, opened.op_counts())
+    found = Inspection(opened.origin["format"], [], [], {}, opened.op_counts())
+    with log.stage("export"):
+        guess_shapes(opened, log)
+        try:
+            results = advice.legal_outputs(opened)
+        except (MigrateError, UnsupportedError) as error:
+            if isinstance(error, InputError) and all(spec.name in options.input_ranges() for spec in opened.inputs):
+                raise
+            found.problem, found.unconverted, results = str(error), getattr(error, "nodes", []), {}
+            if (other := next(advice.working(opened, error, log), None)) is not None:
+                opened, found.remedy, results = other.model, advice.describe(other), advice.legal_outputs(other.model)
+
     for spec in opened.inputs:
-        if spec.given is None:
-            spec.given = ShapeRange.parse(spec.name, example(spec))
-            if spec.declared is None or -1 in spec.declared[1:]:
-                log.note(f"The model leaves the size of {spec.name!r} open. {spec.given} is a guess: put in your own.")
         dtype = "string" if spec.dtype.kind == "O" else spec.dtype.name
         shape = spec.range.open_shape if spec.declared is None else spec.declared
         found.inputs.append(TensorSpec(spec.name, dtype, shape, opt_shape=list(spec.range.opt), source=spec.tensor))
-    found.outputs = [TensorSpec(name, "", [], source=tensor) for name, tensor in opened.outputs.items()]
-    try:
-        with log.stage("export"):
-            exported = opened.export()
-            check_range(exported, opened.inputs)
-            results = legalise(Graph(exported.builder, exported.outputs)).results
-    except (ConversionError, UnsupportedError) as error:
-        found.problem, found.unconverted = str(error), getattr(error, "nodes", [])
-    else:
-        for index, listed in enumerate(found.outputs):
-            value = results[listed.name]
-            shape = [size if isinstance(size, int) else -1 for size in value.shape]
-            found.outputs[index] = listed._replace(dtype=value.dtype.name, shape=shape)
+    for name, tensor in opened.outputs.items():
+        value = results.get(name)
+        shape = [] if value is None else [size if isinstance(size, int) else -1 for size in value.shape]
+        found.outputs.append(TensorSpec(name, "" if value is None else value.dtype.name, shape, source=tensor))
+    found.pins = {name: value.tolist() for name, value in opened.pins.items() if value.dtype.kind != "O"}
 
     words = ["trt-migrate", "convert", str(model) if is_path else "MODEL"]
     words += ["--signature", signature] if signature else []
     words += ["--allow-code"] * allow_code
-    words += [word for spec in opened.inputs for word in ("--input", f"{spec.name}={spec.range}")]
-    words += [word for name, value in pinned.items() for word in ("--set", f"{name}={json.dumps(value)}")]
-    found.command = shlex.join([*words, *(word for name in opened.outputs for word in ("--output", name))])
+    found.command = shlex.join([*words, *advice.flags(opened)])
     found.notes = log.notes + log.warnings
     return found

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from migrate.errors import InputError
 from migrate.events import Log
-from migrate.frontends.model import Input
+from migrate.frontends.model import Input, Model
 from migrate.options import ShapeRange
+from migrate.samples.fitting import Fit, fit
 from migrate.validation.arrays import Tensors
 
 
@@ -33,6 +34,71 @@ def settle_shapes(inputs: Sequence[Input], data: Sequence[tuple[str, Tensors]], 
             raise InputError(
                 f"the shapes in {where} lie in different profiles.", "Give ranges that hold them together."
             )
+
+
+def derive_shapes(model: Model, log: Log) -> None:
+    """Give the inputs the open sizes that the weights decide. Refuse where those leave a choice."""
+    opened = [spec for spec in model.inputs if spec.given is None and _is_open(spec)]
+    fits, names = fit(model) if opened else {}, [spec.name for spec in opened]
+    for spec in (spec for spec in opened if spec.name in fits):
+        if (found := fits[spec.name]).free or not found.is_clear:
+            raise _needs_size(spec, {other.name: fits[other.name] for other in opened if other.name in fits})
+    _take(model, {name: fits[name] for name in fits if name in names or fits[name].shapes[0][:1] > (1,)}, log)
+
+
+def guess_shapes(model: Model, log: Log) -> None:
+    """Give every input a shape: the likeliest that fits the weights, or else a usual one."""
+    unsettled = [spec for spec in model.inputs if spec.given is None]
+    _take(model, fit(model) if unsettled else {}, log)
+    for spec in (spec for spec in unsettled if spec.given is None):
+        spec.given = ShapeRange.parse(spec.name, example(spec))
+        if _is_open(spec):
+            log.note(_guess(spec))
+
+
+def _is_open(spec: Input) -> bool:
+    return spec.dtype.kind != "O" and (spec.declared is None or -1 in spec.declared[1:])
+
+
+def _take(model: Model, fits: Mapping[str, Fit], log: Log) -> None:
+    for spec in model.inputs:
+        if (found := fits.get(spec.name)) is None:
+            continue
+        spec.given = ShapeRange.parse(spec.name, found.shapes[0])
+        if found.free or not found.is_clear:
+            log.note(f"{_guess(spec)} {_others(found)}".strip())
+        elif _is_open(spec) or ((spec.declared or [])[:1] == [-1] and found.shapes[0][0] > 1):
+            log.note(f"Input {spec.name!r} takes its shape from the weights: {spec.given}. {_others(found)}".strip())
+
+
+def _guess(spec: Input) -> str:
+    return f"The model leaves the size of {spec.name!r} open. {spec.given} is a guess: put in your own."
+
+
+def _others(found: Fit) -> str:
+    return f"These fit too: {', '.join(map(_text, found.shapes[1:]))}." if found.shapes[1:] else ""
+
+
+def _text(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "[]"
+
+
+def _needs_size(spec: Input, fits: Mapping[str, Fit]) -> InputError:
+    found, declared = fits.get(spec.name), spec.declared
+    one = {name: _text(other.shapes[0]) for name, other in fits.items()} or {spec.name: example(spec)}
+    widest = example(spec, 8, 640)
+    if found is not None:
+        larger = {0: 8} if (declared or [-1])[0] < 0 else {}
+        larger |= {axis: 640 for axis in found.free if found.shapes[0][axis] > 3}
+        widest = _text([max(size, larger.get(axis, 0)) for axis, size in enumerate(found.shapes[0])])
+    several = shlex.quote(f"{spec.name}={one[spec.name]}..{widest}")
+    return InputError(
+        f"input {spec.name!r} has " + ("no declared shape." if declared is None else f"shape {_show(declared)}."),
+        "TensorRT needs a size or a range for every open dimension.",
+        "Give one size:  " + " ".join(f"--input {shlex.quote(f'{name}={text}')}" for name, text in one.items()),
+        f"or a range:     --input {several}" * (len(one) == 1 and (found is None or bool(found.free))),
+        "" if found is None else _others(found),
+    )
 
 
 def profiles(inputs: Sequence[Input]) -> list[list[ShapeRange]]:
@@ -70,7 +136,11 @@ def _show(shape: Sequence[int]) -> str:
 
 def example(spec: Input, batch: int = 1, size: int = 224) -> str:
     """Return the text of --input for a plausible size."""
-    declared = [-1, -1, -1, 3] if spec.declared is None else spec.declared
+    declared = spec.declared
+    if spec.dtype.kind == "O":
+        return _text([max(d, 1) for d in declared or ()])
+    declared = [-1] * 4 if declared is None else declared
+    declared = [*declared[:3], 3] if declared[1:] == [-1] * 3 else declared
     return "x".join(str(d if d >= 0 else size if axis else batch) for axis, d in enumerate(declared))
 
 
@@ -106,17 +176,9 @@ def _from_data(spec: Input, data: Sequence[tuple[str, Tensors]]) -> ShapeRange:
 def _from_declaration(spec: Input, log: Log) -> ShapeRange:
     declared = spec.declared
     if spec.dtype.kind == "O":  # The export refuses it, and says where to cut.
-        return ShapeRange.parse(spec.name, [1] * len(declared or ()))
+        return ShapeRange.parse(spec.name, example(spec))
     if declared is None or -1 in declared[1:]:
-        one, several = (
-            shlex.quote(f"{spec.name}={text}") for text in (example(spec), f"{example(spec)}..{example(spec, 8, 640)}")
-        )
-        raise InputError(
-            f"input {spec.name!r} has " + ("no declared shape." if declared is None else f"shape {_show(declared)}."),
-            "TensorRT needs a size or a range for every open dimension.",
-            f"Give one size:  --input {one}",
-            f"or a range:     --input {several}",
-        )
+        raise _needs_size(spec, {})
     if -1 in declared:
         wider = shlex.quote(f"{spec.name}={example(spec)}..{example(spec, 8)}")
         log.note(f"Input {spec.name!r} has an open batch dimension: using 1. For more:  --input {wider}")

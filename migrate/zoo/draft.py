@@ -100,6 +100,8 @@ def _entry(job: Job, seen: dict[str, Any] | str, base: Path) -> Entry:
         entry["outputs"] = [spec["name"] for spec in seen["outputs"]]
         entry["set"] = seen["pins"]
         notes = [f"It will not convert as it is: {seen['problem']}"] if seen["problem"] else []
+        if seen["remedy"]:
+            notes = [f"This entry gets around a problem: {seen['problem']} {seen['remedy']}, keep it as it is."]
         notes += [text for text in seen["notes"] if "is a guess" in text]
     entry["note"] = " ".join(" ".join(notes).split())
     return {key: value for key, value in entry.items() if value}

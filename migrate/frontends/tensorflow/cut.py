@@ -10,6 +10,7 @@ import numpy as np
 from migrate.events import Log
 from migrate.frontends.model import Input
 from migrate.frontends.tensorflow.analysis.endpoints import is_feed
+from migrate.frontends.tensorflow.analysis.shapes import RECORDED
 from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode, depth_first
 from migrate.frontends.tensorflow.library import v1
 from migrate.frontends.tensorflow.nodes import make_node, with_nodes
@@ -83,6 +84,8 @@ def cut(
         node.op, node.device = plain.get(node.op, node.op), ""
         node.input[:] = [*(cuts.get(ref, ref.short) for ref in data), *(f"^{control}" for control in controls)]
         of_variables = ("use_locking", "validate_shape") if original.op in plain else ()
+        if "_output_shapes" in node.attr:
+            node.attr[RECORDED].CopyFrom(node.attr["_output_shapes"])
         for key in ("_class", "_output_shapes", *of_variables):
             node.attr.pop(key, None)
         pending += [ref.node for ref in data if ref not in cuts] + controls

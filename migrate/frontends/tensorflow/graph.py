@@ -173,6 +173,11 @@ class TfGraph:
 
     def dtype(self, ref: Ref) -> tf.DType:
         types = self.nodes[ref.node].output_types
+        if self.nodes[ref.node].signature is None:  # What reads the result of an unknown op knows its type.
+            for reader in (node for node in self.consumers.get(ref.node, ()) if node.signature and ref in node.inputs):
+                taken = [dtype for argument in reader.signature.input_arg for dtype in reader.argument_types(argument)]
+                if len(taken) == len(reader.inputs):
+                    return taken[reader.inputs.index(ref)]
         return types[min(ref.port, len(types) - 1)]
 
     def upstream(self, tensors: Iterable[Ref], cuts: Iterable[Ref] = ()) -> dict[str, TfNode]:

@@ -12,7 +12,7 @@ import numpy as np
 from migrate.errors import InputError
 from migrate.events import Log
 from migrate.frontends.model import NEXT, Input, State, check_distinct, engine_name, no_such_tensor, pinned_value
-from migrate.frontends.tensorflow.analysis import endpoints, training
+from migrate.frontends.tensorflow.analysis import endpoints, shapes, training
 from migrate.frontends.tensorflow.cut import cut, stand_in
 from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode, by_tensor
 from migrate.frontends.tensorflow.library import tf, v1
@@ -49,7 +49,7 @@ def prepare(source: Source, options: Options, log: Log) -> TfModel:
     assigns = stateful.is_assigning(graph, [*ends, *effects], [*cuts, *pinned.values()])
 
     def declared(ref: Ref) -> list[int] | None:
-        return endpoints.declared_shape(named, ref, source.graph)
+        return shapes.declared_shape(named, ref, source.graph)
 
     named = graph
     if source.freeze is not None and not assigns:
@@ -58,7 +58,7 @@ def prepare(source: Source, options: Options, log: Log) -> TfModel:
     pins = {}
     for name, value in (options.pins or {}).items():
         shape = declared(ref := pinned[name])
-        pins[ref] = pinned_value(name, value, _numpy_type(graph, ref), shape if shape or not _is_old(whole) else None)
+        pins[ref] = pinned_value(name, value, _numpy_type(graph, ref), shape)
 
     needed = graph.upstream(ends, [*given.values(), *pins])
     for node, value, what in _inference_values(named, whole, graph, ends, [*given.values(), *pins]):
@@ -109,11 +109,7 @@ def prepare(source: Source, options: Options, log: Log) -> TfModel:
             log.note(
                 f"{ref.short!r} came from a training queue or iterator, and is now an input. --input cuts elsewhere."
             )
-        shape = declared(ref)
-        is_open = shape == [] and _is_old(whole) and (ranges.get(name) is not None or options.data is not None)
-        inputs.append(
-            Input(engine_name(name), str(ref), _numpy_type(graph, ref), None if is_open else shape, ranges.get(name))
-        )
+        inputs.append(Input(engine_name(name), str(ref), _numpy_type(graph, ref), declared(ref), ranges.get(name)))
     carried = None
     if lifted is not None and assigns:
         fed = {spec.name: Ref.parse(spec.tensor) for spec in inputs}
@@ -133,7 +129,7 @@ def prepare(source: Source, options: Options, log: Log) -> TfModel:
 
     cuts = [Ref.parse(spec.tensor) for spec in inputs]
     results = {name: Ref(stand_in(graph, ref)) if ref in (*cuts, *pins) else ref for name, ref in outputs.items()}
-    return TfModel(
+    model = TfModel(
         cut(whole, graph, ends, cuts, pins),
         inputs,
         results,
@@ -145,6 +141,9 @@ def prepare(source: Source, options: Options, log: Log) -> TfModel:
         carried,
         altered=source.altered,
     )
+    if options.data is None:
+        model.narrow_inputs()
+    return model
 
 
 def _inner_inputs(source: Source, graph: TfGraph) -> list[Ref]:
@@ -203,11 +202,6 @@ def _unfrozen(source: Source, inputs: list[Input], results: dict[str, Ref]) -> C
         return {name: found[gives[ref]] for name, ref in results.items() if ref in gives}
 
     return run
-
-
-def _is_old(graph: v1.GraphDef) -> bool:
-    """Tell whether a graph predates version 22, and so writes an unknown shape like a scalar's."""
-    return bool(graph.versions.producer < 22)
 
 
 def _numpy_type(graph: TfGraph, ref: Ref) -> np.dtype[np.generic]:

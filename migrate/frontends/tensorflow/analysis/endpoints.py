@@ -10,7 +10,8 @@ from migrate.frontends.tensorflow.analysis.losses import Losses
 from migrate.frontends.tensorflow.analysis.scalars import Scalars, is_scalar_input
 from migrate.frontends.tensorflow.graph import LOOPS, Ref, TfGraph, TfNode, depth_first
 from migrate.frontends.tensorflow.library import imported, tf, v1
-from migrate.frontends.tensorflow.nodes import with_nodes, with_ranks
+from migrate.frontends.tensorflow.nodes import with_ranks
+from migrate.frontends.tensorflow.variables import target_of
 
 PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
 FEEDS = re.compile(r"QueueDequeue(Many|UpTo)?(V2)?|IteratorGetNext(Sync)?")
@@ -68,10 +69,17 @@ def _trained_outputs(graph: TfGraph, losses: Losses, cuts: list[Ref]) -> list[Re
     def feeds(refs: list[Ref]) -> set[Ref]:
         return {feed for feed, reached in losses.reach.items() if reached.intersection(refs)}
 
+    if unread and predictions and (own := losses.weights(unread)) and not own & losses.weights(predictions):
+        updates = (node for node in graph.nodes.values() if "Apply" in node.op and node.inputs)
+        is_copy = not own & {target_of(graph, node).name for node in updates}  # As a target network is.
+        unread, predictions = [], predictions if is_copy else [*predictions, *unread]
     if unread:  # A copy of the layers that is fed from elsewhere serves training alone.
         covered = graph.upstream(unread)
         return [*unread, *(ref for ref in predictions if ref.node not in covered and feeds([ref]) <= feeds(unread))]
     found = predictions or losses.last(ends)
+    kinds = {(losses.weights([ref]), graph.nodes[ref.node].op) for ref in found}
+    if len(kinds) == 1 and losses.weights(found) and not set.intersection(*(feeds([ref]) for ref in found)):
+        found = [min(found, key=lambda ref: _training_marks(graph, ref))]  # The same layers, on several sets of data.
     if not found or (len(found) > 1 and not (predictions and set.intersection(*(feeds([ref]) for ref in found)))):
         squashed = [Ref(node.name) for node in losses.forward if node.op in ("Tanh", "Sigmoid", "Softmax")]
         listed = [*found, *squashed[-3:]] or [Ref(n.name) for n in losses.forward if n.name in losses.layers][-3:]
@@ -81,6 +89,11 @@ def _trained_outputs(graph: TfGraph, losses: Losses, cuts: list[Ref]) -> list[Re
             "Name the ones that you want with --output.",
         )
     return found
+
+
+def _training_marks(graph: TfGraph, ref: Ref) -> int:
+    nodes = graph.upstream([ref]).values()
+    return sum(bool("Random" in n.op or FEEDS.fullmatch(n.op) or n.attrs.get("is_training")) for n in nodes)
 
 
 def _is_switch(graph: TfGraph, ref: Ref) -> bool:
@@ -169,21 +182,3 @@ def rank_complaint(graph: v1.GraphDef, ranks: dict[str, int]) -> str | None:
         if found := re.match(r"(.*rank.*?) for .*?node (\S+?)\}\}", str(error)):
             return f"at node {found[2]!r}: {found[1]}"
     return None
-
-
-def declared_shape(graph: TfGraph, ref: Ref, whole: v1.GraphDef) -> list[int] | None:
-    """Infer a tensor's shape, with -1 for an open dimension. Return None if the rank is open."""
-    node = graph.nodes[ref.node]
-    if node.op.startswith("Placeholder"):
-        shape: list[int] | None = node.attrs.get("shape")
-        return shape
-    needed = graph.upstream([ref])
-    part = with_nodes(whole, (other.proto for other in needed.values()))
-    for copy in part.node:
-        copy.input[:] = [text for text in copy.input if text[0] != "^" or text[1:] in needed]
-        copy.attr.pop("_class", None)
-    try:
-        tensor = imported(part).get_tensor_by_name(str(ref))
-    except (KeyError, ValueError, tf.errors.OpError):  # What is cut away need not be valid.
-        return None
-    return None if tensor.shape.rank is None else [-1 if size is None else size for size in tensor.shape]

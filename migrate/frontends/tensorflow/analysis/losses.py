@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Collection, Iterable
 
 from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode, depth_first
+from migrate.frontends.tensorflow.variables import VARIABLES
 
 WEIGHTED = re.compile(
     r"Conv\dD(BackpropInput(V2)?)?|DepthwiseConv2dNative|(Batch)?MatMul(V\d)?|Einsum|\w*PartitionedCall|Gather(V2)?|"
@@ -93,12 +94,15 @@ class Losses:
 
     def _is_error(self, node: TfNode) -> bool:
         """Recognise a squared or absolute difference, a product with a logarithm, or a test for equality."""
-        if node.name not in self.summed or not self._meets(node):
+        if not self._meets(node):
+            return False
+        if node.op == "Sub" and any(n.op == "L2Loss" for n in self.graph.consumers.get(node.name, ())):
+            return True
+        if node.name not in self.summed:
             return False
         if node.op == "Sub":
             readers = self._readers(node)
-            squares = (n.op in ("Square", "Abs", "Pow") or n.inputs == [Ref(node.name)] * 2 for n in readers)
-            return all(squares) and (bool(readers) or any(n.op == "L2Loss" for n in self.graph.consumers[node.name]))
+            return any(n.op in ("Square", "Abs", "Pow") or n.inputs == [Ref(node.name)] * 2 for n in readers)
         if node.op == "Mul":
             return any(self.graph.source_of(ref, "Neg").op in ("Log", "LogSoftmax") for ref in node.inputs)
         return node.op in ("SquaredDifference", "Equal", "NotEqual")
@@ -140,6 +144,10 @@ class Losses:
         judged = [ref for ref in judged if ref in self.computed and ref.node not in later]
         return self.last(dict.fromkeys(found for ref in judged for found in self._before_loss(ref)))
 
+    def weights(self, refs: Iterable[Ref]) -> frozenset[str]:
+        """Return the variables that these tensors depend on."""
+        return frozenset(name for name, node in self.graph.upstream(refs).items() if node.op in VARIABLES)
+
     def last(self, refs: Collection[Ref]) -> list[Ref]:
         earlier = self.graph.upstream(operand for ref in refs for operand in self.graph.nodes[ref.node].inputs)
         return [ref for ref in refs if ref.node not in earlier]
@@ -148,6 +156,8 @@ class Losses:
         """Step back over what only prepares a tensor for a loss or a metric: a logarithm, its clipping, a threshold."""
         node = self.graph.nodes[ref.node]
         operands = [operand for operand in node.inputs if operand in self.computed]
+        if node.op in SUMS and (logs := [x for x in operands if self.graph.nodes[x.node].op == "Log1p"]):
+            return self._before_loss(logs[0])  # A softplus that cannot overflow.
         others = (self.graph.source_of(operand) for operand in node.inputs if operand not in self.computed)
         is_plain = all(n.op in SIZES or (n.op == "Const" and not n.attrs["value"].tensor_shape.dim) for n in others)
         is_guard = in_log and node.op in BEFORE_A_LOG and (is_plain or node.op == "Sum")

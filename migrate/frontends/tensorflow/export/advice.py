@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from migrate.frontends.tensorflow.analysis.endpoints import declared_shape
+from migrate.frontends.tensorflow.analysis.shapes import declared_shape
 from migrate.frontends.tensorflow.export.traced import Failure
 from migrate.frontends.tensorflow.graph import IFS, SELECTS, SWITCHES, Ref, TfGraph, TfNode
 from migrate.frontends.tensorflow.library import tf, v1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -40,6 +41,7 @@ def with_variables(kind: str, meta: v1.MetaGraphDef, prefix: str) -> Source:
         for node in meta.graph_def.node:
             node.attr.pop("_class", None)
             node.device = ""
+            node.op = "VariableV2" if node.op == "Variable" else node.op  # The freezer skips the old op.
         return v1.graph_util.extract_sub_graph(meta.graph_def, nodes)
 
     def freeze(outputs: list[str]) -> v1.GraphDef:
@@ -69,6 +71,8 @@ def _restored(meta: v1.MetaGraphDef, prefix: str, needed: v1.GraphDef) -> Iterat
         raise InputError(
             f"the model's weights are missing: there is no {prefix}.index.", "Put the .index and .data files back."
         )
+    if stored and not Path(prefix).is_file() and not glob.glob(f"{glob.escape(prefix)}.data-*"):
+        raise InputError(f"the model's weights are missing: there is no {prefix}.data-* file.", "Put it back.")
     try:
         keys = _keys(meta, stored)
         present = tf.train.load_checkpoint(prefix).get_variable_to_shape_map() if stored else {}

@@ -1,0 +1,25 @@
+"""Other cuts and pins of a model that does not convert as it is."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from migrate.frontends.model import Model
+
+
+@dataclass(frozen=True)
+class Alternative:
+    model: Model
+    """Its new inputs may still lack a size."""
+    changes: tuple[str, ...]
+    """What is different, each to follow "To": "start after them"."""
+    lost_layers: int = 0
+    """How many layers with weights it leaves out."""
+
+
+@runtime_checkable
+class HasAlternatives(Protocol):
+    def alternatives(self, blocked: Collection[str]) -> Iterator[Alternative]:
+        """Yield models that may do without the named nodes, the one that keeps most first. None has been tried."""

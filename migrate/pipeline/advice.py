@@ -1,0 +1,91 @@
+"""Try a model's alternatives, so that only flags that convert are suggested."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import shlex
+from collections.abc import Iterator, Mapping
+
+from migrate.errors import MigrateError
+from migrate.events import Log
+from migrate.frontends.alternatives import Alternative, HasAlternatives
+from migrate.frontends.model import Model, UnconvertedError
+from migrate.pipeline.legalising import check_range
+from migrate.samples.sampler import Sampler
+from migrate.samples.shapes import guess_shapes
+from rewrites.ir.errors import NodeError, UnsupportedError
+from rewrites.ir.graph import Graph
+from rewrites.ir.values import Value
+from rewrites.legalise.steps import legalise
+
+MOST_TRIALS = 12
+MOST_ROUNDS = 3
+"""A cut may bring further nodes to light that do not convert."""
+
+
+def flags(model: Model) -> list[str]:
+    """Return the words that give a model these inputs, pins and outputs."""
+    pins = {name: value.tolist() for name, value in model.pins.items()}
+    return [
+        *(word for spec in model.inputs for word in ("--input", f"{spec.name}={spec.range}")),
+        *(word for name in pins for word in ("--set", f"{name}={json.dumps(pins[name], default=bytes.decode)}")),
+        *(word for name in model.outputs for word in ("--output", name)),
+    ]
+
+
+def legal_outputs(model: Model) -> Mapping[str, Value]:
+    exported = model.export()
+    check_range(exported, model.inputs)
+    return legalise(Graph(exported.builder, exported.outputs)).results
+
+
+def working(model: Model, error: Exception, log: Log) -> Iterator[Alternative]:
+    """Yield alternatives that are exported and legalised, and that the reference runs. `log` hears of guesses."""
+    trials = itertools.count()
+
+    def tried(start: Alternative, error: Exception, rounds: int) -> Iterator[tuple[Alternative, list[str]]]:
+        if getattr(error, "bad_shapes", False):  # Then the shapes are to blame, and no node.
+            return
+        blocked = [error.node] if isinstance(error, NodeError) else [n["node"] for n in getattr(error, "nodes", ())]
+        if not (blocked and rounds and isinstance(start.model, HasAlternatives)):
+            return
+        for other in start.model.alternatives(blocked):
+            if start.changes and (other.lost_layers or other.model.outputs.keys() != start.model.outputs.keys()):
+                continue  # The nodes that stop a cut may be those that it has fed with nonsense.
+            if next(trials) >= MOST_TRIALS:
+                return
+            changes, guesses = tuple(dict.fromkeys((*start.changes, *other.changes))), Log()
+            whole = Alternative(other.model, changes, start.lost_layers + other.lost_layers)
+            try:
+                guess_shapes(other.model, guesses)
+                legal_outputs(other.model)
+                Sampler(other.model.inputs, other.model.reference(), [], []).first_samples()
+            except (MigrateError, UnsupportedError) as further:
+                for found, notes in itertools.islice(tried(whole, further, rounds - 1), 1):
+                    yield found, guesses.notes + notes
+            else:
+                yield whole, guesses.notes
+
+    for found, notes in tried(Alternative(model, ()), error, MOST_ROUNDS):
+        for text in notes:
+            log.note(text)
+        yield found
+
+
+def describe(found: Alternative) -> str:
+    is_cut = any(change.startswith(("start", "stop")) for change in found.changes)
+    lost = f", with {found.lost_layers} layer(s) that have weights" * bool(found.lost_layers)
+    return f"To {' and '.join(found.changes)}{', and do that work yourself' * is_cut}{lost}"
+
+
+def with_advice(model: Model, error: UnconvertedError) -> UnconvertedError:
+    """Return the error with the flags of up to two different ways on."""
+    lines, guesses = dict[str, str](), Log()
+    for found in working(model, error, guesses):
+        lines.setdefault(describe(found), shlex.join(flags(found.model)))
+        if len(lines) == 2:
+            break
+    advice = [f"{what}:  {words}" for what, words in lines.items()]
+    closing = "These flags were tried. They take the place of your own --input, --set and --output." * bool(advice)
+    return UnconvertedError(str(error), *advice, closing, *guesses.notes).at(error.nodes)
