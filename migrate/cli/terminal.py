@@ -111,7 +111,8 @@ class Terminal:
             self.line(f"Note: {note}")
         if found.problem:
             self.line(f"\nIt will not convert as it is: {found.problem}", "yellow")
-        self.line(f"\n{'The command to change' if found.problem else 'Every op converts. Run'}:\n  {found.command}")
+        title = f"{found.remedy}, run" if found.remedy else "The command to change"
+        self.line(f"\n{title if found.problem else 'Every op converts. Run'}:\n  {found.command}")
 
     def checkup(self, checkup: Checkup, as_json: bool) -> None:
         if as_json:

@@ -10,6 +10,7 @@ from migrate.errors import ConversionError, MismatchError
 from migrate.frontends.model import Exported, Model, UnconvertedError
 from migrate.frontends.read import identify, read
 from migrate.pipeline import bindings, editing, io_layout, state, variants
+from migrate.pipeline.advice import with_advice
 from migrate.pipeline.checking import check
 from migrate.pipeline.legalising import check_range, legalised
 from migrate.pipeline.precision.int8 import require_trained_ranges
@@ -19,7 +20,7 @@ from migrate.pipeline.targeting import for_target, unsafe_targets
 from migrate.pipeline.values import Check, Conversion, Evidence, Job, Proven, Variant
 from migrate.samples.data import read_data, store_preprocessing
 from migrate.samples.sampler import Sampler
-from migrate.samples.shapes import settle_shapes
+from migrate.samples.shapes import derive_shapes, settle_shapes
 from migrate.validation.arrays import Tensors
 from migrate.validation.compare import fault
 from rewrites import driver
@@ -49,6 +50,8 @@ def _stages(source: Any, job: Job, on_read: OnRead) -> Iterator[Conversion]:
         preprocessing = store_preprocessing(options, state.fed_inputs(model), job.folder, log)
         data = read_data(options, state.fed_inputs(model), [*model.pins, *state.first_values(model)], log)
         data = state.with_state(model, data)
+        if not data:
+            derive_shapes(model, log)
         settle_shapes(model.inputs, data, log)
     yield (done := Conversion(model.origin, model, preprocessing))
     with log.stage("export"):
@@ -92,7 +95,7 @@ def _export(model: Model, data: list[tuple[str, Tensors]], keep_names: bool) -> 
     except UnconvertedError as error:
         if error.bad_shapes:  # If the model itself rejects the shapes, the user must hear that.
             Sampler(model.inputs, model.reference(), [], data).first_samples()
-        raise
+        raise with_advice(model, error) from None
 
 
 def _prove(graph: Graph, steps: list[driver.Rewrite], evidence: Evidence, exported: Exported, job: Job) -> Proven:

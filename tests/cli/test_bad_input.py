@@ -114,7 +114,7 @@ MISTAKES = {
     "model.pb --set image=1": ["declares [-1, 6, 8, 3]"],
     "model.pb --set image=abc": ["JSON value"],
     "open.pb": ["[?, ?, ?, 3]", "--input image=1x224x224x3.."],
-    "shapeless.pb": ["no declared shape", "--input x="],
+    "shapeless.pb": ["[?, ?, ?, 3]", "--input x=1x224x224x3"],
     "shapeless.pb --input x=8x8x3": ["x=8x8x3", "must be rank 4"],
     "shapeless.pb --input x=1x8x8x4": ["x=[1, 8, 8, 4]", "node 'y'"],
     "model.pb --data missing.npz": ["does not exist"],

@@ -139,7 +139,7 @@ def test_a_seeded_mask_and_an_inference_switch_give_tensorflows_values(tmp_path)
 
 def test_an_undecided_switch_over_noise_is_asked_for(control_flow, tmp_path):
     graph = built(PINS["noise"][0])
-    with pytest.raises(migrate.ConversionError, match="--set is_training=false or --set is_training=true"):
+    with pytest.raises(migrate.ConversionError, match=r"To take only the other branch: .* --set is_training=false"):
         migrate.convert(graph, tmp_path / "out", build=False)
     migrate.convert(graph, tmp_path / "out", pins={"is_training": False}, build=False)
 

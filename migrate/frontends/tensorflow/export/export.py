@@ -58,7 +58,7 @@ def export(model: CutGraph, keep_names: bool) -> Exported:
             traced[name] = failed_at(node, "an engine cannot give strings, lists or complex numbers")
     if (failed := merge_failures(traced.values())) is not None:
         _refuse_wrong_ranks(model)
-        raise _unconverted(model, walk, failed)
+        raise _unconverted(failed.failures)
     squeezes.check(model.inputs, lambda inputs, squeeze: _outputs(model, _walk(model, inputs, squeeze)))
 
     def find(name: str) -> Value | None:
@@ -86,20 +86,7 @@ def _detections(model: CutGraph) -> list[str]:
     return [name for name, ref in model.results.items() if ref.node in after]
 
 
-def _unconverted(model: CutGraph, walk: Walk, failed: Failed) -> UnconvertedError:
-    graph, failures = model.graph, failed.failures
-
-    def origin_failures(refs: list[Ref]) -> set[Failure]:
-        return {failure for ref in refs if isinstance(x := walk.get(ref), Failed) for failure in x.failures}
-
-    # The nodes of the main graph at which a failure first shows: the op itself, or the loop or call around it.
-    blocked = set()
-    for name in walk.results:
-        node = graph.nodes[name]
-        before = origin_failures([Ref(other) for other in walk.planner.needs(node)] + node.inputs)
-        if (origin_failures([Ref(name, port) for port in range(len(walk.results[name]))]) - before) & set(failures):
-            blocked.add(name)
-    cuts = advice.cuts(graph, model.graph_def, blocked, list(model.results.values()), walk.get)
-    error = UnconvertedError(f"{len(failures)} node(s) cannot be converted.", *advice.listing(failures), *cuts)
+def _unconverted(failures: Sequence[Failure]) -> UnconvertedError:
+    error = UnconvertedError(f"{len(failures)} node(s) cannot be converted.", *advice.listing(failures))
     error.bad_shapes = any(failure.bad_shapes for failure in failures)
     return error.at([{k: v for k, v in asdict(f).items() if isinstance(v, str)} for f in failures])
