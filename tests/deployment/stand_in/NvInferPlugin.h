@@ -1,0 +1,2 @@
+#pragma once
+inline bool initLibNvInferPlugins(void*, const char*) { return true; }
