@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from migrate.commands.bench import Benchmark, bench
     from migrate.commands.build import build, validate
     from migrate.commands.convert import convert
+    from migrate.commands.deploy import Deployment, deploy
     from migrate.commands.doctor import doctor
     from migrate.commands.inspect import inspect
     from migrate.diagnosis.finding import Diagnosis
@@ -31,6 +32,7 @@ __all__ = [
     "Benchmark",
     "Comparison",
     "ConversionError",
+    "Deployment",
     "Diagnosis",
     "Engine",
     "InputError",
@@ -42,6 +44,7 @@ __all__ = [
     "bench",
     "build",
     "convert",
+    "deploy",
     "diagnose",
     "doctor",
     "inspect",
@@ -53,6 +56,7 @@ _HOMES = {
     "Benchmark": "commands.bench",
     "Comparison": "validation.arrays",
     "ConversionError": "errors",
+    "Deployment": "commands.deploy",
     "Diagnosis": "diagnosis.finding",
     "Engine": "runtime.engine",
     "InputError": "errors",
@@ -64,6 +68,7 @@ _HOMES = {
     "bench": "commands.bench",
     "build": "commands.build",
     "convert": "commands.convert",
+    "deploy": "commands.deploy",
     "diagnose": "diagnosis.run",
     "doctor": "commands.doctor",
     "inspect": "commands.inspect",
