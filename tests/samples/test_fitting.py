@@ -1,0 +1,126 @@
+"""Ranks, channels and sizes that a model leaves open follow from its weights."""
+
+import pytest
+
+import migrate
+from tests.helpers import graph_def, weights
+from tests.pipeline.graphs import assert_close, noise, run_onnx
+
+
+def fed(tf, name="x", shape=None):
+    return tf.placeholder(tf.float32, shape, name)
+
+
+def pooled(tf, x, padding, channels=1):
+    for before in (channels, 2):
+        x = tf.nn.max_pool2d(tf.nn.conv2d(x, weights(5, 5, before, 2), 1, padding), 2, 2, padding)
+    return x
+
+
+def dense(tf, x, size):
+    return tf.matmul(tf.reshape(x, [-1, size]), weights(size, 3), name="y")
+
+
+def lenet(tf):
+    dense(tf, pooled(tf, fed(tf), "VALID"), 4 * 4 * 2)
+
+
+def padded(tf):
+    dense(tf, pooled(tf, fed(tf) / 255, "SAME", 3), 7 * 7 * 2)
+
+
+def flat(tf):
+    pooled(tf, tf.reshape(fed(tf), [-1, 12, 12, 1]), "SAME")
+
+
+def perceptron(tf):
+    tf.matmul(fed(tf) - 1, weights(7, 3), name="y")
+
+
+def computed_flatten(tf):
+    x = pooled(tf, fed(tf, shape=[None, None, None, 1]), "SAME")
+    tf.reshape(x, [tf.shape(x)[0], -1]) @ weights(3 * 3 * 2, 3)
+
+
+def one_open_side(tf):
+    dense(tf, tf.nn.conv1d(fed(tf, shape=[None, None, 2]), weights(3, 2, 4), 1, "VALID"), 4 * 9)
+
+
+DECIDED = {
+    lenet: [1, 28, 28, 1],
+    padded: [1, 28, 28, 3],
+    flat: [1, 144],
+    perceptron: [1, 7],
+    computed_flatten: [1, 12, 12, 1],
+    one_open_side: [1, 11, 2],
+}
+
+
+def convert(graph, folder):
+    return migrate.convert(graph, folder / "out", build=False)
+
+
+@pytest.mark.parametrize("model", DECIDED)
+def test_a_size_that_the_weights_decide_needs_no_flag(tmp_path, model):
+    result = convert(graph_def(model), tmp_path)
+    assert list(result.inputs[0].shape) == DECIDED[model]
+    assert any("takes its shape from the weights" in note for note in result.notes)
+
+
+def test_an_old_graph_writes_an_unknown_shape_like_a_scalar(tmp_path):
+    graph = graph_def(perceptron)
+    graph.versions.producer = 21
+    graph.node[0].attr["shape"].shape.unknown_rank = False
+    x = noise(1, 7)
+    assert_close(run_onnx(convert(graph, tmp_path).onnx_path, x=x)["y"], (x - 1) @ weights(7, 3))
+
+
+def test_sizes_that_fit_alike_are_listed(tmp_path):
+    def oblong(tf):
+        dense(tf, tf.nn.conv2d(fed(tf), weights(1, 1, 1, 2), 1, "SAME"), 3 * 5 * 2)
+
+    with pytest.raises(migrate.InputError, match=r"(?s)--input x=1x3x5x1.*fit too: 1x5x3x1"):
+        convert(graph_def(oblong), tmp_path)
+
+
+def upscaled(tf):
+    x = tf.nn.depth_to_space(tf.nn.conv2d(fed(tf, "low"), weights(3, 3, 1, 9), 1, "SAME"), 3)
+    tf.add(x, fed(tf, "skip", [None, None, None, 1]), "y")
+
+
+def skipped(tf):
+    x = fed(tf, shape=[None, None, None, 1])
+    small = tf.nn.conv2d(x, weights(1, 1, 1, 64 * 64), 64, "SAME")
+    tf.add(x, tf.nn.depth_to_space(small, 64), "y")
+
+
+def fixed_batch(tf):
+    tf.reshape(fed(tf, shape=[None, 6]), [10, 2, 3]) * weights(3)
+
+
+def rearranged(tf):
+    tf.nn.conv2d(tf.nn.space_to_depth(fed(tf), 2), weights(3, 3, 12, 2), 1, "SAME")
+
+
+GUESSED = {
+    upscaled: [[1, 224, 224, 1], [1, 672, 672, 1]],
+    skipped: [[1, 256, 256, 1]],
+    fixed_batch: [[10, 6]],
+    rearranged: [[1, 224, 224, 3]],
+}
+
+
+@pytest.mark.parametrize("model", GUESSED)
+def test_a_guess_fits_the_layers(model):
+    found = migrate.inspect(graph_def(model))
+    assert (found.problem, [spec.opt_shape for spec in found.inputs]) == (None, GUESSED[model])
+
+
+def test_a_free_size_is_asked_for_with_flags_that_fit(tmp_path):
+    with pytest.raises(migrate.InputError, match="--input low=1x224x224x1 --input skip=1x672x672x1"):
+        convert(graph_def(upscaled), tmp_path)
+
+
+def test_the_users_own_size_stands(tmp_path):
+    result = migrate.convert(graph_def(lenet), tmp_path / "out", data={"x": noise(1, 30, 29, 1)}, build=False)
+    assert list(result.inputs[0].shape) == [1, 30, 29, 1]
