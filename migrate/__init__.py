@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from migrate.diagnosis.finding import Diagnosis
     from migrate.diagnosis.run import diagnose
     from migrate.errors import ConversionError, InputError, MigrateError, MismatchError
+    from migrate.evaluation.result import AccuracyError, Evaluation
+    from migrate.evaluation.run import evaluate
     from migrate.runtime.engine import Engine
     from migrate.validation.arrays import Comparison
     from migrate.zoo.draft import write_manifest
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 __all__ = [
+    "AccuracyError",
     "BatchResult",
     "Benchmark",
     "Comparison",
@@ -35,6 +38,7 @@ __all__ = [
     "Deployment",
     "Diagnosis",
     "Engine",
+    "Evaluation",
     "InputError",
     "MigrateError",
     "MismatchError",
@@ -47,11 +51,13 @@ __all__ = [
     "deploy",
     "diagnose",
     "doctor",
+    "evaluate",
     "inspect",
     "validate",
     "write_manifest",
 ]
 _HOMES = {
+    "AccuracyError": "evaluation.result",
     "BatchResult": "zoo.summary",
     "Benchmark": "commands.bench",
     "Comparison": "validation.arrays",
@@ -59,6 +65,7 @@ _HOMES = {
     "Deployment": "commands.deploy",
     "Diagnosis": "diagnosis.finding",
     "Engine": "runtime.engine",
+    "Evaluation": "evaluation.result",
     "InputError": "errors",
     "MigrateError": "errors",
     "MismatchError": "errors",
@@ -71,6 +78,7 @@ _HOMES = {
     "deploy": "commands.deploy",
     "diagnose": "diagnosis.run",
     "doctor": "commands.doctor",
+    "evaluate": "evaluation.run",
     "inspect": "commands.inspect",
     "validate": "commands.build",
     "write_manifest": "zoo.draft",
