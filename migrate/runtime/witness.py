@@ -102,7 +102,8 @@ def build(
     batches = [{len(array) if array.ndim else 0 for array in feed.values()} for feed in feeds]
     if any(len(sizes) != 1 or 0 in sizes for sizes in batches):
         raise ConversionError("The inputs do not share a batch axis, as those of a UFF engine did.")
-    marked = [name for name in outputs if not (name.endswith("_1") and name[:-2] in outputs and b"_NMS_TRT" in content)]
+    further = {f"{name}_{port}" for name in outputs for port in (1, 2, 3)} if b"NMS_TRT" in content else set()
+    marked = [name for name in outputs if name not in further]
     errors = []
     for order, shapes in itertools.product(possible_orders, _registered_shapes(feeds[0])):
         request = UffRequest(content, shapes, order, marked, max(map(max, batches)), workspace=workspace)

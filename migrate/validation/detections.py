@@ -79,8 +79,9 @@ def _is_boxes(array: np.ndarray) -> bool:
 
 
 def _lists(want: Arrays) -> List[_List]:
-    """Group the outputs by the boxes that they follow or, without boxes, by the output of the highest rank."""
+    """Group the outputs by their boxes, or by rows that hold a box and more, or by the output of the highest rank."""
     boxes = sorted(filter(_is_boxes, want.values()), key=np.ndim)
+    boxes = boxes or sorted((x for x in want.values() if x.ndim > 2 and 4 < x.shape[-1] <= 8), key=np.ndim)[:1]
     lists, left = [], {name: value for name, value in want.items() if value.ndim}
     for lead in boxes or sorted(left.values(), key=lambda array: (array.ndim, array.size))[-1:]:
         depth = max(lead.ndim - 1, 1)
