@@ -83,7 +83,7 @@ def _restored(meta: v1.MetaGraphDef, prefix: str, needed: v1.GraphDef) -> Iterat
             keys[name] in present for name in stored & restored
         ):
             saver, restored = [], set()  # The optimiser's variables were stripped from the file.
-        named = {name for name in stored - restored if keys[name] in present}
+        named = {name for name in stored - restored if keys[name] in present or _whole(name) in present}
         starters += [_constant_initialiser(meta, name, prefix) for name in sorted(stored - restored - named)]
         check_restore(meta, [*saver, *starters, *variables])
         readers = [node.name for node in needed.node if node.name.removesuffix(READER) in variables]
@@ -95,11 +95,26 @@ def _restored(meta: v1.MetaGraphDef, prefix: str, needed: v1.GraphDef) -> Iterat
             if saver:
                 running.run(restore, {filename: prefix})
             for name, access in by_name.items():  # A Hub module has no saver.
-                running.run(access.write, {access.new: tf.train.load_variable(prefix, keys[name])})
+                is_part = keys[name] not in present
+                value = tf.train.load_variable(prefix, _whole(name) if is_part else keys[name])
+                running.run(access.write, {access.new: _part(meta, name, value) if is_part else value})
             running.run(starters)
             yield running
     except (tf.errors.OpError, ValueError, AssertionError) as error:
         raise InputError(f"cannot restore {prefix}: {first_line(error)}", "Copy the checkpoint again.") from error
+
+
+def _whole(name: str) -> str:
+    """Name the partitioned variable that this may be a part of. A checkpoint lists only the whole."""
+    return re.sub(r"/part_\d+$", "", name)
+
+
+def _part(meta: v1.MetaGraphDef, name: str, whole: np.ndarray) -> np.ndarray:
+    parts = [node for node in meta.graph_def.node if node.op in VARIABLES and _whole(node.name) == _whole(name)]
+    parts.sort(key=lambda node: (len(node.name), node.name))
+    shapes = np.array([[dim.size for dim in node.attr["shape"].shape.dim] for node in parts])
+    axis = int(np.argmax(shapes[0] != whole.shape))
+    return np.split(whole, shapes[:-1, axis].cumsum(), axis)[[node.name for node in parts].index(name)]
 
 
 def _restored_by(meta: v1.MetaGraphDef, restore: str) -> set[str]:

@@ -83,9 +83,10 @@ def test_functions_that_call_functions(tmp_path):
 
 @pytest.mark.parametrize(("k", "suffix"), [(keras, "keras"), (tf_keras, "h5")])
 def test_stored_code_runs_only_when_allowed(tmp_path, k, suffix):
-    model = k.Model(x := k.Input((6,), name="x"), k.layers.Lambda(lambda x: x * 3, output_shape=(6,), name="triple")(x))
+    triple = k.layers.Lambda(lambda x: x * 3 if x.shape[1] else x, output_shape=(6,), name="triple")
+    model = k.Model(x := k.Input((6,), name="x"), triple(x))
     model.save(path := tmp_path / f"model.{suffix}")
-    with pytest.raises(migrate.InputError, match=r"(?s)'triple' is a Lambda.*--allow-code"):
+    with pytest.raises(migrate.InputError, match=r"(?s)holds code.*'triple'.*--allow-code"):
         migrate.convert(path, tmp_path / "bundle")
     assert_converts(path, model, (6,), tmp_path, allow_code=True)
 
