@@ -10,6 +10,7 @@ from pathlib import Path
 from charset_normalizer import from_bytes
 
 from migrate.errors import InputError
+from migrate.frontends.keras_parts import is_architecture, keras_parts
 from migrate.frontends.packed import check_packed
 
 SUPPORTED = "trt-migrate reads frozen graphs, SavedModels, checkpoints, Keras, UFF and ONNX files."
@@ -95,6 +96,10 @@ def _file(path: Path) -> tuple[str, Path]:
         raise InputError(f"{path} is a zip archive that is not a Keras model, or is cut short.", advice)
     if is_zip or head.startswith(b"\x89HDF"):
         check_packed(path)
+        return "keras", path
+    if text.startswith("{") and is_architecture(path):
+        check_packed(path)
+        keras_parts(path)
         return "keras", path
     if what := next((what for magic, what in FOREIGN.items() if re.match(magic, head)), None):
         raise InputError(f"{path} is {what}.", SUPPORTED)

@@ -13,6 +13,7 @@ from migrate.frontends.tensorflow.readers import (
     bfloat16,
     checkpoint,
     graphdef,
+    keras_file,
     keras_model,
     saved_model,
     tables,
@@ -41,7 +42,7 @@ def _read(kind: str, model: Any, options: Options, log: Log) -> Source:
     if kind == "checkpoint":
         return checkpoint.read(model)
     if kind == "keras":
-        return keras_model.read(model, options)
+        return keras_file.read(model, options, log)
     if kind != "live":
         return graphdef.read(model, text=kind == "graphdef_text")
     if isinstance(model, tf.Graph):

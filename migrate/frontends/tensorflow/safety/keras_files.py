@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +24,9 @@ TENSOR_FUNCTIONS = re.compile(
 """The modules of TensorFlow whose functions only compute on tensors."""
 
 
-def check_keras(path: Path, config: Any) -> None:
-    for what in _code_in(config):
+def check_keras(path: Path, config: Any, formulas: Collection[str] = ()) -> None:
+    """Refuse a file that holds code. `formulas` names the functions that have replaced the bytecode of Lambdas."""
+    for what in _code_in(config, formulas):
         raise allowed.unsafe(what)
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
@@ -40,17 +41,19 @@ def _only_computes(symbol: str) -> bool:
     return function is None or bool(TENSOR_FUNCTIONS.fullmatch(getattr(function, "__module__", "")))
 
 
-def _code_in(config: Any) -> Iterator[str]:
+def _code_in(config: Any, formulas: Collection[str] = ()) -> Iterator[str]:
     """Describe each part of a saved configuration that would make Keras run, import or read something."""
     if isinstance(config, list):
         for item in config:
-            yield from _code_in(item)
+            yield from _code_in(item, formulas)
     elif isinstance(config, dict):
         kind, inner, module = config.get("class_name"), config.get("config"), config.get("module")
         settings = inner if isinstance(inner, dict) else {}
         layer, kinds = f"layer {settings.get('name')!r}", (kind, config.get("registered_name"))
+        is_formula = kind == "Lambda" and str(settings.get("function")) in formulas
         for wrapper in (name for name in kinds if str(name).rpartition(">")[2] in WRAPPERS):
-            yield f"{layer} is a {wrapper}"
+            if not (is_formula and wrapper == "Lambda"):
+                yield f"{layer} is a {wrapper}"
         if isinstance(module, str) and module.partition(".")[0] not in OWN_MODULES:
             yield f"it would import the module {module!r}"
         if kind == "function" and module and not (KERAS_FUNCTIONS.fullmatch(str(module)) and "." not in str(inner)):
@@ -69,4 +72,4 @@ def _code_in(config: Any) -> Iterator[str]:
         if isinstance(settings.get("vocabulary"), str):
             yield f"{layer} reads the file {settings['vocabulary']!r}"
         for item in config.values():
-            yield from _code_in(item)
+            yield from _code_in(item, formulas)
