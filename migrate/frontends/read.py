@@ -11,6 +11,7 @@ from migrate.bundle.folder import sha256
 from migrate.errors import InputError
 from migrate.events import Log
 from migrate.frontends.detect import detect
+from migrate.frontends.keras_parts import keras_parts
 from migrate.frontends.model import Model
 from migrate.frontends.uff.graph import UffGraph
 from migrate.options import Options
@@ -81,5 +82,7 @@ def model_files(kind: str, path: Path) -> list[Path]:
     """Return the files that make up a model, in a fixed order."""
     if kind == "saved_model":
         return sorted([*path.glob("saved_model.pb*"), *path.glob("variables/variables.*")])
+    if kind == "keras":
+        return [part for part in keras_parts(path) if part]
     parts = tuple(f"{path.stem}{ending}" for ending in (".index", ".data-") if path.suffix == ".meta")
     return [path, *sorted(other for other in path.parent.iterdir() if other.name.startswith(parts))]
