@@ -1,16 +1,23 @@
 """The manual is true: its commands run, its links lead somewhere, and its messages and ops exist."""
 
+import importlib
+import os
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+import migrate
 from tests.helpers import cli
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")])
+JOURNEYS = [ROOT / f"docs/{name}.md" for name in ("jetson", "server", "only-uff", "zoo")]
+EXAMPLES = [page for page in PAGES if page not in JOURNEYS]
 
 
 def blocks(page, language):
@@ -46,7 +53,7 @@ def sample(tmp_path_factory):
     return recipe.run(tmp_path_factory.mktemp("docs") / "deconv_skip").path.parent
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "(?:sh|python)")], ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [p for p in EXAMPLES if blocks(p, "(?:sh|python)")], ids=lambda page: page.stem)
 def test_the_examples_run(page, sample, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(sample, "out/deconv_skip")
@@ -59,3 +66,38 @@ def test_the_examples_run(page, sample, tmp_path, monkeypatch):
         assert run.exit_code == 0, run.output
     for code in blocks(page, "python"):
         exec(code, {})
+
+
+def run_line(line, monkeypatch):
+    """Return what the line prints."""
+    if recipe := re.fullmatch(r"python -m (legacy_uff_samples\.(\w+)\.recipe)", line):
+        with monkeypatch.context() as patch:  # The page converts the model itself.
+            patch.setattr(migrate, "convert", lambda *_, **__: None)
+            importlib.import_module(recipe[1]).run(Path("out", recipe[2]))
+        return ""
+    if line.startswith("trt-migrate "):
+        run = cli(*shlex.split(line)[1:])
+        assert run.exit_code == 0, run.output
+        return run.output
+    line = re.sub(r"^python3 (.*)", lambda found: f"{shlex.quote(sys.executable)} {found[1]} --runs 2", line)
+    done = subprocess.run(line, shell=True, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("page", JOURNEYS, ids=lambda page: page.stem)
+def test_a_journey_ends_with_a_proven_engine(page, tmp_path, monkeypatch):
+    """Every line runs. The blocks for a GPU get the backend on ONNX Runtime, which is no evidence about TensorRT."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    printed = ""
+    for language, code in re.findall(r"(?ms)^```(sh|python)\n(.*?)^```", page.read_text()):
+        with monkeypatch.context() as patch:
+            if code.startswith("# On the GPU\n"):
+                patch.setenv("TRT_MIGRATE_LIBRARY", "tests.runtime.cpu_backend:OnCpu")
+            if language == "python":
+                exec(code, {})
+            else:
+                printed += "".join(run_line(line, patch) for line in code.splitlines() if not line.startswith("#"))
+    assert "Engine matches" in printed + "".join(path.read_text() for path in tmp_path.glob("*/summary.json"))
+    assert f"(docs/{page.name})" in (ROOT / "README.md").read_text()
