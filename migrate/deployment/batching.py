@@ -27,9 +27,7 @@ def obstacle(bundle: Bundle) -> str | None:
         return "each sequence has its own state"
     for spec in report.inputs:
         if spec.shape[:1] != [-1]:
-            return (
-                f"the first size of {spec.name!r} is fixed. For a batch, convert with a range, as in 1x...x3..8x...x3"
-            )
+            return f"the first size of {spec.name!r} is fixed. To batch, convert with a range from 1 in --input"
     for spec in report.outputs:
         if spec.shape[:1] != [-1] or not spec.source:
             return f"{spec.name!r} has no row for each sample"

@@ -5,6 +5,7 @@ import json
 import runpy
 import shutil
 import stat
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -31,16 +32,27 @@ def another(bundle):
 
 
 @pytest.mark.parametrize("to", KINDS)
-def test_a_moved_folder_builds_and_validates_its_engine(bundle, tmp_path, to, on_cpu):
+def test_it_says_what_it_wrote(bundle, tmp_path, to):
     before, run = snapshot(bundle), cli("deploy", bundle, "--to", to, "-o", tmp_path / "out", "--json")
     said = json.loads(run.stdout)
     assert (set(said["files"]), snapshot(bundle)) == (set(snapshot(tmp_path / "out")), before)
+    assert (
+        Path(said["engines"]["net"]).name
+        in (tmp_path / "out" / KINDS[to].replace("example.cpp", "model.h")).read_text()
+    )
+
+
+def test_a_moved_folder_builds_and_validates_its_engine(bundle, tmp_path, on_cpu):
+    moved = migrate.deploy(bundle, tmp_path / "out", to="cpp").path.rename(tmp_path / "moved")
     shutil.rmtree(bundle)
-    built = build_engine(moved := (tmp_path / "out").rename(tmp_path / "moved"))
+    built = build_engine(moved)
     assert (built.returncode, "Engine matches NumPy" in built.stdout) == (0, True), built.stderr
-    engine = moved / record(moved)["engines"]["net"]["file"]
-    assert engine.is_file()
-    assert engine.name in (moved / KINDS[to].replace("example.cpp", "model.h")).read_text()
+    assert (moved / record(moved)["engines"]["net"]["file"]).is_file()
+
+
+def test_a_bundle_of_the_first_format_gets_todays_checker(tmp_path, on_cpu):
+    done = migrate.deploy(Path(__file__).parents[1] / "bundle/bundle_v1", tmp_path, to="triton")
+    assert build_engine(done.path).returncode == 0
 
 
 def test_a_wrong_engine_is_not_kept_and_stops_no_other(tmp_path, on_cpu):

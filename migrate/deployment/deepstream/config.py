@@ -133,6 +133,8 @@ def _set_preprocessing(config: KeyFile, given: Preprocessing | None, stored: Pre
         config.drop("mean-file")
         for key, numbers in keys_for(settings).items():
             config.set(key, *numbers)
+        values = f"(pixel - {','.join(f'{mean:g}' for mean in settings.mean)}) / {settings.std[0]:g}"
+        log.note(f"Frames become {values}, as {settings.channels}, by {settings.resize}. --preprocess changes that.")
 
 
 def _start_results(config: KeyFile, found: Detector | Classifier | Segmenter | None, folder: Path, log: Log) -> None:
