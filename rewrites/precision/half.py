@@ -35,7 +35,7 @@ def simulate_half(graph: Graph, keep_fp32: Collection[str] = (), precise: Collec
 
     A CPU runs a true fp16 graph more exactly than that.
     """
-    return _Simulator(graph, keep_fp32, precise).run()
+    return Simulator(graph, keep_fp32, precise).run()
 
 
 def with_roundings(graph: Graph) -> Graph:
@@ -108,7 +108,7 @@ class _Halver(Retracer):
         return [sums.precise_product(x, self.widened[w])]
 
 
-class _Simulator(_Halver):
+class Simulator(_Halver):
     def lower(self, value: Value) -> Value:
         return value.cast(np.float16).cast(np.float32)
 

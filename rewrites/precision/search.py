@@ -4,12 +4,37 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Callable, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate, pairwise
 
 Names = frozenset[str]
 MOST_TRIALS = 36
 BRANCHES = 4
+AIM, CLOSE = 0.92, 0.8
+"""A guess aims at this share of the budget, and one that passes with at least that share is taken."""
+MOST_REFINEMENTS = 2
+
+
+def largest(shares: Mapping[str, float], error: Callable[[Names], float], budget: float) -> Names:
+    """Return the nodes with the largest shares of the squared error, as few as bring `error` within the budget.
+
+    The shares predict how many it takes, and each trial corrects the prediction.
+    """
+    names = sorted(shares, key=lambda name: -shares[name])
+    left = [*accumulate((shares[name] for name in reversed(names)), initial=0.0)][::-1]
+    failing, passing, count, refinements = -1, len(names), 0, 0
+    while passing - failing > 1:
+        if (found := error(Names(names[:count]))) <= budget:
+            passing = count
+        else:
+            failing = count
+        refinements += passing < len(names)
+        if refinements > MOST_REFINEMENTS or CLOSE * budget <= found <= budget:
+            break
+        allowed = left[count] * (AIM * budget / found) ** 2 if found else math.inf
+        guess = next(number for number, rest in enumerate(left) if rest <= allowed)
+        count = guess if failing < guess < passing else (failing + passing + 1) // 2
+    return Names(names[:passing])
 
 
 def sensitive(names: Sequence[str], error: Callable[[Names], float], budget: float) -> Names:

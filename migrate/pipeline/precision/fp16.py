@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,13 +12,15 @@ import numpy as np
 from migrate.pipeline.precision.trials import BUDGET, LAST_CHECK, WIDE_PROBE_WEIGHT, WIDE_WEIGHT, Trials, WideSample
 from migrate.samples.sampler import Span
 from migrate.validation.arrays import Tolerance
+from migrate.validation.compare import Sample
 from rewrites.driver import Record
 from rewrites.ir.graph import Graph
 from rewrites.precision import measure
 from rewrites.precision.half import HEAVY, half_nodes, simulate_half, to_half, with_roundings
 from rewrites.precision.islands import islands
 from rewrites.precision.saturation import saturates
-from rewrites.precision.search import Names, sensitive
+from rewrites.precision.search import Names, largest, sensitive
+from rewrites.precision.sensitivity import error_shares
 from rewrites.precision.sums import can_be_precise
 
 COSTLY = "costs too much of the tolerance in fp16"
@@ -42,6 +44,7 @@ class Halved:
     """The fp16 nodes that can be given a precise sum."""
     error: float
     """Without islands for the tolerance's sake, as a share of it."""
+    search: _Search
     trials: Trials
     """With those samples of the wider ranges that leave a GPU its share of the tolerance."""
     held: Sequence[Span]
@@ -80,6 +83,7 @@ def halve(graph: Graph, trials: Trials, wider: Sequence[WideSample] = (), ops: S
         kept,
         search.long_sums(kept),
         max(search.errors(main, by_rule, Names())),
+        search,
         trials.on([*trials.samples, *with_room]),
         sorted({sample.span for sample in wider} - missed),
         sorted(missed),
@@ -90,7 +94,7 @@ def careful(graph: Graph, halved: Halved) -> Graph | None:
     """Return the graph with more islands, for a GPU that errs more than the simulation. None if that errs little."""
     if halved.error <= CAREFUL:
         return None
-    kept = _Search(graph).with_islands(halved.trials, halved.kept, halved.long_sums, CAREFUL)
+    kept = halved.search.with_islands(halved.trials, halved.kept, halved.long_sums, CAREFUL)
     return to_half(graph, kept, halved.long_sums)
 
 
@@ -100,6 +104,7 @@ class _Search:
     def __init__(self, graph: Graph, precise_ops: Sequence[str] = ()) -> None:
         self.graph, self.precise_ops = graph, precise_ops
         self.known: dict[tuple[Names, Names, Tolerance], dict[int, float]] = {}
+        self.worst: Sample | None = None
 
     def long_sums(self, kept: Names) -> Names:
         return Names(n.y.name for n in half_nodes(self.graph, kept) if n.op in self.precise_ops and can_be_precise(n))
@@ -111,9 +116,19 @@ class _Search:
             known.update(zip(map(id, new), found, strict=True))
         return [known[id(sample)] for sample in trials.samples]
 
+    def failing(self, trials: Trials, kept: Names, precise: Names, budget: float) -> Trials | None:
+        """Return the worst sample, if one is beyond the budget. The one that failed last usually fails again."""
+        suspect = trials.on([sample for sample in trials.samples if sample is self.worst])
+        if suspect.samples and self.errors(suspect, kept, precise)[0] > budget:
+            return suspect
+        if max(found := self.errors(trials, kept, precise)) <= budget:
+            return None
+        (self.worst,) = (worst := trials.on_worst(found)).samples
+        return worst
+
     def within_tolerance(self, trials: Trials, kept: Names) -> tuple[Names, Names]:
         """Return the islands and the precise sums that bring every sample within the budget."""
-        if max(self.errors(trials, kept, Names())) <= BUDGET:
+        if self.failing(trials, kept, Names(), BUDGET) is None:
             return kept, Names()
         precise = self.long_sums(kept)  # They cost less time than islands do.
         for budget in (BUDGET, BUDGET / 2, 0.0):
@@ -125,11 +140,20 @@ class _Search:
 
     def with_islands(self, trials: Trials, kept: Names, precise: Names, budget: float) -> Names:
         for _ in range(len(trials.samples)):  # Mending the worst sample usually mends the others.
-            found = self.errors(trials, kept, precise)
-            if max(found) <= budget or not (names := [node.y.name for node in half_nodes(self.graph, kept)]):
+            worst = self.failing(trials, kept, precise, budget)
+            if worst is None or not (names := [node.y.name for node in half_nodes(self.graph, kept)]):
                 break
-            kept = kept | sensitive(names, partial(self._error, trials.on_worst(found), kept, precise), budget)
+            kept = kept | self._costly(names, worst, kept, precise, partial(self._error, worst, kept, precise), budget)
         return kept
+
+    def _costly(
+        self, names: list[str], one: Trials, kept: Names, precise: Names, error: Callable[[Names], float], budget: float
+    ) -> Names:
+        """Choose the names without which `error` is within the budget, on the one sample."""
+        shares = error_shares(self.graph, kept, precise, one.first_outputs) if budget else None
+        if shares is None:
+            return sensitive(names, error, budget)
+        return largest({name: shares[name] for name in names}, error, budget)
 
     def for_saturation(self, trials: Trials, main: Trials, kept: Names, precise: Names) -> Names:
         """Return the islands for samples that saturate the model. Those of `main` must still pass.
@@ -167,11 +191,12 @@ class _Search:
             return sums
 
         def excess(precise: Names) -> float:
-            return math.sqrt(max(self.errors(trials.on_worst(found), kept, precise)[0] ** 2 - floor**2, 0))
+            return math.sqrt(max(self.errors(worst, kept, precise)[0] ** 2 - floor**2, 0))
 
-        names = [node.y.name for node in self.graph.walk() if node.y.name in sums]
-        chosen = sensitive(names, excess, math.sqrt(BUDGET**2 - floor**2))
-        return chosen if max(self.errors(trials, kept, chosen)) <= BUDGET else sums
+        names, worst = [node.y.name for node in self.graph.walk() if node.y.name in sums], trials.on_worst(found)
+        room = math.sqrt(BUDGET**2 - floor**2)
+        chosen = Names() if excess(Names()) <= room else self._costly(names, worst, kept, Names(), excess, room)
+        return sums if self.failing(trials, kept, chosen, BUDGET) else chosen
 
     def _error(self, trials: Trials, kept: Names, precise: Names, more: Names) -> float:
         return self.errors(trials, kept | more, precise)[0]

@@ -54,6 +54,10 @@ class Trials:
         with session_for(graph, self.scratch) as session:
             yield from (session.run(sample.inputs) for sample in self.samples)
 
+    def first_outputs(self, graph: Graph) -> Tensors:
+        with session_for(graph, self.scratch) as session:
+            return session.run(self.samples[0].inputs)
+
     def errors(self, graph: Graph) -> list[float]:
         """Return each sample's error, as a share of the tolerance."""
         return [self._error(got, sample) for got, sample in zip(self.outputs(graph), self.samples, strict=True)]
