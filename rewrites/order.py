@@ -38,3 +38,5 @@ DEFAULT: list[Rewrite] = [
     reshapes.merge_reshapes,
     flatten_shape_tensors,
 ]
+FOLDING: list[Rewrite] = [affine.spell_out_batch_norm, reshapes.merge_transposes, affine.fold_into_producer]
+"""The part that puts scales and biases into the weights, after which these are mostly those of the finished graph."""

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shlex
+import tempfile
 import zipfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +12,8 @@ from typing import Iterator, NamedTuple, Sequence, Union
 
 import numpy as np
 
-from migrate.bundle.report import FORMAT_VERSION, Report
+from migrate.bundle import delta
+from migrate.bundle.report import FORMAT_VERSION, Report, VariantRecord
 from migrate.errors import InputError, first_line
 from migrate.validation.arrays import Tensors
 from migrate.validation.compare import Sample
@@ -72,6 +74,18 @@ class Bundle(NamedTuple):
             if Path(name).is_absolute() or ".." in Path(name).parts:
                 raise ValueError(f"it names {name!r}, which is outside the bundle")
         return self.path / name
+
+    @contextmanager
+    def whole(self, variant: VariantRecord, near: Path) -> Iterator[Path]:
+        """Yield a variant's ONNX file. A delta is expanded for that time, in a temporary folder inside `near`."""
+        path = self.file(variant.file)
+        if path.suffix != delta.SUFFIX:
+            yield path
+            return
+        with tempfile.TemporaryDirectory(prefix=".variant.partial-", dir=str(near)) as folder:
+            with _reading(path):
+                delta.expand(path, {v.name: self.file(v.file) for v in self.report.candidates}, Path(folder, ONNX))
+            yield Path(folder, ONNX)
 
     def model_hash(self) -> str:
         return model_hash(self.path)

@@ -5,6 +5,8 @@ Every click command in the modules that are listed below is a subcommand.
 
 from __future__ import annotations
 
+import atexit
+import gc
 import importlib
 import sys
 from typing import Any
@@ -20,6 +22,7 @@ class _Program(click.Group):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """As a program, but not through `main.main(...)`, a command runs under a supervisor."""
         supervisor.split(lambda message, status: fail(message, status, "--json" in sys.argv))
+        atexit.register(gc.freeze)  # Collecting TensorFlow's objects at the exit takes a second.
         return super().__call__(*args, **kwargs)
 
 

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import time
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from rich.console import Console
+from rich.filesize import decimal
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from migrate.errors import printable
@@ -44,6 +48,7 @@ class Terminal:
             *columns, console=self.err, transient=True, disable=not self.err.is_terminal, redirect_stdout=False
         )
         self._task = self._live.add_task("Starting")
+        self._begun = [("start", time.perf_counter())]
 
     def __enter__(self) -> Terminal:
         if self.err.is_terminal:
@@ -58,6 +63,7 @@ class Terminal:
             self._live.stop()
 
     def progress(self, kind: str, text: str) -> None:
+        self._begun += [(text, time.perf_counter())] * (kind == "stage")
         if kind != "stage":
             self.err.print(printable(f"{kind.capitalize()}: {text}"), style="yellow" if kind == "warning" else "dim")
         elif self.err.is_terminal:
@@ -92,12 +98,21 @@ class Terminal:
             for c in result.comparisons
         )
         self.line(f"\n{result.verdict}.", "bold green" if result.status == "validated" else "bold")
+        self.line(f"Time: {self._times()}\nSize: {_sizes(result)}", "dim")
         self.line(f"Bundle: {result.path}")
         for text in result.next_steps:
             self.line(text)
         if result.old_engine is not None:
             self.line("\n" + "\n".join(result.old_engine.lines))
             self.line(result.old_engine.verdict, "bold" if result.old_engine.agrees else "bold yellow")
+
+    def _times(self) -> str:
+        """Give the run's seconds, and those of its longest stages."""
+        spent: Counter[str] = Counter()
+        for (name, start), (_, end) in pairwise([*self._begun, ("", time.perf_counter())]):
+            spent[name] += round(10 * (end - start))
+        longest = ", ".join(f"{name} {tenths / 10}" for name, tenths in spent.most_common(4) if tenths)
+        return f"{spent.total() / 10} s" + f" ({longest})" * bool(longest)
 
     def inspection(self, found: Inspection, as_json: bool) -> None:
         if as_json:
@@ -128,6 +143,12 @@ class Terminal:
             )
         for text in checkup.advice:
             self.line(text)
+
+
+def _sizes(result: Result) -> str:
+    sizes = {path: path.stat().st_size for path in result.path.rglob("*") if path.is_file()}
+    named = [path for name in ("model.onnx", "model.weights", "model.engine") if (path := result.path / name) in sizes]
+    return f"{decimal(sum(sizes.values()))} ({', '.join(f'{path.name} {decimal(sizes[path])}' for path in named)})"
 
 
 def _tensor(side: str, spec: TensorSpec) -> tuple[str, ...]:

@@ -19,6 +19,7 @@ from migrate.frontends.detect import detect
 from migrate.options import Options, ShapeLike
 from migrate.runtime.backends.installed import installed_target, plugin_libraries
 from migrate.runtime.proof import Settings
+from migrate.system.garbage import collecting_only_new_objects
 from migrate.targets import Target
 from migrate.versions import require_converter
 
@@ -102,6 +103,7 @@ def convert(
         if output_dir is None:
             require_same_model(destination, origin)
 
+    @collecting_only_new_objects()
     def fill(folder: Path) -> Outcome:
         from migrate.diagnosis.matching import store_after_mismatch
         from migrate.pipeline import kept_plugins, stages, writing

@@ -95,8 +95,10 @@ def _promote(bundle: Bundle, result: selection.EngineResult, log: Log) -> Run:
     if (old := report.chosen) is None or old.name == new.name:
         return Run.of(report, result, log)
     files = {old.name: f"candidate-{old.name}.onnx", new.name: ONNX}
-    bundle.onnx_path.replace(bundle.file(files[old.name]))
-    bundle.file(new.file).replace(bundle.onnx_path)
+    with bundle.whole(new, bundle.path) as model:
+        bundle.onnx_path.replace(bundle.file(files[old.name]))
+        model.replace(bundle.onnx_path)
+    bundle.file(new.file).unlink(missing_ok=True)
     variants = [variant._replace(file=files.get(variant.name, variant.file)) for variant in result.variants]
     comparisons = report.comparisons if result.proof else ()
     report = report._replace(ops={**report.ops, "final": new.ops}, comparisons=comparisons)

@@ -17,7 +17,8 @@ PACKAGE = Path(__file__).parents[1]
 MODULES = """
     errors events targets system/__init__ system/processes runtime/* runtime/backends/*
     validation/__init__ validation/arrays validation/compare validation/detections validation/limits validation/strength
-    bundle/__init__ bundle/folder bundle/integrity bundle/old_engine bundle/plain bundle/report bundle/verdict
+    bundle/__init__ bundle/delta bundle/folder bundle/integrity bundle/old_engine
+    bundle/plain bundle/report bundle/verdict
 """.split()
 """They must run on Python 3.6 with NumPy 1.13."""
 EXPORTS = """\

@@ -21,8 +21,8 @@ def for_target(variant: Variant, evidence: Evidence, job: Job) -> Variant:
     """Return the variant as it is written, with its check. No rewrite may follow."""
     target = job.target
     graph, records = rewritten(variant.graph, target, job.log.warn)
-    if graph is variant.graph and variant.check is not None:
-        return variant
+    if variant.reserve or (graph is variant.graph and variant.check is not None):  # Who takes a reserve proves it then.
+        return replace(variant, graph=graph, records=[*variant.records, *records])
 
     def checked(tried: Graph, which: str, advice: str) -> Check:
         tried = with_roundings(tried) if variant.precision == "fp16" else tried

@@ -13,20 +13,21 @@ from migrate.errors import ConversionError
 from migrate.pipeline.precision import fp16
 from migrate.pipeline.precision.stage import Lowered
 from migrate.pipeline.targeting import for_target
-from migrate.pipeline.values import Check, Job, Proven, Variant
+from migrate.pipeline.values import Job, Proven, Variant
 from rewrites import driver, tuning
 from rewrites.fuse.convolutions import merge_siblings
+from rewrites.order import FOLDING
 
 
 def others(proven: Proven, lowered: Lowered, job: Job) -> Iterator[Variant]:
-    """Yield each variant that differs from those before it and matches the reference."""
+    """Yield each variant that differs from those before it and, unless it is a reserve, matches the reference."""
     seen = [_fingerprint(lowered.variant)]
     for variant in _candidates(proven, lowered, job):
         if (fingerprint := _fingerprint(variant)) not in seen:
             seen.append(fingerprint)
             with suppress(ConversionError):  # The target may lack what only this variant needs.
                 variant = for_target(variant, lowered.evidence, job)
-                if variant.check is not None and variant.check.error is None:
+                if variant.check is None or variant.check.error is None:
                     yield variant
 
 
@@ -34,8 +35,10 @@ def _candidates(proven: Proven, lowered: Lowered, job: Job) -> Iterator[Variant]
     asked, plain, halved, steps = job.options.precision, proven.plain, lowered.halved, _tuning_steps(job)
     if asked in ("fp32", "auto"):
         yield _tuned("fp32-tuned", plain, steps)
-    if asked in ("fp32", "tf32", "auto"):  # Whoever falls back on it checks it then.
-        yield Variant(f"{plain.name}-unrewritten", plain.precision, proven.legal, check=Check(), reserve=True)
+    if asked in ("fp32", "tf32", "auto"):
+        failed = {record.name for record in plain.records if record.rolled_back}
+        folded = driver.run(proven.legal, [step for step in FOLDING if step.name not in failed]).graph
+        yield Variant(f"{plain.name}-unrewritten", plain.precision, folded, reserve=True)
     if halved is not None and halved.lowered_layers:
         yield (half := Variant("fp16", "fp16", halved.graph))
         yield _tuned("fp16-tuned", half, steps)

@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx
 
+from migrate.bundle import delta
 from migrate.bundle.folder import FP32, FP32_WEIGHTS, ONNX, STATE, WEIGHTS, model_hash
 from migrate.bundle.report import Report, RewriteRecord, VariantRecord
 from migrate.bundle.writing import write_arrays, write_samples
@@ -16,7 +17,7 @@ from migrate.pipeline.state import without_state
 from migrate.pipeline.values import Conversion, Job, Variant
 from migrate.runtime.backends.installed import plugin_libraries
 from migrate.versions import installed_versions
-from rewrites.ir.serialise import LARGEST_INLINE, WeightFile, save, weight_bytes
+from rewrites.ir.serialise import LARGEST_INLINE, WeightFile, pieces, save, weight_bytes
 
 
 def write(done: Conversion, job: Job) -> Report:
@@ -64,11 +65,15 @@ def write(done: Conversion, job: Job) -> Report:
 
 
 def _write_models(done: Conversion, default: Variant, job: Job) -> tuple[list[VariantRecord], dict[str, Any]]:
-    """Write each variant. Those of `auto` share one file of weights, and so do those too large for one file."""
-    is_auto, shown = job.options.precision == "auto", {spec.name for spec in done.outputs}
-    weights = WeightFile(job.folder / WEIGHTS)
+    """Write each variant. Those of `auto` share one file of weights, and so do those too large for one file.
 
-    def written(variant: Variant, file: str) -> VariantRecord:
+    Otherwise model.onnx is whole, and the others are deltas against it.
+    """
+    is_auto, shown = job.options.precision == "auto", {spec.name for spec in done.outputs}
+    weights, places = WeightFile(job.folder / WEIGHTS), dict[tuple[int, bytes], list[int]]()
+
+    def written(variant: Variant) -> VariantRecord:
+        file = ONNX if variant is default else f"candidate-{variant.name}.onnx"
         graph, tuning = variant.graph, [] if variant is default else variant.records
         if variant.with_plugins is not None:
             onnx.save(variant.with_plugins, job.folder / file)
@@ -76,7 +81,14 @@ def _write_models(done: Conversion, default: Variant, job: Job) -> tuple[list[Va
             if is_auto and not job.target.is_weakly_typed:  # There a layer's weights must be no Cast.
                 weights.share(graph)
             is_external = is_auto or weight_bytes(graph) > LARGEST_INLINE
-            save(graph, job.folder / file, weights if is_external else None, {y.name for y in graph.outputs} - shown)
+            content = pieces(graph, weights if is_external else None, {y.name for y in graph.outputs} - shown)
+            if variant is default:
+                places.update(delta.write_whole(job.folder / file, content))
+            elif is_external:
+                delta.write_whole(job.folder / file, content)
+            else:
+                file = f"candidate-{variant.name}{delta.SUFFIX}"
+                delta.write(job.folder / file, content, default.name, job.folder / ONNX, places)
         accuracy.update(variant.accuracy)
         records = [RewriteRecord(**asdict(record)) for record in tuning]
         return VariantRecord(
@@ -85,11 +97,11 @@ def _write_models(done: Conversion, default: Variant, job: Job) -> tuple[list[Va
 
     accuracy: dict[str, Any] = {}
     with job.log.stage("write"):
-        variants = [written(default, ONNX)]
+        variants = [written(default)]
         if (fp32 := done.fp32) is not None:  # It shares no weights, so that damage to model.onnx shows against it.
             own = WeightFile(job.folder / FP32_WEIGHTS) if weight_bytes(fp32) > LARGEST_INLINE else None
             save(fp32, job.folder / FP32, own, {y.name for y in fp32.outputs} - shown)
     if done.others:
         with job.log.stage("candidates"):
-            variants += [written(variant, f"candidate-{variant.name}.onnx") for variant in done.others]
+            variants += [written(variant) for variant in done.others]
     return variants, accuracy

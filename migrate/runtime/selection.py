@@ -1,7 +1,8 @@
 """Build, validate and time a bundle's variants, and keep the fastest engine that passes. The bundle is unchanged."""
 
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Dict, List, NamedTuple, Optional, Sequence
+from typing import Dict, Iterator, List, NamedTuple, Optional, Sequence
 
 from migrate.bundle.folder import ONNX, Bundle, sha256
 from migrate.bundle.report import EngineRecord, Report, VariantRecord
@@ -89,7 +90,8 @@ def _try(
     record = EngineRecord(machine.library, variant.precision, tf32, tolerance=settings.criteria.tolerance)
     record = record._replace(warnings=[unsteady]) if tf32 else record._replace(notes=machine.remarks)
     try:
-        isolated("building the engine", proof.build, _request(bundle, variant, settings), engine, settings.plugins)
+        with _request(bundle, variant, settings, engine.parent) as request:
+            isolated("building the engine", proof.build, request, engine, settings.plugins)
         result = EngineResult(record._replace(sha256=sha256([engine])), variant)
         result = examine(bundle, result, engine, machine, settings) if machine.gpu else result
     except ConversionError as error:
@@ -107,9 +109,11 @@ def _try(
     return result
 
 
-def _request(bundle: Bundle, variant: VariantRecord, settings: Settings) -> BuildRequest:
+@contextmanager
+def _request(bundle: Bundle, variant: VariantRecord, settings: Settings, scratch: Path) -> Iterator[BuildRequest]:
     tf32, timings = variant.precision == "tf32", [bundle.path / name for name in settings.timings]
-    return BuildRequest(bundle.file(variant.file), bundle.report.inputs, tf32, settings.workspace, timings=timings)
+    with bundle.whole(variant, scratch) as model:
+        yield BuildRequest(model, bundle.report.inputs, tf32, settings.workspace, timings=timings)
 
 
 def examine(
@@ -119,8 +123,8 @@ def examine(
     report, warnings = bundle.report, list(built.record.warnings)
     found = isolated("running the engine", proof.prove, bundle, engine, settings)
     if report.probes and with_probes:
-        request = _request(bundle, built.variant, settings)
-        probed = isolated("checking inner tensors", proof.prove_probes, bundle, request, settings)
+        with _request(bundle, built.variant, settings, engine.parent) as request:
+            probed = isolated("checking inner tensors", proof.prove_probes, bundle, request, settings)
         found = found._replace(comparisons=found.comparisons + probed)
     elif report.probes:
         warnings.append(f"This engine does not expose {', '.join(report.probes)}, so only its outputs were compared.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -95,16 +95,25 @@ def to_model(graph: Graph, weights: WeightFile | None = None, hidden: Collection
 
 
 def save(graph: Graph, path: Path, weights: WeightFile | None = None, hidden: Collection[str] = ()) -> None:
-    """Write `to_model` to a file. The weights go straight into it, where protobuf would copy them five times."""
+    with path.open("wb") as file:
+        file.writelines(pieces(graph, weights, hidden))
+
+
+def pieces(
+    graph: Graph, weights: WeightFile | None = None, hidden: Collection[str] = ()
+) -> Iterator[bytes | memoryview]:
+    """Yield the file of `to_model`. Each weight is a piece of its own, where protobuf would copy it five times."""
     model, inline = _without_inline_weights(graph, weights, hidden)
-    parts: list[bytes | memoryview] = [model.graph.SerializeToString()]
+    nodes, heads = model.graph.SerializeToString(), []
     for tensor, array in inline:
         head = tensor.SerializeToString() + _field_start(tensor.RAW_DATA_FIELD_NUMBER, array.nbytes)
-        parts += [_field_start(model.graph.INITIALIZER_FIELD_NUMBER, len(head) + array.nbytes), head, _bytes(array)]
+        heads.append(_field_start(model.graph.INITIALIZER_FIELD_NUMBER, len(head) + array.nbytes) + head)
+    length = len(nodes) + sum(map(len, heads)) + sum(array.nbytes for _, array in inline)
     model.ClearField("graph")
-    with path.open("wb") as file:
-        file.write(model.SerializeToString() + _field_start(model.GRAPH_FIELD_NUMBER, sum(map(len, parts))))
-        file.writelines(parts)
+    yield model.SerializeToString() + _field_start(model.GRAPH_FIELD_NUMBER, length) + nodes
+    for head, (_, array) in zip(heads, inline, strict=True):
+        yield head
+        yield _bytes(array)
 
 
 def _field_start(number: int, length: int) -> bytes:

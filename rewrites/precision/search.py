@@ -12,7 +12,7 @@ MOST_TRIALS = 36
 BRANCHES = 4
 AIM, CLOSE = 0.92, 0.8
 """A guess aims at this share of the budget, and one that passes with at least that share is taken."""
-MOST_REFINEMENTS = 2
+MOST_REFINEMENTS, STEEPEST = 2, 6.0
 
 
 def largest(shares: Mapping[str, float], error: Callable[[Names], float], budget: float) -> Names:
@@ -23,6 +23,7 @@ def largest(shares: Mapping[str, float], error: Callable[[Names], float], budget
     names = sorted(shares, key=lambda name: -shares[name])
     left = [*accumulate((shares[name] for name in reversed(names)), initial=0.0)][::-1]
     failing, passing, count, refinements = -1, len(names), 0, 0
+    first, power = 0.0, 2.0
     while passing - failing > 1:
         if (found := error(Names(names[:count]))) <= budget:
             passing = count
@@ -31,7 +32,10 @@ def largest(shares: Mapping[str, float], error: Callable[[Names], float], budget
         refinements += passing < len(names)
         if refinements > MOST_REFINEMENTS or CLOSE * budget <= found <= budget:
             break
-        allowed = left[count] * (AIM * budget / found) ** 2 if found else math.inf
+        first = first or found
+        if 0 < found < first < math.inf and left[count]:  # The shares left follow this power of the error.
+            power = min(math.log(left[count] / left[0]) / math.log(found / first), STEEPEST)
+        allowed = left[count] * (AIM * budget / found) ** power if found else math.inf
         guess = next(number for number, rest in enumerate(left) if rest <= allowed)
         count = guess if failing < guess < passing else (failing + passing + 1) // 2
     return Names(names[:passing])

@@ -9,14 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from migrate.system import garbage
+
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
-import tensorflow as tf
-from tensorflow.python.eager.context import eager_mode
-from tensorflow.python.framework import convert_to_constants as freezer
-from tensorflow.python.framework import op_def_registry
-from tensorflow.python.grappler import tf_optimizer
-from tensorflow.python.util.tf_export import get_symbol_from_name
+with garbage.importing():
+    import tensorflow as tf
+    from tensorflow.python.eager.context import eager_mode
+    from tensorflow.python.framework import convert_to_constants as freezer
+    from tensorflow.python.framework import op_def_registry
+    from tensorflow.python.grappler import tf_optimizer
+    from tensorflow.python.util.tf_export import get_symbol_from_name
 
 __all__ = ["eager_mode", "freezer", "get_symbol_from_name", "op_def_registry", "tf", "tf_optimizer", "v1"]
 

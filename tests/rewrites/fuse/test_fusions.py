@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from migrate.pipeline import writing
+from migrate.bundle import delta
 from tests.helpers import weights
 from tests.rewrites.reports import report_of
 
@@ -108,15 +108,13 @@ def test_a_long_chain_of_lookups_gives_a_small_engine(tmp_path):
 
 
 def test_the_graph_before_the_rewrites_is_built_if_the_one_after_is_not(tmp_path, monkeypatch):
-    def write_badly(graph, path, *options, save=writing.save):
-        save(graph, path, *options)
-        if path.name == "model.onnx":
-            path.write_bytes(b"what TensorRT cannot parse")
+    def write_badly(path, pieces, write=delta.write_whole):
+        return write(path, [b"\xff" * len(next(pieces)), *pieces])  # The nodes are lost, and the weights are not.
 
-    monkeypatch.setattr(writing, "save", write_badly)
-    report, _ = report_of(tmp_path, batch_norm, SHAPE, build=True)
+    monkeypatch.setattr(delta, "write_whole", write_badly)
+    report, _ = report_of(tmp_path, lambda tf, x: tf.maximum(x, 0.2 * x), SHAPE, build=True)
     assert [variant["name"] for variant in report["candidates"] if variant["chosen"]] == ["fp32-unrewritten"]
     assert "does not accept the model" in report["candidates"][0]["problem"]
     assert any("fewer rewrites" in warning for warning in report["warnings"])
-    assert {"Mul", "Add"} <= report["ops"]["final"].keys()  # The batch norm is not folded.
+    assert report["ops"]["final"].keys() == {"Mul", "Max"}  # They are not fused.
     assert (tmp_path / "out/model.engine").stat().st_size
