@@ -1,5 +1,7 @@
 """A training graph's outputs are known by its structure. Only the expected ones have a name."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
@@ -80,6 +82,60 @@ def switched():
     return tf.nn.l2_loss(dense(x, "y") - fed())
 
 
+def weighted_entropy():
+    return tf.reduce_mean(tf.nn.weighted_cross_entropy_with_logits(fed(), dense(fed(), "y"), 3.0))
+
+
+def fixed_batch_entropy():
+    logits = dense(tf.placeholder(tf.float32, [2, 4]))
+    tf.sigmoid(logits, "y")
+    rectified = tf.where(logits >= 0, logits, tf.zeros([2, 4]))
+    return tf.reduce_mean(rectified - logits * fed() + tf.log1p(tf.exp(-tf.abs(logits))))
+
+
+def keras_entropy():
+    least = tf.constant(1e-7)
+    y = tf.clip_by_value(tf.sigmoid(dense(fed()), "y"), least, 1 - least)
+    return tf.reduce_mean(tf.nn.sigmoid_cross_entropy_with_logits(labels=fed(), logits=tf.log(y / (1 - y))))
+
+
+def relative_error():
+    error = dense(fed(), "y") - (labels := fed())
+    tf.multiply(error / labels, 100)
+    return tf.nn.l2_loss(error)
+
+
+def chosen(scores):
+    return tf.reduce_sum(scores * tf.one_hot(tf.placeholder(tf.int32, [None]), 4), 1)
+
+
+def policy_gradient():
+    return -tf.reduce_sum(tf.placeholder(tf.float32, [None]) * tf.log(chosen(tf.nn.softmax(dense(fed()), name="y"))))
+
+
+def q_learning():
+    target = tf.placeholder(tf.float32, [None]) + tf.reduce_max(dense(fed()), 1)
+    return tf.reduce_mean(tf.squared_difference(tf.stop_gradient(target), chosen(dense(fed(), "y"))))
+
+
+def unread_target_network():
+    dense(fed())
+    return tf.reduce_mean(tf.squared_difference(fed(), dense(fed(), "y")))
+
+
+def towers():
+    kernel, labels = tf.Variable(weights(4, 4)), fed()
+    training = tf.matmul(tf.nn.dropout(fed(), rate=0.5), kernel)
+    tf.reduce_mean(tf.square(tf.matmul(fed(), kernel, name="y") - labels))
+    return tf.reduce_mean(tf.square(training - labels))
+
+
+def evaluated_twice():
+    logits = dense(fed())
+    tf.argmax(logits, 1, name="y"), tf.argmax(logits, 1)
+    return tf.losses.softmax_cross_entropy(fed(), logits)
+
+
 def outputs(model, optimised=True):
     with tf.Graph().as_default() as graph:
         loss = model()
@@ -92,7 +148,12 @@ def outputs(model, optimised=True):
 WRITTEN = [skip_input, masked, written_entropy, binary_entropy]
 
 
-@pytest.mark.parametrize("model", [*WRITTEN, sigmoid_entropy, unread_head, autoencoder, dice, queued, switched])
+ENTROPIES = [sigmoid_entropy, weighted_entropy, fixed_batch_entropy, keras_entropy]
+COPIES = [q_learning, unread_target_network, towers, evaluated_twice]
+OTHERS = [unread_head, autoencoder, dice, queued, switched, relative_error, policy_gradient]
+
+
+@pytest.mark.parametrize("model", [*WRITTEN, *ENTROPIES, *COPIES, *OTHERS])
 def test_the_prediction_is_the_only_output(model):
     assert outputs(model) == ["y"]
 
@@ -109,6 +170,38 @@ def test_rival_predictions_are_listed():
 
     with pytest.raises(migrate.InputError, match="candidates: real, fake, image"):
         outputs(adversarial)
+
+
+def test_what_a_loop_leaves_unread_is_no_output():
+    def step(row):
+        tf.exp(row)
+        return tf.sin(row), tf.cos(row)
+
+    tf.disable_control_flow_v2()
+    try:
+        assert outputs(lambda: dense(tf.map_fn(step, fed(), (tf.float32, tf.float32))[0], "y"), False) == ["y"]
+    finally:
+        tf.enable_control_flow_v2()
+
+
+def test_a_detector_gives_the_tensors_that_its_exporter_marked():
+    def detector():
+        boxes = dense(fed())
+        kept = tf.gather(boxes, tf.image.non_max_suppression(boxes, boxes[:, 0], 3))
+        tf.square(kept)
+        return [tf.identity(kept[:, column], name) for column, name in enumerate("abc")]
+
+    assert outputs(detector, optimised=False) == ["a", "b", "c"]
+
+
+def test_separate_networks_are_listed():
+    def notebook():
+        heads = [dense(fed()), dense(fed())]
+        tf.nn.softmax(heads[0], name="first"), tf.nn.softmax(heads[1], name="second")
+        return sum(tf.losses.softmax_cross_entropy(fed(), logits) for logits in heads)
+
+    with pytest.raises(migrate.InputError, match="candidates: first, second"):
+        outputs(notebook)
 
 
 def checkpoint(folder, model, saved):
@@ -130,6 +223,24 @@ def test_an_unsaved_weight_is_refused_by_name(tmp_path):
     path = checkpoint(tmp_path, lambda x: dense(x, "y"), lambda: tf.trainable_variables()[:1])
     with pytest.raises(migrate.InputError, match="no value for the variable 'Variable_1'"):
         migrate.convert(path, tmp_path / "out", build=False)
+
+
+def test_the_oldest_variable_op_is_frozen(tmp_path):
+    path = checkpoint(
+        tmp_path, lambda x: tf.multiply(x, tf.Variable(3.0, use_resource=False), "y"), tf.global_variables
+    )
+    meta = tf.MetaGraphDef.FromString(Path(path).read_bytes())
+    next(node for node in meta.graph_def.node if node.op == "VariableV2").op = "Variable"
+    Path(path).write_bytes(meta.SerializeToString())
+    result, x = migrate.convert(path, tmp_path / "out", build=False), noise(1, 4)
+    assert_close(run_onnx(result.onnx_path, x=x)["y"], 3 * x)
+
+
+def test_missing_data_files_are_named(tmp_path):
+    path = checkpoint(tmp_path, dense, tf.global_variables)
+    next(tmp_path.glob("*.data-*")).unlink()
+    with pytest.raises(migrate.InputError, match=r"there is no .*model\.data-"):
+        migrate.inspect(path)
 
 
 def test_a_switch_that_was_saved_while_training_is_pinned(tmp_path):

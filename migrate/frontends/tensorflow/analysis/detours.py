@@ -10,13 +10,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from migrate.frontends.tensorflow.analysis.losses import SIZES
-from migrate.frontends.tensorflow.analysis.order import run_order
+from migrate.frontends.tensorflow.analysis.order import nesting, run_order
 from migrate.frontends.tensorflow.analysis.shapes import Declared
 from migrate.frontends.tensorflow.graph import IFS, SELECTS, SWITCHES, Ref, TfGraph, TfNode, callees, depth_first
 from migrate.frontends.tensorflow.library import tf
 
 LAYERS = re.compile(r"Conv\w*|Depthwise\w*|(Batch)?MatMul\w*|Einsum|\w*PartitionedCall|\w*(LSTM|GRU)\w*")
-NESTING = {"Switch": 1, "Merge": -1, "Enter": 2, "Exit": -2}
 IDLE = ("Identity", "Cast", "Const", "Placeholder", "Reshape", "SparseToDense")
 SAMPLE_RATE = 16000
 
@@ -45,11 +44,7 @@ class Detours:
         self.needed = graph.upstream(outputs)
         self.blocked = {node.name for node in self.order if _runs_any(graph, node, blocked)} & self.needed.keys()
         self.blocked |= {ref.node for ref in outputs if not _is_number(graph.dtype(ref))}
-        self.depth: dict[str, int] = {}
-        """How deep in loops and branches of TensorFlow 1 each node lies."""
-        for node in self.order:
-            before = [ref.node for ref in node.inputs[: 1 if node.op == "Switch" else None]] or node.controls
-            self.depth[node.name] = max((self.depth.get(n, 0) for n in before), default=0) + NESTING.get(node.op, 0)
+        self.depth = nesting(self.order)
         self.inputs = [Ref(name) for name, node in self.needed.items() if node.op == "Placeholder"]
         self.fed = [name for name, node in self.needed.items() if node.op == "Placeholder" or "Random" in node.op]
         self.data = graph.downstream(self.fed, lambda node: node.op not in SIZES)

@@ -6,12 +6,13 @@ import re
 from collections import defaultdict
 
 from migrate.errors import InputError
+from migrate.frontends.tensorflow.analysis import copies
 from migrate.frontends.tensorflow.analysis.losses import Losses
+from migrate.frontends.tensorflow.analysis.order import frame_of, nesting, run_order
 from migrate.frontends.tensorflow.analysis.scalars import Scalars, is_scalar_input
 from migrate.frontends.tensorflow.graph import LOOPS, Ref, TfGraph, TfNode, depth_first
 from migrate.frontends.tensorflow.library import imported, tf, v1
 from migrate.frontends.tensorflow.nodes import with_ranks
-from migrate.frontends.tensorflow.variables import target_of
 
 PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
 FEEDS = re.compile(r"QueueDequeue(Many|UpTo)?(V2)?|IteratorGetNext(Sync)?")
@@ -66,34 +67,29 @@ def _trained_outputs(graph: TfGraph, losses: Losses, cuts: list[Ref]) -> list[Re
     unread = [ref for ref in ends if ref.node not in graph.consumers]
     predictions = [ref for ref in losses.predictions() if ref.node in after_cuts]
 
-    def feeds(refs: list[Ref]) -> set[Ref]:
+    def feeds(*refs: Ref) -> set[Ref]:
         return {feed for feed, reached in losses.reach.items() if reached.intersection(refs)}
 
-    if unread and predictions and (own := losses.weights(unread)) and not own & losses.weights(predictions):
-        updates = (node for node in graph.nodes.values() if "Apply" in node.op and node.inputs)
-        is_copy = not own & {target_of(graph, node).name for node in updates}  # As a target network is.
-        unread, predictions = [], predictions if is_copy else [*predictions, *unread]
+    idle = copies.untrained(graph, [*unread, *predictions])
+    unread, predictions = ([ref for ref in refs if ref not in idle] for refs in (unread, predictions))
     if unread:  # A copy of the layers that is fed from elsewhere serves training alone.
-        covered = graph.upstream(unread)
-        return [*unread, *(ref for ref in predictions if ref.node not in covered and feeds([ref]) <= feeds(unread))]
-    found = predictions or losses.last(ends)
-    kinds = {(losses.weights([ref]), graph.nodes[ref.node].op) for ref in found}
-    if len(kinds) == 1 and losses.weights(found) and not set.intersection(*(feeds([ref]) for ref in found)):
-        found = [min(found, key=lambda ref: _training_marks(graph, ref))]  # The same layers, on several sets of data.
-    if not found or (len(found) > 1 and not (predictions and set.intersection(*(feeds([ref]) for ref in found)))):
-        squashed = [Ref(node.name) for node in losses.forward if node.op in ("Tanh", "Sigmoid", "Softmax")]
+        covered, own = graph.upstream(unread), copies.weights(graph, unread)
+        is_apart = bool(own) and not own & copies.weights(graph, predictions)
+        others = (ref for ref in predictions if ref.node not in covered and (is_apart or feeds(ref) <= feeds(*unread)))
+        found = copies.without_twins(graph, [*unread, *others], feeds)
+        is_clear = not own or copies.is_one_network(graph, found, feeds)
+    else:
+        found = copies.without_twins(graph, predictions or losses.last(ends), feeds)
+        is_clear = len(found) == 1 or bool(predictions and set.intersection(*map(feeds, found)))
+    if not is_clear:
+        squashed = [Ref(n.name) for n in losses.forward if n.op in ("Tanh", "Sigmoid", "Softmax") and not unread]
         listed = [*found, *squashed[-3:]] or [Ref(n.name) for n in losses.forward if n.name in losses.layers][-3:]
         raise InputError(
-            "cannot tell the outputs: training reads every result, and no single prediction stands out.",
+            "cannot tell the outputs: no single prediction stands out in this training graph.",
             f"The candidates: {', '.join(ref.short for ref in list(dict.fromkeys(listed))[-12:])}",
             "Name the ones that you want with --output.",
         )
     return found
-
-
-def _training_marks(graph: TfGraph, ref: Ref) -> int:
-    nodes = graph.upstream([ref]).values()
-    return sum(bool("Random" in n.op or FEEDS.fullmatch(n.op) or n.attrs.get("is_training")) for n in nodes)
 
 
 def _is_switch(graph: TfGraph, ref: Ref) -> bool:
@@ -127,8 +123,13 @@ def _ends(graph: TfGraph, starts: list[str], dropped: set[str]) -> list[TfNode]:
             origin = graph.source_of(Ref(node.name))
             if not only_checked and (origin.op not in PLUMBING or (origin.op == "Exit" and node is not origin)):
                 found.append(node)
-    found = [node for node in found if node.output_types[0] not in (tf.variant, tf.resource)]
-    return [node for node in found if not _is_loop_state(graph, node)] or found
+    depths = nesting(run_order(graph, (Ref(node.name) for node in found)))
+    found = [n for n in found if n.output_types[0] not in (tf.variant, tf.resource) and not depths[n.name]]
+    found = [node for node in found if not _is_loop_state(graph, node)] or found
+    # A detector's exporter marks each output with an Identity, and leaves other unread tensors behind.
+    suppressed = graph.downstream(name for name, node in nodes.items() if "NonMaxSuppression" in node.op)
+    marked = [node for node in found if node.op == "Identity" and node.name not in graph.consumers]
+    return marked if sum(node.name in suppressed for node in marked) > 2 else found
 
 
 def _results(nodes: list[TfNode]) -> list[Ref]:
@@ -156,7 +157,11 @@ def _backward_pass(graph: TfGraph) -> set[str]:
 
 
 def _is_loop_state(graph: TfGraph, node: TfNode) -> bool:
-    """Tell whether this is the Identity that TensorFlow 2 puts on every variable of a loop, read or not."""
+    """Tell whether TensorFlow made this for a loop, read or not: an Identity, or one of several stacked results."""
+    if node.op.startswith("TensorArrayGather") and (last := graph.nodes[node.inputs[-1].node]).op == "Exit":
+        exits = (n for n in graph.nodes.values() if n.op == "Exit" and frame_of(graph, n) == frame_of(graph, last))
+        stacks = (n for end in exits for n in graph.consumers.get(end.name, ()) if n.op == node.op)
+        return node.name not in graph.consumers and any(stack.name in graph.consumers for stack in stacks)
     source = graph.nodes[node.inputs[0].node] if node.op == "Identity" else node
     return source.op in LOOPS and node.name.startswith(f"{source.name}/Identity")
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Collection, Iterable
 
+from migrate.frontends.tensorflow.analysis.scalars import Scalars
 from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode, depth_first
-from migrate.frontends.tensorflow.variables import VARIABLES
 
 WEIGHTED = re.compile(
     r"Conv\dD(BackpropInput(V2)?)?|DepthwiseConv2dNative|(Batch)?MatMul(V\d)?|Einsum|\w*PartitionedCall|Gather(V2)?|"
@@ -118,11 +118,21 @@ class Losses:
         losses = [n for name in names for n in self.graph.consumers.get(name, ()) if LOSSES.fullmatch(n.op)]
         if any(map(self._is_error, meetings)) or any(n.inputs[-1] in own for n in losses):
             return True
+        if meetings and all(self._selects(node, own) for node in meetings):
+            return True
         is_judged = any(n.inputs[0] in reached for n in losses) or any(
             self._is_error(node) for node in self.forward if node.name in names
         )
         is_added = bool(meetings) and all(node.op in SUMS for node in meetings)
         return not is_judged and not is_added and all(node.name in self.summed for node in meetings)
+
+    def _selects(self, node: TfNode, own: set[Ref]) -> bool:
+        """Recognise the choice, for a loss, of the score of one action or class."""
+        if node.name not in self.summed:
+            return False
+        if node.op.startswith("Gather"):
+            return node.inputs[1] in own
+        return node.op == "Mul" and all(reader.op in REDUCTIONS for reader in self._readers(node))
 
     def has_written_loss(self) -> bool:
         """Tell whether an error against a label is summed across the batch."""
@@ -144,10 +154,6 @@ class Losses:
         judged = [ref for ref in judged if ref in self.computed and ref.node not in later]
         return self.last(dict.fromkeys(found for ref in judged for found in self._before_loss(ref)))
 
-    def weights(self, refs: Iterable[Ref]) -> frozenset[str]:
-        """Return the variables that these tensors depend on."""
-        return frozenset(name for name, node in self.graph.upstream(refs).items() if node.op in VARIABLES)
-
     def last(self, refs: Collection[Ref]) -> list[Ref]:
         earlier = self.graph.upstream(operand for ref in refs for operand in self.graph.nodes[ref.node].inputs)
         return [ref for ref in refs if ref.node not in earlier]
@@ -158,8 +164,7 @@ class Losses:
         operands = [operand for operand in node.inputs if operand in self.computed]
         if node.op in SUMS and (logs := [x for x in operands if self.graph.nodes[x.node].op == "Log1p"]):
             return self._before_loss(logs[0])  # A softplus that cannot overflow.
-        others = (self.graph.source_of(operand) for operand in node.inputs if operand not in self.computed)
-        is_plain = all(n.op in SIZES or (n.op == "Const" and not n.attrs["value"].tensor_shape.dim) for n in others)
+        is_plain = all(self._is_plain(operand) for operand in node.inputs if operand not in self.computed)
         is_guard = in_log and node.op in BEFORE_A_LOG and (is_plain or node.op == "Sum")
         is_guard &= not (node.op in SUMS and len(operands) > 1)
         is_rectified = node.op.startswith("Select") and is_plain  # The max(x, 0) of a sigmoid cross-entropy.
@@ -168,3 +173,9 @@ class Losses:
             return [ref]
         in_log |= node.op in ("Log", "Log1p")
         return [found for operand in operands for found in self._before_loss(operand, in_log)]
+
+    def _is_plain(self, ref: Ref) -> bool:
+        """Tell whether a tensor repeats one fixed number."""
+        node = self.graph.source_of(ref)
+        is_even = (value := node.constant()) is not None and len(set(value.flat)) == 1
+        return is_even or node.op in (*SIZES, "Fill") or Scalars(self.graph, {})(ref) is not None

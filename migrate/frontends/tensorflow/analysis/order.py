@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterable
 
 from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode, depth_first
 
+NESTING = {"Switch": 1, "Merge": -1, "Enter": 2, "Exit": -2}
+
 
 def run_order(graph: TfGraph, ends: Iterable[Ref], cuts: Collection[Ref] = ()) -> list[TfNode]:
     """Sort the nodes so that each follows those it waits for. A loop of TensorFlow 1 comes whole, before its exits."""
@@ -31,6 +33,16 @@ def run_order(graph: TfGraph, ends: Iterable[Ref], cuts: Collection[Ref] = ()) -
         return [*(other for other in waits(reached[name]) if not _is_step(reached[other])), *loop]
 
     return [reached[name] for name in depth_first([*reached, *starts[::-1]], before, after=True)]
+
+
+def nesting(order: Iterable[TfNode]) -> dict[str, int]:
+    """Return a depth for each node of a `run_order`, which is 0 outside the loops and branches of TensorFlow 1."""
+    depths: dict[str, int] = {}
+    for node in order:
+        op = node.op.removeprefix("Ref")
+        before = [ref.node for ref in node.inputs[: 1 if op == "Switch" else None]] or node.controls
+        depths[node.name] = max(max((depths.get(name, 0) for name in before), default=0) + NESTING.get(op, 0), 0)
+    return depths
 
 
 def _is_step(node: TfNode) -> bool:
