@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import Any
 
 import migrate
 from legacy_uff_samples.common import main, weights, write_graph
-from migrate.legacy import UffParser, convert_to_uff
+from migrate import legacy
 
 CONFIG = Path(__file__).with_name("config.py")
 
@@ -21,27 +20,25 @@ def model(tf: Any) -> None:
 
 
 def old_script(frozen: Path) -> bytes:
-    """The calls of the old sample, from the frozen graph to a serialised engine."""
-    import tensorrt_rtx as trt
-
+    """An old sample's way from the frozen graph to a serialised engine, as `scan --fix` leaves it."""
+    from migrate.legacy import tensorrt as trt
     from migrate.legacy import uff
 
-    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
+    uff.from_tensorflow_frozen_model(frozen, ["heatmap"], CONFIG, output_filename=frozen.with_suffix(".uff"))
     builder = trt.Builder(trt.Logger(trt.Logger.ERROR))
-    network = builder.create_network()
-    with UffParser() as parser:
-        parser.register_input("image", (3, 24, 32))
-        parser.register_output("heatmap")
-        if not parser.parse_buffer(uff.from_tensorflow_frozen_model(frozen, ["heatmap"], CONFIG), network):
-            raise parser.error or AssertionError
-        return bytes(builder.build_serialized_network(network, builder.create_builder_config()))
+    network, parser = legacy.create_network(builder), legacy.UffParser()
+    legacy.configure(builder, batch=4)
+    parser.register_input("image", (3, 24, 32))
+    parser.register_output("heatmap")
+    parser.parse(frozen.with_suffix(".uff"), network)
+    return bytes(legacy.build_engine(builder, network).serialize())
 
 
 def run(folder: Path) -> migrate.Result:
     """Write FOLDER/model.pb. The old script makes FOLDER/script.engine of it, and the old command FOLDER/model-trt."""
     frozen = write_graph(model, folder / "model.pb")
     (folder / "script.engine").write_bytes(old_script(frozen))
-    return convert_to_uff(frozen, output_node=["heatmap"], preprocessor=CONFIG)
+    return legacy.convert_to_uff(frozen, output_node=["heatmap"], preprocessor=CONFIG)
 
 
 if __name__ == "__main__":

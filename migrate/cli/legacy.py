@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
-from typing import Any
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from migrate.cli.shared import build_flags, proof_flags, running
 from migrate.errors import InputError
 from migrate.options import IO_LAYOUTS, PRECISIONS, Options, parse_pins
+from migrate.targets import Target
+
+if TYPE_CHECKING:
+    from migrate.cli.terminal import Terminal
+    from migrate.legacy.scanning.search import Finding
 
 
 @click.command("convert-to-uff", context_settings={"ignore_unknown_options": True})
@@ -78,18 +87,59 @@ def convert_to_uff(
 
 @click.command()
 @click.argument("path")
+@click.option("--fix", is_flag=True, help="Rewrite Python, shell lines and DeepStream configs, and list what is left.")
+@click.option("--diff", is_flag=True, help="Print what --fix would change, as a patch, and change nothing.")
+@click.option("--check", is_flag=True, help="Exit 1 if there are findings, or with --fix if any are left.")
+@click.option("--target", metavar="NAME", help="List only what this TensorRT or JetPack lacks.  [default: the newest]")
 @click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON on standard output.")
-def scan(path: str, as_json: bool) -> None:
+def scan(path: str, fix: bool, diff: bool, check: bool, target: str | None, as_json: bool) -> None:
     """List what TensorRT has removed in PATH's sources, scripts and DeepStream configs. Nothing is run."""
-    from migrate.legacy.scanning import search
+    from migrate.legacy.scanning import fixing, search
 
     with running(as_json, False) as terminal:
-        findings = search.scan(path, progress=terminal.progress)
+        chosen = None if target is None else Target.parse(target)
+        newest = 99 if chosen is None or chosen.is_rtx else chosen.version[0]
+        sources = search.sources(root := Path(path), terminal.progress)
+        changes = fixing.changes(root, sources, terminal.progress) if fix or diff else []
+        written = {} if diff else {change.old: change for change in changes}
+        for change in written.values():
+            change.write()
+        current = [written[source].new if source in written else source for source in sources]
+        findings = [item for source in current for item in search.findings_in(source) if int(item.gone_in) <= newest]
+        patch = b"".join(change.diff() for change in changes) if diff else b""
         if as_json:
-            terminal.line(json.dumps({"format_version": 1, "findings": list(map(vars, findings))}, indent=1))
-            return
-        for item in findings:
-            place = f"{item.file}:{item.line}" if item.line else item.file
+            changed = {"changed": [str(source.path) for source in written], "diff": patch.decode(errors="replace")}
+            terminal.line(json.dumps({"format_version": 1, "findings": list(map(vars, findings)), **changed}, indent=1))
+        elif diff:
+            _print_patch(terminal, patch)
+            terminal.progress("note", f"--fix would change {len(changes)} file(s).")
+        else:
+            for change in changes:
+                terminal.line(f"Rewrote {change.old.path}")
+                for command in change.commands():
+                    terminal.line(f"  Now run, in its folder:  {command}")
+            _print_findings(terminal, findings, fix)
+    if check and any(item.line for item in findings):  # A .uff file may stay: it can be the model's only source.
+        sys.exit(1)
+
+
+def _print_patch(terminal: Terminal, patch: bytes) -> None:
+    if terminal.out.is_terminal:
+        for line in patch.decode(errors="replace").splitlines():
+            terminal.line(line, {"+": "green", "-": "red", "@": "cyan"}.get(line[:1]))
+    else:
+        click.echo(patch, nl=False)
+
+
+def _print_findings(terminal: Terminal, findings: Sequence[Finding], is_fixed: bool) -> None:
+    for (file, line), group in itertools.groupby(findings, lambda item: (item.file, item.line)):
+        for item in (items := list(group)):
+            place = f"{file}:{line}" if line else file
             terminal.line(f"{place}: {item.found} (gone in TensorRT {item.gone_in}): {item.replacement}")
-        files = len({item.file for item in findings})
-        terminal.line(f"\n{len(findings)} finding(s) in {files} file(s)." if findings else "Nothing removed is used.")
+        if (lines := items[0].lines) is not None:
+            terminal.line("\n".join(f"    + {text}" for text in lines) or "    Delete the statement.")
+    count = f"\n{len(findings)} finding(s) in {len({item.file for item in findings})} file(s)"
+    if not findings:
+        terminal.line("Nothing removed is used.")
+    else:
+        terminal.line(f"{count} are left." if is_fixed else f"{count}. --diff shows what --fix can rewrite.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import os
 import sys
@@ -16,9 +17,10 @@ from google.protobuf import text_format
 from migrate.bundle.ownership import spare_name
 from migrate.bundle.replacing import copy_permissions
 from migrate.errors import InputError
+from migrate.frontends.tensorflow.library import op_def_registry
 from migrate.frontends.uff.schema import OWN_DESCRIPTOR, MetaGraph
 from migrate.legacy import graphsurgeon as gs
-from migrate.legacy import preprocessing, writer
+from migrate.legacy import preprocessing, references, writer
 from migrate.legacy.preprocessing import UffException
 
 __all__ = ["UffException", "from_tensorflow", "from_tensorflow_frozen_model", "model"]
@@ -47,14 +49,21 @@ def from_tensorflow(
     """Return UFF bytes for `UffParser.parse_buffer` or `migrate.convert`. `preprocessor` is run as Python."""
     if ignored and not quiet:
         _log.warning("from_tensorflow ignores %s, as it always did.", ", ".join(ignored))
-    graph = preprocessed(graphdef, preprocessor)
+    given = gs.DynamicGraph(graphdef)
+    original = gs.DynamicGraph(copy.deepcopy(given.as_graph_def()))
+    graph = preprocessed(given, preprocessor)
     if list_nodes:
         print("\n".join(preprocessing.listing(graph)))
         return None
     outputs = preprocessing.output_names(graph, output_nodes)
-    preprocessing.cut_at(graph, preprocessing.placeholders(graph, input_node))
+    inputs = preprocessing.placeholders(graph, input_node)
+    for each in (graph, original):
+        preprocessing.cut_at(each, inputs)
     meta = writer.write(graph.as_graph_def(), outputs)
     serialised = meta.SerializeToString(deterministic=True)
+    feeds = [node.id for node in meta.graphs[0].nodes if node.operation == "Input"]
+    if _can_prove(original, [graph.node_map[name.partition(":")[0]] for name in (*feeds, *outputs)]):
+        references.remember(serialised, original.as_graph_def())
     if output_filename is not None:
         path, mark = Path(output_filename), OWN_DESCRIPTOR.encode()
         files: list[tuple[Path, bytes, bytes | None]] = [(path, serialised, mark)]
@@ -87,6 +96,12 @@ def preprocessed(graph: Any, config: str | os.PathLike[str] | None) -> gs.Dynami
     if config is not None:
         preprocessing.run_config(Path(config), dynamic, sys.modules[__name__])
     return gs.DynamicGraph(dynamic)
+
+
+def _can_prove(original: gs.StaticGraph, ends: Sequence[Any]) -> bool:
+    """Tell whether TensorFlow can run a graph, and the edits have kept its inputs and outputs."""
+    kept = all(end.name in original.node_map and original.node_map[end.name].op == end.op for end in ends)
+    return kept and all(op_def_registry.get(node.op) is not None for node in original)
 
 
 def _dump(serialised: bytes) -> str:

@@ -65,7 +65,8 @@ def test_a_config_runs_only_when_it_is_named(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("order", "shape"), [(UffInputOrder.NCHW, (3, 6, 8)), (UffInputOrder.NHWC, (6, 8, 3))])
-def test_the_parser_fills_a_real_network(order, shape):
+def test_the_parser_fills_a_real_network(order, shape, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     builder = backend().trt.Builder(backend().logger)
     network = builder.create_network(0)
     with UffParser(batch_size=2) as parser:
@@ -76,7 +77,8 @@ def test_the_parser_fills_a_real_network(order, shape):
         assert builder.build_serialized_network(network, builder.create_builder_config()).nbytes
 
 
-def test_the_parser_says_why_it_failed():
+def test_the_parser_says_why_it_failed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     builder, parser = backend().trt.Builder(backend().logger), UffParser()
     parser.register_output("score")
     assert not parser.parse_buffer(uff.from_tensorflow(graph_def(small_cnn)), builder.create_network(0))
