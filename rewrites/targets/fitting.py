@@ -54,11 +54,11 @@ def lower_objected(graph: Graph, target: Target) -> tuple[Graph, list[Record]]:
 
     for _ in range(MOST_ROUNDS):
         nodes, before = [node for node, _ in objections(graph, target)], changed.total()
-        if counting := [node for node in nodes if node.op == "Loop"]:
-            graph = carry_counters(graph, counting)
-            changed["Loop"] += len(counting)
         shapes = shape_tensors(graph)
         graph = rewrite(*{node.op for node in nodes})(lower_for_target).run(graph, Record(""))
+        if counting := [node for node in nodes if node.op == "Loop" and not node.dead]:
+            graph = carry_counters(graph, counting)  # It rebuilds every node, so those of a later opset went first.
+            changed["Loop"] += len(counting)
         if changed.total() == before:
             break
         graph = flatten_shape_tensors.run(split_large_top_k.run(graph, Record("")), Record(""))
