@@ -18,6 +18,9 @@ from migrate.validation.limits import check_numbers
 
 PRECISIONS = ("fp32", "tf32", "fp16", "int8", "auto")
 IO_LAYOUTS = ("keep", "nchw", "uff")
+TASKS = ("classification", "detection", "segmentation")
+BOX_ORDERS = ("yxyx", "xyxy", "xywh", "cxcywh")
+IGNORED_LABEL = 255
 
 ShapeLike: TypeAlias = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]] | None
 """`(1, 224, 224, 3)`, `(min, max)`, `(min, opt, max)`, the same as text, several such texts, or None as declared."""

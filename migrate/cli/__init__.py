@@ -35,7 +35,7 @@ def main() -> None:
     """
 
 
-for name in ("converting", "on_target", "timing", "diagnosing", "deploying", "zoo", "legacy"):
+for name in ("converting", "on_target", "timing", "evaluating", "diagnosing", "deploying", "zoo", "legacy"):
     for value in vars(importlib.import_module(f"{__name__}.{name}")).values():
         if isinstance(value, click.Command):
             main.add_command(value)

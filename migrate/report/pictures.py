@@ -126,20 +126,20 @@ def _image_view(name: str, sides: Mapping[str, Tensors], first: bool, background
         low, high = _extent(expected)
         remark = f"Black is {low:.3g} and white {high:.3g}."
         drawn = {who: _shaded(plane, low, high) for who, plane in planes.items()}
-    panels = [] if background is None else [Panel("Input", _png(_shaded(background, *_extent(background))))]
-    panels += [Panel(who, _png(pixels)) for who, pixels in drawn.items()]
+    panels = [] if background is None else [Panel("Input", png(_shaded(background, *_extent(background))))]
+    panels += [Panel(who, png(pixels)) for who, pixels in drawn.items()]
     for plane in others:
         gap = errors(plane, expected).max(2, keepdims=True)
         for axis in (0, 1):  # The largest of each block, so that shrinking hides no wrong pixel.
             gap = np.maximum.reduceat(gap, np.arange(0, gap.shape[axis], _step(expected)), axis)
         largest = _extent(gap)[1]
         caption = f"Difference; white is {largest:.2g}" if largest else "Difference"
-        panels.append(Panel(caption if gap.any() else "No difference", _png(_shaded(gap, 0, largest))))
+        panels.append(Panel(caption if gap.any() else "No difference", png(_shaded(gap, 0, largest))))
     return View(name, remark, panels)
 
 
 def _box_view(name: str, sides: Mapping[str, Tensors], background: np.ndarray) -> View:
-    image, panels = _png(_shaded(background, *_extent(background))), []
+    image, panels = png(_shaded(background, *_extent(background))), []
     want = next(iter(sides.values()))
     in_pixels = want[name].shape[-1] == 4 and _extent(want[name])[1] > 4
     size = np.array(background.shape[:2] * 2) if in_pixels else 1
@@ -185,8 +185,26 @@ def _step(plane: np.ndarray) -> int:
     return int(-(-max(plane.shape[:2]) // LARGEST))
 
 
-def _png(pixels: np.ndarray) -> str:
+def of_input(report: Report, inputs: Tensors) -> str:
+    """Draw the input that is an image, if there is one."""
+    photo, first = _image_input(report)
+    if photo is None or photo.name not in inputs:
+        return ""
+    plane = _plane(inputs[photo.name], first)
+    return png(_shaded(plane, *_extent(plane)))
+
+
+def of_classes(classes: np.ndarray) -> str:
+    """Draw a map of class numbers. A negative one is black."""
+    return png(PALETTE[classes % 256] * (classes >= 0)[..., None])
+
+
+def shrunk(pixels: np.ndarray) -> np.ndarray:
+    return pixels[:: _step(pixels), :: _step(pixels)]
+
+
+def png(pixels: np.ndarray) -> str:
     from PIL import Image
 
-    Image.fromarray(pixels[:: _step(pixels), :: _step(pixels)]).save(file := io.BytesIO(), "PNG")
+    Image.fromarray(shrunk(pixels)).save(file := io.BytesIO(), "PNG")
     return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()

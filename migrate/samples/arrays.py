@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from migrate.errors import InputError, first_line, suggest
 from migrate.frontends.model import engine_name
 
+T = TypeVar("T")
 SUFFIXES = (".npz", ".npy")
 UNNAMED = "arr_0"
 LABEL_KEYS = ("labels", "label", "y", "targets", "target", "masks", "mask")
@@ -121,7 +122,7 @@ def _member(path: Path, name: str) -> Stack:
     return Stack(shape, dtype, row)
 
 
-def for_inputs(found: Mapping[str, Stack], names: Sequence[str]) -> dict[str, Stack] | None:
+def for_inputs(found: Mapping[str, T], names: Sequence[str]) -> dict[str, T] | None:
     """Pick each input's array by its name. A single input also takes the only array that holds no labels."""
     named = {engine_name(key): stack for key, stack in found.items()}
     if named.keys() >= set(names):

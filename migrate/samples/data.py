@@ -176,6 +176,8 @@ def _named(where: str, item: Any, inputs: Sequence[Input], pinned: Sequence[str]
 def _image_input(inputs: Sequence[Input]) -> tuple[preprocessing.ImageInput, list[int]]:
     shape = list(inputs[0].given.opt if inputs[0].given else inputs[0].declared or ()) if len(inputs) == 1 else []
     shape[:1] = [1] if len(shape) == 4 and shape[0] < 0 else shape[:1]
+    if len(inputs) == 1 and (not shape or shape[-3:] == [-1] * 3):
+        raise _unsized(inputs[0].name)
     if not shape or (target := preprocessing.ImageInput.of(shape, inputs[0].dtype)) is None:
         raise InputError(
             "images fit only a model with one input of 1, 3 or 4 channels.", "Save the inputs as .npz files instead."
@@ -183,14 +185,16 @@ def _image_input(inputs: Sequence[Input]) -> tuple[preprocessing.ImageInput, lis
     return replace(target, pixel_range=inputs[0].pixel_range), shape
 
 
+def _unsized(name: str) -> InputError:
+    return InputError(f"input {name!r} needs a size to scale the images to.", f"Give one:  --input {name}=1x300x300x3")
+
+
 def _image_samples(
     where: str, source: list[Path] | arrays.Stack, inputs: Sequence[Input], options: Options, log: Log
 ) -> list[Unread]:
-    (target, shape), name = _image_input(inputs), inputs[0].name
+    target, shape = _image_input(inputs)
     if -1 in shape:
-        raise InputError(
-            f"input {name!r} needs a size to scale the images to.", f"Give one:  --input {name}=1x300x300x3"
-        )
+        raise _unsized(inputs[0].name)
     prepare = preprocessing.preprocessor(options.preprocess, target, options.pixel_range)
     files = source if isinstance(source, list) else []
     for file in files:

@@ -111,6 +111,11 @@ def resized(
     return pixels, placement
 
 
+def thumbnail(image: Image.Image, found: Survey, longest: int = 320) -> np.ndarray:
+    width, height = (max(side * min(longest, max(image.size)) // max(image.size), 1) for side in image.size)
+    return (255 * resized(image, width, height, 3, Preprocessing(), found)[0]).clip(0, 255).round().astype(np.uint8)
+
+
 def upright(path: Path) -> Image.Image:
     with opened(path) as image:
         image.load()

@@ -109,6 +109,14 @@ def preprocessor(given: Any, target: ImageInput, pixel_range: Sequence[float] | 
     return Preprocessor(target, settings, function)
 
 
+def restored(settings: Preprocessing, target: ImageInput) -> Preprocessor:
+    """Follow what a bundle stores, if that is no function."""
+    is_known = all(getattr(settings, key) in choices for key, choices in CHOICES.items())
+    if not is_known or {CHANNELS[settings.channels], len(settings.mean), len(settings.std)} != {target.channels}:
+        raise InputError("the bundle's preprocessing does not fit its input.", "Give one with --preprocess.")
+    return Preprocessor(target, settings)
+
+
 def function_name(given: Any) -> str | None:
     if callable(given):
         return f"{getattr(given, '__module__', '')}:{getattr(given, '__qualname__', type(given).__name__)}"

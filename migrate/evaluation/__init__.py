@@ -1,0 +1,1 @@
+"""`evaluate`: accuracy on a whole data set."""

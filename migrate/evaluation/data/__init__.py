@@ -1,0 +1,1 @@
+"""Read data sets and their labels as people have them."""

@@ -1,0 +1,1 @@
+"""Score the answers of classifiers, detectors and segmenters."""
