@@ -8,6 +8,7 @@ from migrate.frontends.tensorflow.library import op_def_registry, v1
 from migrate.frontends.uff.file import PLUGIN_SUFFIX
 from migrate.frontends.uff.graph import ORIGINAL, UNEDITED, Edge
 from migrate.frontends.uff.lower_plugins import PLUGINS
+from migrate.frontends.uff.stock.catalogue import CATALOGUE
 
 PLAIN_STAND_INS = ("Placeholder", "ConcatV2", "Const")
 
@@ -35,6 +36,8 @@ def remember(
     """Store the replaced ops in the plugin, if they have one result. `results` are their tensors that others read."""
     if plugin.op in PLAIN_STAND_INS or f"_{plugin.op}" in PLUGINS:
         return
+    if (listed := CATALOGUE.get(f"_{plugin.op}")) is not None and listed.gives == "crops":
+        return  # The layers after it were rewired for the plugin's shape.
     is_tensorflow_op = op_def_registry.get(plugin.op) is not None and not any(map(PLUGIN_SUFFIX.search, plugin.attr))
     if is_tensorflow_op and all(node.op != plugin.op for node in replaced):
         return  # Another op was chosen on purpose, such as an Identity for a dropout.

@@ -173,5 +173,5 @@ def thresholds(graph: TfGraph, ssd: Ssd) -> tuple[float | None, float | None]:
     first = 4 if node.op.startswith("Combined") else 3
     before = body.upstream(node.inputs[1:2], [ssd.scores] if body is graph else [])
     filters = [n.inputs[1] for n in before.values() if n.op == "Greater"]
-    overlap = numbers(node.inputs[first : first + 1]) or [node.attrs.get("iou_threshold")]
-    return max(numbers([*filters, *node.inputs[first + 1 : first + 2]]), default=None), overlap[0]
+    overlap = next(iter(numbers(node.inputs[first : first + 1])), node.attrs.get("iou_threshold"))
+    return max(numbers([*filters, *node.inputs[first + 1 : first + 2]]), default=None), overlap

@@ -97,10 +97,14 @@ def _conv(node: UffNode, x: np.ndarray, w: np.ndarray) -> np.ndarray:
 
 
 @_on_nhwc
-def _conv_transpose(node: UffNode, x: np.ndarray, w: np.ndarray, shape: np.ndarray) -> np.ndarray:
+def _conv_transpose(node: UffNode, x: np.ndarray, w: np.ndarray, shape: np.ndarray | None = None) -> np.ndarray:
     """Each input element is spread over the window that a convolution would have gathered it from."""
     w = w.swapaxes(2, 3) if node.order(1, ("+KC", "+CK")) == "+KC" else w
-    height, width = (int(size) for size in (shape[2:] if node.order(0, ("N+C", "NC+")) == "NC+" else shape[1:3]))
+    if shape is None:
+        axes = zip(x.shape[1:3], w.shape[:2], node.pair("strides", 1), strict=True)
+        height, width = (n * s if node.is_same_padded else (n - 1) * s + max(k, s) for n, k, s in axes)
+    else:
+        height, width = (int(size) for size in (shape[2:] if node.order(0, ("N+C", "NC+")) == "NC+" else shape[1:3]))
     canvas = _padded(node, np.zeros((len(x), height, width, w.shape[3]), x.dtype), w.shape[:2])
     for place, tap in _taps(node, canvas, w.shape[:2]):
         tap += x @ w[place]

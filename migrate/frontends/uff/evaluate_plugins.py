@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from migrate.frontends.uff.graph import UffNode
-from migrate.frontends.uff.plugin_fields import CENTER_SIZE, CORNER, CORNER_SIZE, Grid, Nms
+from migrate.frontends.uff.plugin_fields import CENTER_SIZE, CORNER, CORNER_SIZE, Grid, Nms, Selection
 
 
 def _grid_anchors(node: UffNode) -> list[np.ndarray]:
@@ -36,7 +36,7 @@ def _grid_anchors(node: UffNode) -> list[np.ndarray]:
 def _flatten_concat(node: UffNode, *inputs: np.ndarray) -> np.ndarray:
     axis = node.integer("axis", 1)
     joined = np.concatenate([x.reshape(len(x), -1) for x in inputs] if axis == 1 else inputs, axis)
-    return joined.reshape(len(joined), -1, 1, 1)
+    return np.moveaxis(joined.reshape(len(joined), -1, 1, 1), 1, axis)
 
 
 def decode(nms: Nms, t: np.ndarray, priors: np.ndarray, variances: np.ndarray) -> np.ndarray:
@@ -55,12 +55,29 @@ def decode(nms: Nms, t: np.ndarray, priors: np.ndarray, variances: np.ndarray) -
     return np.stack([x - w / 2, y - h / 2, x + w / 2, y + h / 2], 1)
 
 
-def _overlaps(boxes: np.ndarray, extra: int) -> np.ndarray:
-    """Return the IoU of each pair."""
-    areas = (boxes[:, 2:] - boxes[:, :2] + extra).clip(min=0).prod(1)
-    sides = np.minimum(boxes[:, None, 2:], boxes[:, 2:]) - np.maximum(boxes[:, None, :2], boxes[:, :2]) + extra
-    common = sides.clip(min=0).prod(2)
+def _overlaps(nms: Selection, boxes: np.ndarray) -> np.ndarray:
+    """Return the IoU of each pair. A box may be given by any two opposite corners."""
+    low, high = np.sort(boxes.reshape(-1, 2, 2), 1).swapaxes(0, 1)
+    areas = (high - low + (not nms.normalised)).prod(1)
+    sides = np.minimum(high[:, None], high) - np.maximum(low[:, None], low)
+    sides[(sides < 0).any(2)] = 0
+    common = (sides + (nms.widens_overlap and not nms.normalised)).prod(2)
     return np.where(common > 0, common / (areas[:, None] + areas - common), 0)
+
+
+def selected(nms: Selection, all_boxes: np.ndarray, raw: np.ndarray) -> np.ndarray:
+    """Return one image's rows of class, score and box, of boxes [n, 1 or classes, 4] and scores [n, classes]."""
+    scores, found = 1 / (1 + np.exp(-raw)) if nms.sigmoid else raw, []
+    for label in (label for label in range(nms.classes) if label != nms.background):
+        best = np.argsort(-raw[:, label], kind="stable")[: nms.candidates]
+        best = best[scores[best, label] > nms.score_threshold]
+        boxes = all_boxes[best, 0 if nms.shared else label]
+        clashes, alive = _overlaps(nms, boxes) > nms.iou_threshold, np.ones(len(best), bool)
+        for index, prior in enumerate(best):
+            if alive[index]:
+                found.append([label, scores[prior, label], *(boxes[index].clip(0, 1) if nms.clips else boxes[index])])
+                alive &= ~clashes[index]
+    return np.reshape(sorted(found, key=lambda row: -row[1])[: nms.rows], (-1, 6))
 
 
 def _nms(node: UffNode, *inputs: np.ndarray) -> list[np.ndarray]:
@@ -69,22 +86,12 @@ def _nms(node: UffNode, *inputs: np.ndarray) -> list[np.ndarray]:
     table = np.zeros((len(confidences), 1, nms.rows, 7), np.float32)
     counts = np.zeros((len(confidences), 1, 1, 1), np.int32)
     for image, flat in enumerate(confidences):
-        priors, variances = all_priors[image % len(all_priors)].reshape(2, -1, 4)
-        offsets, raw = locations[image].reshape(len(priors), -1, 4), flat.reshape(len(priors), nms.classes)
-        scores = 1 / (1 + np.exp(-raw)) if nms.sigmoid else raw
-        found = []
-        for label in (label for label in range(nms.classes) if label != nms.background):
-            best = np.argsort(-raw[:, label], kind="stable")[: nms.candidates]
-            best = best[scores[best, label] > nms.score_threshold]
-            boxes = decode(nms, offsets[best, 0 if nms.shared else label], priors[best], variances[best])
-            clashes, alive = _overlaps(boxes, int(not nms.normalised)) > nms.iou_threshold, np.ones(len(best), bool)
-            for index, prior in enumerate(best):
-                if alive[index]:
-                    found.append([label, scores[prior, label], *boxes[index].clip(0, 1)])
-                    alive &= ~clashes[index]
-        found = sorted(found, key=lambda row: -row[1])[: nms.rows]
+        priors, variances = all_priors[0 if nms.first_priors else image % len(all_priors)].reshape(2, -1, 4)
+        offsets = locations[image].reshape(len(priors), -1, 4).swapaxes(0, 1)
+        boxes = np.stack([decode(nms, own, priors, variances) for own in offsets], 1)
+        found = selected(nms, boxes, flat.reshape(len(priors), nms.classes))
         table[image, 0, :, :2], counts[image] = (image, -1), len(found)
-        table[image, 0, : len(found), 1:] = np.reshape(found, (-1, 6))
+        table[image, 0, : len(found), 1:] = found
     return [table, counts]
 
 

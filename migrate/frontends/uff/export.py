@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import shlex
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,10 +15,12 @@ from migrate.errors import ConversionError, InputError, first_line
 from migrate.frontends.model import Exported, Input, UnconvertedError
 from migrate.frontends.tensorflow.export.registry import Lowering, Op
 from migrate.frontends.tensorflow.export.squeezes import Squeezes
-from migrate.frontends.uff import feeds, old_parser
+from migrate.frontends.uff import adapting, feeds, old_parser
 from migrate.frontends.uff.graph import Edge, UffNode, damaged
 from migrate.frontends.uff.lower import OPERATIONS
 from migrate.frontends.uff.lower_plugins import PLUGINS
+from migrate.frontends.uff.stock.catalogue import CATALOGUE
+from migrate.frontends.uff.stock.lower import STOCK
 from migrate.frontends.uff.subgraph import Subgraph
 from migrate.frontends.uff.walk import operands
 from rewrites.ir.builder import Builder
@@ -59,7 +62,8 @@ def _export(model: Subgraph, inputs: Sequence[Input], squeeze: Lowering, keep_na
         b.label = node.name
         try:
             with np.errstate(all="ignore"):
-                values = lower(node, b, operands(graph, node, results), lowerings, model.log.warn)
+                compute = partial(lower, node, b, lowerings=lowerings, remark=model.log.warn)
+                values = adapting.computed(node, operands(graph, node, results), compute)
         except SHAPE_ERRORS as error:
             shapes = " ".join(f"--input {shlex.quote(f'{spec.name}={spec.range}')}" for spec in model.inputs)
             raise InputError(
@@ -86,8 +90,17 @@ def _export(model: Subgraph, inputs: Sequence[Input], squeeze: Lowering, keep_na
         if (found := find(tensor)) is None:
             raise InputError(f"the model has no tensor {tensor!r}.", "Leave out the number after the colon.")
         outputs[name] = found
-    suppressed = [name for name, t in model.outputs.items() if graph.nodes[Edge.parse(t).node].op == "_NMS_TRT"]
-    return Exported(b, outputs, find, suppressed)
+    return Exported(b, outputs, find, _detections(model))
+
+
+def _detections(model: Subgraph) -> list[str]:
+    """Return the outputs that a suppression has put in order."""
+    after: set[str] = set()
+    for node in (node for node in model.order if node.name not in model.cuts):
+        suppresses = node.op == "_NMS_TRT" or (node.is_stock and CATALOGUE[node.op].gives == "boxes")
+        if suppresses or any(edge.node in after for edge in node.inputs):
+            after.add(node.name)
+    return [name for name, tensor in model.outputs.items() if Edge.parse(tensor).node in after]
 
 
 def lower(
@@ -98,6 +111,8 @@ def lower(
     if node.op in lowerings:
         view: Any = SimpleNamespace(name=node.name, op=node.op[1:], attrs=node.fields)
         result = lowerings[node.op](Op(view, b, remark), *inputs)
+    elif node.is_stock:
+        result = STOCK[node.op](node, *inputs)
     elif (function := OPERATIONS.get(node.op) or PLUGINS.get(node.op)) is not None:
         result = function(node, *inputs)
     else:

@@ -54,6 +54,10 @@ class UffNode:
     """Why a Const has none: "skipped" by a text dump, or "lost" by the writer."""
     plugin_fields: frozenset[str] = frozenset()
     """The fields that `create_plugin_node` made."""
+    is_stock: bool = False
+    """It is a plugin of `stock.catalogue`, and is neither kept nor lowered by the user."""
+    per_box: bool = False
+    """Its result is [images, boxes, ...], since it follows a plugin that crops."""
 
     def _field(self, key: str, default: Any, fits: bool, wanted: str) -> Any:
         if key not in self.fields and default is not None:

@@ -16,7 +16,8 @@ SPATIAL = frozenset(
     [*CONVOLUTIONS, *"ConvTranspose Pool BatchNorm _Conv2DBackpropInput _MaxPool _AvgPool".split()]
     + [f"_FusedBatchNorm{version}" for version in ("", "V2", "V3")]
 )
-KEEPS_AXES = ELEMENTWISE | SPATIAL | {"Pad", "LRN", "_Pad", "_MirrorPad", "_LRN", "_ResizeNearest_TRT"}
+NORMALISERS = frozenset(["_Normalize_TRT", "_InstanceNormalization_TRT"])
+KEEPS_AXES = ELEMENTWISE | SPATIAL | NORMALISERS | {"Pad", "LRN", "_Pad", "_MirrorPad", "_LRN", "_ResizeNearest_TRT"}
 
 
 def _around(graph: UffGraph, start: UffNode, forward: bool, through: frozenset[str]) -> Iterator[UffNode]:

@@ -58,12 +58,15 @@ def _conv(node: UffNode, x: Value, w: Value) -> Value:
     return back(x.apply("Conv", w.cast(x.dtype), kernel_shape=list(w.shape[2:]), group=groups, **geometry))
 
 
-def _conv_transpose(node: UffNode, x: Value, w: Value, shape: Value) -> Value:
+def _conv_transpose(node: UffNode, x: Value, w: Value, shape: Value | None = None) -> Value:
     """Compute the full result, and crop the padding of the convolution that this is the gradient of."""
     x, back = _channels_first(node, x)
     w = w.transpose([3, 2, 0, 1] if node.order(1, ("+KC", "+CK")) == "+KC" else [2, 3, 0, 1]).cast(x.dtype)
-    sizes = shape.items()[1:3] if node.order(0, ("N+C", "NC+")) == "N+C" else shape.items()[2:]
     strides, extents = node.pair("strides", 1), _extents(node, w)
+    if shape is None:
+        sizes = [x.size(2 + i) * s + max(extents[i] - s, 0) * (not node.is_same_padded) for i, s in enumerate(strides)]
+    else:
+        sizes = shape.items()[1:3] if node.order(0, ("N+C", "NC+")) == "N+C" else shape.items()[2:]
     starts = [before for before, _ in _padding(node, sizes, extents)]
     ends = [
         fixed_size((x.size(2 + i) - 1) * strides[i] + extents[i] - starts[i] - sizes[i]) for i in range(len(strides))

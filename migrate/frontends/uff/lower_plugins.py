@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from migrate.frontends.uff.graph import UffNode
-from migrate.frontends.uff.plugin_fields import CORNER, CORNER_SIZE, TF_CENTER, Grid, Nms
+from migrate.frontends.uff.plugin_fields import CORNER, CORNER_SIZE, TF_CENTER, Grid, Nms, Selection
 from rewrites.ir.errors import ShapeError, UnsupportedError
 from rewrites.ir.values import Value, count
 from rewrites.legalise.suppression import suppress
+
+LOWEST = np.finfo(np.float32).min
 
 
 def grid_anchors(node: UffNode) -> list[np.ndarray]:
@@ -36,8 +38,11 @@ def grid_anchors(node: UffNode) -> list[np.ndarray]:
 
 def _flatten_concat(node: UffNode, *inputs: Value) -> Value:
     b, axis = inputs[0].builder, node.integer("axis", 1)
+    if axis not in (1, 2, 3):
+        raise ShapeError(f"its axis is {axis}, and not 1, 2 or 3")
     parts = inputs if axis == 1 else [b.concat(inputs, axis)]
-    return b.concat([x.reshape([x.size(0), count(x.sizes[1:]), 1, 1]) for x in parts], 1)
+    flat = b.concat([x.reshape([x.size(0), count(x.sizes[1:])]) for x in parts], 1)
+    return flat.unsqueeze(*(other for other in (1, 2, 3) if other != axis))
 
 
 def _count_priors(nms: Nms, inputs: Sequence[Value]) -> int:
@@ -77,37 +82,65 @@ def _nms(node: UffNode, *inputs: Value) -> list[Value]:
     nms = Nms.of(node)
     number = _count_priors(nms, inputs)
     locations, scores, priors = (x.cast(np.float32) for x in nms.pick(inputs))
-    b, images = scores.builder, scores.size(0)
-    labels = np.array([label for label in range(nms.classes) if label != nms.background])
+    b, images, priors = scores.builder, scores.size(0), priors.reshape([-1, 2, number, 4])
     offsets = locations.reshape([images, number, 1 if nms.shared else nms.classes, 4]).transpose([0, 2, 1, 3])
-    boxes = _decoded(nms, offsets if nms.shared else offsets.gather(labels, 1), priors.reshape([-1, 2, number, 4]))
-    scores = scores.reshape([images, number, nms.classes]).transpose([0, 2, 1]).gather(labels, 1)
-
-    # topK limits the candidates of each class before suppression, unlike the limit of ONNX and TensorFlow.
-    k = min(nms.candidates, number)
-    scores, best = scores.top_k(k)
-    scores = scores.apply("Sigmoid") if nms.sigmoid else scores
-    best = best if nms.shared else best + (np.arange(len(labels)) * number)[:, None]
-    boxes = _rows(boxes.reshape([images, boxes.fixed(1) * number, 4]), best.reshape([images, len(labels) * k]))
-    low, high = boxes.reshape([-1, k, 4]).split([2, 2], 2)
-    outlines = b.concat([low, (high if nms.normalised else high + 1).maximum(low)], 2)  # An inverted box has no area.
-    each = min(k, nms.rows)
-    kept, scores, valid = suppress(outlines, scores.reshape([-1, k]), each, nms.iou_threshold, nms.score_threshold)
-
-    pool, lowest = [images, len(labels) * each], np.finfo(np.float32).min
-    places = (kept.reshape([images, len(labels), each]) + (np.arange(len(labels)) * k)[:, None]).reshape(pool)
-    scores, chosen = valid.where(scores, lowest).reshape(pool).top_k(min(nms.rows, len(labels) * each))
-    classes = b.constant(np.repeat(labels, each), np.float32).gather(chosen)
-    corners = _rows(boxes, places.apply("GatherElements", chosen, axis=1)).clip(0, 1)
-    filled, unused = scores > lowest, np.array([-1, 0, 0, 0, 0, 0], np.float32)
-    rows = filled.unsqueeze(2).where(b.concat([classes.unsqueeze(2), scores.unsqueeze(2), corners], 2), unused)
-    rows = b.concat([rows, b.full([images, nms.rows - rows.fixed(1), 6], unused, np.float32)], 1)
+    boxes = _decoded(nms, offsets, priors.slice(0, 0, 1) if nms.first_priors else priors)
+    rows, found = select(nms, boxes, scores.reshape([images, number, nms.classes]))
     index = b.arange(images).cast(np.float32).reshape([-1, 1, 1]).expand([images, nms.rows, 1])
-    found = filled.cast(np.float32).reduce("Sum", 1).cast(np.int32)
     return [b.concat([index, rows], 2).unsqueeze(1), found.reshape([-1, 1, 1, 1])]
 
 
-def _rows(boxes: Value, indices: Value) -> Value:
+def select(nms: Selection, boxes: Value, scores: Value) -> tuple[Value, Value]:
+    """Return rows of class, score and box, and their number, of boxes [images, 1 or C, n, 4], scores [images, n, C]."""
+    b, images, number = scores.builder, scores.size(0), scores.fixed(1)
+    labels = np.array([label for label in range(nms.classes) if label != nms.background])
+
+    # topK limits the candidates of each class before suppression, unlike the limit of ONNX and TensorFlow.
+    k = min(nms.candidates, number)
+    scores, best = scores.transpose([0, 2, 1]).gather(labels, 1).top_k(k)
+    scores = (scores.apply("Sigmoid") if nms.sigmoid else scores).reshape([-1, k])
+    best = best if nms.shared else best + (labels * number)[:, None]
+    boxes = rows_at(boxes.reshape([images, boxes.fixed(1) * number, 4]), best.reshape([images, len(labels) * k]))
+    each, groups = min(k, nms.rows), boxes.reshape([-1, k, 4])
+    if nms.normalised:
+        kept, scores, valid = suppress(groups, scores, each, nms.iou_threshold, nms.score_threshold)
+    else:
+        kept, scores, valid = _suppress_in_pixels(nms, groups, scores, each)
+
+    pool = [images, len(labels) * each]
+    places = (kept.reshape([images, len(labels), each]) + (np.arange(len(labels)) * k)[:, None]).reshape(pool)
+    scores, chosen = valid.where(scores, LOWEST).reshape(pool).top_k(min(nms.rows, len(labels) * each))
+    classes = b.constant(np.repeat(labels, each), np.float32).gather(chosen)
+    corners = rows_at(boxes, places.apply("GatherElements", chosen, axis=1))
+    rows = b.concat([classes.unsqueeze(2), scores.unsqueeze(2), corners.clip(0, 1) if nms.clips else corners], 2)
+    filled, unused = scores > LOWEST, np.array([-1, 0, 0, 0, 0, 0], np.float32)
+    rows = filled.unsqueeze(2).where(rows, unused)
+    rows = b.concat([rows, b.full([images, nms.rows - rows.fixed(1), 6], unused, np.float32)], 1)
+    return rows, filled.cast(np.float32).reduce("Sum", 1).cast(np.int32)
+
+
+def _suppress_in_pixels(nms: Selection, boxes: Value, scores: Value, limit: int) -> tuple[Value, Value, Value]:
+    """As `suppress`, a box in each step. The plugin's overlap is not the plain overlap of any boxes."""
+    b, (first, second) = boxes.builder, boxes.split([2, 2], 2)
+    corners = b.concat([first.minimum(second), first.maximum(second)], 2)
+
+    def area(sides: Value) -> Value:
+        return sides.gather(0, 2) * sides.gather(1, 2)
+
+    def step(_: Value, state: list[Value]) -> tuple[None, list[Value], list[Value]]:
+        score, index = state[0].top_k(1)
+        (low, high), (own_low, own_high) = corners.split([2, 2], 2), rows_at(corners, index).split([2, 2], 2)
+        sides = high.minimum(own_high) - low.maximum(own_low)
+        common = area((sides.reduce("Min", 2, True) < 0).where(0, sides) + int(nms.widens_overlap))
+        overlap = common / (area(high - low + 1) + area(own_high - own_low + 1) - common)
+        is_out = (overlap > nms.iou_threshold) | index.eq(np.arange(scores.fixed(1)))
+        return None, [is_out.where(LOWEST, state[0])], [index.squeeze(1), score.squeeze(1)]
+
+    _, kept, picked = b.loop(limit, [(scores > nms.score_threshold).where(scores, LOWEST)], step)
+    return kept.transpose([1, 0]), picked.transpose([1, 0]), picked.transpose([1, 0]) > LOWEST
+
+
+def rows_at(boxes: Value, indices: Value) -> Value:
     """Gather from [images, n, 4] at the indices [images, k]."""
     return boxes.apply("GatherElements", indices.unsqueeze(2).expand([*indices.sizes, 4]), axis=1)
 

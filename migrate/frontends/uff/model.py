@@ -7,7 +7,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -16,11 +16,12 @@ from migrate.errors import ConversionError, InputError, first_line
 from migrate.events import Log
 from migrate.frontends.earlier import walk_back
 from migrate.frontends.model import Exported, Model, Reference, RejectedError, State, engine_name, jittered
-from migrate.frontends.uff import feeds
+from migrate.frontends.uff import adapting, feeds
 from migrate.frontends.uff.evaluate import OPERATIONS
 from migrate.frontends.uff.evaluate_plugins import PLUGINS
 from migrate.frontends.uff.export import SHAPE_ERRORS, export, lower
 from migrate.frontends.uff.graph import UNEDITED, Edge, UffGraph, UffNode
+from migrate.frontends.uff.stock.evaluate import STOCK
 from migrate.frontends.uff.subgraph import Subgraph
 from migrate.frontends.uff.walk import operands
 from migrate.options import Options
@@ -77,7 +78,15 @@ class UffModel(Subgraph):
         from migrate.frontends.uff.ssd_reference import SsdReference, counterpart, unedited_graph
 
         given = self.options.reference
-        if not isinstance(frozen := read(unedited_graph(node) if given is None else given), TfModel):
+        source = unedited_graph(node) if given is None else given
+        try:
+            frozen = read(source)
+        except InputError as error:
+            if given is not None:
+                raise
+            self.log.warn(f"Nothing checks the plugins' fields, since the frozen graph is refused: {first_line(error)}")
+            return
+        if not isinstance(frozen, TfModel):
             raise InputError(f"{named} is not a TensorFlow model.", "Name the frozen graph.")
         if (found := outline(frozen.graph)) is None and given is None:
             self.log.warn("The frozen graph is no SSD of the usual kind, so nothing checks the plugins' fields.")
@@ -155,7 +164,9 @@ class Evaluation:
         for node in nodes:
             try:
                 with np.errstate(all="ignore"):
-                    results[node.name] = self._evaluate(node, operands(graph, node, results))
+                    results[node.name] = adapting.computed(
+                        node, operands(graph, node, results), partial(self._evaluate, node)
+                    )
             except (*SHAPE_ERRORS, UnsupportedError, ConversionError) as error:
                 raise RejectedError(f"at node {node.name!r}: {first_line(error)}") from error
             for edge in node.inputs:
@@ -175,7 +186,8 @@ class Evaluation:
             values = lower(node, b, inputs, self.model.lowerings, self.model.log.warn)
             session = CpuSession(to_model(Graph(b, {f"y{i}": y for i, y in enumerate(values)})).SerializeToString())
             return list(session.run({x.name: array for x, array in zip(inputs, arrays, strict=True)}).values())
-        if (function := OPERATIONS.get(node.op) or PLUGINS.get(node.op)) is None:
+        function = STOCK[node.op] if node.is_stock else OPERATIONS.get(node.op) or PLUGINS.get(node.op)
+        if function is None:
             from migrate.frontends.uff import custom
 
             return custom.evaluate(node, arrays)

@@ -21,7 +21,7 @@ from rewrites.ir.values import Value
 ORDERS = PLANAR, LOST, OTHER, FED_PLANAR, FED = "planar", "lost", "other", "fed planar", "fed"
 """PLANAR is an NHWC image held as CHW, and LOST a reduced or reshaped tensor. The last two have passed no layer."""
 KEEP_SHAPE = layouts.ELEMENTWISE | {"Flatten", "Softmax", "Squeeze"}
-KEEP_ORDER = layouts.ELEMENTWISE | {"Concat", "Pad", "StridedSlice"}
+KEEP_ORDER = layouts.ELEMENTWISE | layouts.NORMALISERS | {"Concat", "Pad", "StridedSlice"}
 OPEN_SIZE = 1009
 """It stands for a size that is not fixed."""
 
@@ -49,7 +49,7 @@ def warnings(model: Subgraph, find: Callable[[str], Value | None]) -> list[str]:
         elif data:
             held[node.name] = _held(node, data, shape)
             constants = [x.const for edge in node.inputs if (x := find(edge.node)) is not None and x.const is not None]
-            for difference in _differences(model, node, data, shape, constants):
+            for difference in () if node.per_box else _differences(model, node, data, shape, constants):
                 nodes[difference].append(node.name)
     return [
         f"Results will differ from the old engine's: at {names[0]!r}"
@@ -85,6 +85,8 @@ def _differences(
             yield "took the softmax over another axis"
     if op in ("ArgMax", "ArgMin") and x.shape[: len(x.true_shape)] != x.true_shape:
         yield "counted the axis in a tensor that still had its dropped or flattened axes"
+    if op == "_NMS_TRT" and len(data) >= 3 and "isBatchAgnostic" not in node.fields:
+        yield "may have given all images of a batch the first one's priors, as NMS_TRT does in TensorRT 8.5"
     if op == "LRN":
         yield "normalised along the height, with another window"
     if op == "Gather":

@@ -46,20 +46,32 @@ class Grid:
 
 
 @dataclass(frozen=True)
-class Nms:
-    """The fields of NMS_TRT."""
+class Selection:
+    """How NMS_TRT and BatchedNMS_TRT choose among decoded boxes."""
 
     classes: int
     background: int
     shared: bool
-    code: int
-    uses_variances: bool
     sigmoid: bool
     normalised: bool
+    """If not, a box's sides count one more pixel."""
+    widens_overlap: bool
+    """So do the sides of an overlap, and boxes that lie apart then share one pixel."""
+    clips: bool
     score_threshold: float
     iou_threshold: float
     candidates: int
     rows: int
+
+
+@dataclass(frozen=True)
+class Nms(Selection):
+    """The fields of NMS_TRT."""
+
+    code: int
+    uses_variances: bool
+    first_priors: bool
+    """All images use the first one's priors. Files from before isBatchAgnostic count on each having its own."""
     order: list[int]
 
     @classmethod
@@ -73,6 +85,9 @@ class Nms:
             uses_variances=code == TF_CENTER or not node.integer("varianceEncodedInTarget", 0),
             sigmoid=bool(node.integer("confSigmoid", 0)),
             normalised=bool(node.integer("isNormalized", 1)),
+            widens_overlap=True,
+            clips=True,
+            first_priors=bool(node.integer("isBatchAgnostic", 0)),
             score_threshold=node.number("confidenceThreshold"),
             iou_threshold=node.number("nmsThreshold"),
             candidates=node.integer("topK"),

@@ -1,8 +1,9 @@
 """Draw small UFF graphs over every standard operation and order, and record what the reader computes from them.
 
-    python -m tests.frontends.uff.drawn FOLDER [SEED]
+    python -m tests.frontends.uff.drawn FOLDER [SEED [PREFIX]]
 
 `replay.py` then runs them in NVIDIA's parser. Each graph tries one thing, so that a difference has one cause.
+The PREFIX `plugin_` chooses the stock plugins of `drawn_plugins.py`.
 """
 
 import json
@@ -18,6 +19,7 @@ from migrate.frontends.uff.graph import REGISTERED_ORDER
 from migrate.frontends.uff.lower import ACTIVATIONS, BINARY, UNARY
 from migrate.frontends.uff.model import UffModel
 from migrate.options import Options
+from tests.frontends.uff import drawn_plugins
 from tests.frontends.uff.files import Uff
 
 N, H, W, C = 2, 6, 7, 4
@@ -309,8 +311,11 @@ add("argmax_dense", lambda d: d.node("ArgMax", d.dense(d.vector(9), 9), axis=1))
 
 def draw(name, seed=0):
     """Return a graph's bytes, its inputs, and the order to register them in."""
+    rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
+    if name in drawn_plugins.GRAPHS:
+        return drawn_plugins.drawn(drawn_plugins.GRAPHS[name], rng)
     function, layout = GRAPHS[name]
-    drawing = Drawing(layout, np.random.default_rng([seed, zlib.crc32(name.encode())]))
+    drawing = Drawing(layout, rng)
     return bytes(drawing.finish(function(drawing))), drawing.fed, "NHWC" if layout == NHWC else "NCHW"
 
 
@@ -323,15 +328,19 @@ def read(content, feed, order):
 
 def record(path, content, feed, order):
     """Write NAME.uff, and NAME.npz with its inputs and the reader's results."""
-    results = read(content, feed, order).reference().run(feed)
-    names = json.dumps({"order": order, "inputs": list(feed), "outputs": list(results)})
+    model = read(content, feed, order)
+    results, (first, *others) = model.reference().run(feed), (node for node in model.order if node.op != "Input")
+    is_alone = not others and first.op.startswith("_")
+    plugin = {"op": first.op[1:], "fields": {key: first.fields[key] for key in sorted(first.plugin_fields)}}
+    plugin["inputs"] = [edge.node for edge in first.inputs]
+    names = json.dumps({"order": order, "inputs": list(feed), "outputs": list(results), "plugin": is_alone and plugin})
     path.with_suffix(".uff").write_bytes(content)
     np.savez_compressed(path.with_suffix(".npz"), *feed.values(), *results.values(), names=names)
 
 
-def main(folder, seed=0):
+def main(folder, seed=0, prefix=""):
     Path(folder).mkdir(parents=True, exist_ok=True)
-    for name in GRAPHS:
+    for name in (name for name in (*GRAPHS, *drawn_plugins.GRAPHS) if name.startswith(prefix)):
         record(Path(folder, name), *draw(name, int(seed)))
 
 

@@ -2,6 +2,7 @@
 
     python -m tests.frontends.uff.replay FOLDER RESULTS [--seconds S] [--jobs N]
 
+A graph that is one plugin is built from its fields, without the parser.
 RESULTS gets NAME.json with the verdict and the bindings, and NAME.npz with the old engine's outputs, as they come.
 A graph that has its NAME.json is not run again, so several processes share the work, and a run can be resumed.
 """
@@ -19,7 +20,7 @@ from pathlib import Path
 
 import numpy as np
 
-from migrate.errors import MigrateError
+from migrate.errors import ConversionError, MigrateError
 from migrate.runtime import witness
 from migrate.runtime.backends.installed import backend
 from migrate.runtime.backends.uff import with_plugin_defaults
@@ -30,18 +31,46 @@ from migrate.validation.compare import Criteria
 LONGEST_SECONDS = 120
 
 
+def plugin_alone(plugin, feed, outputs):
+    """Build one plugin without the parser, which cannot feed it every rank, nor make an explicit batch."""
+    trt, logger = backend().trt, backend().logger
+    trt.init_libnvinfer_plugins(logger, "")
+    is_explicit, builder = plugin["op"] == "InstanceNormalization_TRT", trt.Builder(logger)
+    network = builder.create_network(is_explicit << int(trt.NetworkDefinitionCreationFlag.EXPLICIT_BATCH))
+    if not is_explicit:
+        builder.max_batch_size = len(next(iter(feed.values())))
+    arrays = {key: np.atleast_1d(value) for key, value in plugin["fields"].items()}
+    arrays = {key: x.astype(np.float32 if x.dtype.kind == "f" else np.int32) for key, x in arrays.items()}
+    kinds = {"f": trt.PluginFieldType.FLOAT32, "i": trt.PluginFieldType.INT32}
+    fields = trt.PluginFieldCollection([trt.PluginField(key, x, kinds[x.dtype.kind]) for key, x in arrays.items()])
+    creator = trt.get_plugin_registry().get_plugin_creator(plugin["op"], "1")
+    if creator is None or (made := creator.create_plugin("plugin", fields)) is None:
+        raise ConversionError(f"TensorRT cannot make {plugin['op']} with these fields.")
+    inputs = [network.add_input(name, trt.float32, feed[name].shape[not is_explicit :]) for name in plugin["inputs"]]
+    layer = network.add_plugin_v2(inputs, made)
+    for port, name in enumerate(outputs):
+        layer.get_output(port).name = name
+        network.mark_output(layer.get_output(port))
+    if (plan := builder.build_serialized_network(network, builder.create_builder_config())) is None:
+        raise ConversionError(f"TensorRT cannot build {plugin['op']}.")
+    return bytes(plan)
+
+
 def replay(path, results):
     with np.load(path.with_suffix(".npz")) as stored:
         names = json.loads(str(stored["names"]))
         arrays = (stored[f"arr_{index}"] for index in range(len(stored) - 1))
         feed, want = ({name: next(arrays) for name in names[side]} for side in ("inputs", "outputs"))
     content = with_plugin_defaults(path.read_bytes())
-    _, plan = witness.build(backend(), content, [feed], list(want), [names["order"]])
+    if names.get("plugin"):
+        plan = plugin_alone(names["plugin"], feed, list(want))
+    else:
+        _, plan = witness.build(backend(), content, [feed], list(want), [names["order"]])
     with loaded(backend(), plan) as runner:
         old = witness.run(runner, feed)
         bindings = [spec[:3] for spec in witness.bindings(runner, list(runner.dtypes))]
     np.savez_compressed(results / f"{path.stem}.npz", *old.values())
-    criteria = Criteria(TOLERANCES["fp32"], detections=list(want) if b"_NMS_TRT" in content else ())
+    criteria = Criteria(TOLERANCES["fp32"], detections=list(want) if b"NMS_TRT" in content else ())
     failed = [c for c in witness.compare(criteria, old, want) if not c.passed]
     verdict = "agrees" if not failed else "reordered" if failed[0].note == witness.REORDERED else "differs"
     return {"verdict": verdict, "detail": "; ".join(c.describe() for c in failed), "bindings": bindings}
