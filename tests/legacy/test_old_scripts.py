@@ -3,6 +3,8 @@
 import re
 import runpy
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -97,6 +99,18 @@ def test_a_fixed_script_runs_on_the_gpu(tmp_path):
     names = script(tmp_path)
     check_batches(names, names["build"]())
     assert Bundle.open("model-script-trt").report.status == "validated"
+
+
+def test_a_script_is_fixed_and_starts_without_the_converter(tmp_path):
+    Path("old.py").write_text(SCRIPT + "\nprint('started')\nbuild()")
+    code = (
+        "import sys, runpy; sys.modules.update(dict.fromkeys(['tensorflow', 'tf2onnx', 'onnx', 'onnx_graphsurgeon']))\n"
+        f"sys.path.insert(0, {str(Path(legacy.__file__).parents[2])!r}); from migrate.cli import main\n"
+        "main(['scan', 'old.py', '--fix'], standalone_mode=False); runpy.run_path('old.py')"
+    )
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "started" in run.stdout, run.stderr
+    assert "converting needs tensorflow" in run.stderr
 
 
 def parsed(source, shape=(3, 6, 8), output="scores", batch=None, **options):
