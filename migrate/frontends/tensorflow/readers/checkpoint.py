@@ -95,9 +95,8 @@ def _restored(meta: v1.MetaGraphDef, prefix: str, needed: v1.GraphDef) -> Iterat
             if saver:
                 running.run(restore, {filename: prefix})
             for name, access in by_name.items():  # A Hub module has no saver.
-                is_part = keys[name] not in present
-                value = tf.train.load_variable(prefix, _whole(name) if is_part else keys[name])
-                running.run(access.write, {access.new: _part(meta, name, value) if is_part else value})
+                value = tf.train.load_variable(prefix, keys[name] if keys[name] in present else _whole(name))
+                running.run(access.write, {access.new: value if _whole(name) == name else _part(meta, name, value)})
             running.run(starters)
             yield running
     except (tf.errors.OpError, ValueError, AssertionError) as error:
@@ -113,8 +112,9 @@ def _part(meta: v1.MetaGraphDef, name: str, whole: np.ndarray) -> np.ndarray:
     parts = [node for node in meta.graph_def.node if node.op in VARIABLES and _whole(node.name) == _whole(name)]
     parts.sort(key=lambda node: (len(node.name), node.name))
     shapes = np.array([[dim.size for dim in node.attr["shape"].shape.dim] for node in parts])
-    axis = int(np.argmax(shapes[0] != whole.shape))
-    return np.split(whole, shapes[:-1, axis].cumsum(), axis)[[node.name for node in parts].index(name)]
+    index = [node.name for node in parts].index(name)
+    axes = np.flatnonzero(shapes[index] != whole.shape)
+    return np.split(whole, shapes[:-1, axes[0]].cumsum(), axes[0])[index] if axes.size else whole
 
 
 def _restored_by(meta: v1.MetaGraphDef, restore: str) -> set[str]:
