@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -31,7 +32,9 @@ from migrate.frontends.model import (
 from migrate.frontends.onnx_reference import OnnxReference
 from migrate.options import Options
 from rewrites.ir.errors import UnsupportedError
-from rewrites.ir.retrace import Retracer, import_model
+from rewrites.ir.retrace import import_model
+from rewrites.ir.values import Value
+from rewrites.legalise.imported.translate import Importer
 
 
 class OnnxModel:
@@ -63,7 +66,8 @@ class OnnxModel:
             if tensor.name in self.pins:
                 tensor.to_constant(self.pins[tensor.name])
         graph.inputs = [t for t in {t.name: t for t in (*graph.inputs, *cuts)}.values() if t.name not in self.pins]
-        graph.cleanup(remove_unused_graph_inputs=True).toposort()
+        # A loop's body keeps the inputs that it does not read: they are matched by position.
+        graph.cleanup().cleanup(remove_unused_graph_inputs=True, recurse_subgraphs=False).toposort()
         self.inputs = [
             Input(engine_name(t.name), t.name, _dtype(t), _declared(t), ranges.get(t.name)) for t in graph.inputs
         ]
@@ -71,34 +75,13 @@ class OnnxModel:
         check_distinct(self.inputs, self.outputs, list(self.pins))
         self._model = gs.export_onnx(graph, do_type_check=False, ir_version=max(model.ir_version, 4))
         del self._model.graph.value_info[:]
-        for output in self._model.graph.output:
+        for output in (end for end in self._model.graph.output if end.type.HasField("tensor_type")):
             output.type.tensor_type.ClearField("shape")
 
     def op_counts(self) -> dict[str, int]:
         return dict(Counter(n.op_type for n in self._model.graph.node if n.op_type != "Constant").most_common())
 
     def export(self, keep_names: bool = False) -> Exported:
-        specs = {spec.tensor: spec for spec in self.inputs}
-
-        class Importer(Retracer):
-            def input(self, tensor: Any) -> Any:
-                return specs[tensor.name].declare(self.b)
-
-            def node(self, node: Any, args: list[Any]) -> Sequence[Any]:
-                try:
-                    results = super().node(node, args)
-                except UnsupportedError as error:
-                    raise ConversionError(
-                        f"cannot convert node {node.name or node.outputs[0].name!r} ({node.op}): {error}.",
-                        f"Cut after it:  --input {node.outputs[0].name}=SHAPE",
-                    ) from error
-                named = zip(results, node.outputs, strict=False)
-                return [
-                    self.b.named(v, t.name) if keep_names and v.const is None and t.name not in ends else v
-                    for v, t in named
-                ]
-
-        ends = {*self.outputs, *self.outputs.values()}
         try:
             source = import_model(self._model)
         except UnsupportedError as error:
@@ -110,17 +93,29 @@ class OnnxModel:
                 "the model is above 2 GB, so onnx cannot raise its opset or inline its functions.",
                 "Export it again with opset 17 or later, and without functions.",
             ) from error
-        importer = Importer(source)
-        results = importer.run().results
+        importer = _FileImporter(source, self.inputs, {*self.outputs, *self.outputs.values()}, keep_names)
+        try:
+            results = importer.run().results
+        except _NodeError as error:
+            node, outer = error.nodes[0], error.nodes[-1]
+            cuts = (f"--input {shlex.quote(f'{t.name}=SHAPE')}" for t in outer.outputs if t.outputs)
+            raise ConversionError(
+                f"cannot convert node {node.name or node.outputs[0].name!r} ({node.op}): {str(error).rstrip('.')}.",
+                f"Cut after {'it' if outer is node else f'its {outer.op}'}:  {flags}"
+                if (flags := " ".join(cuts))
+                else "Cut before it with --output.",
+            ) from error
+        except UnsupportedError as error:
+            raise ConversionError(f"cannot convert the model: {error}.", "Name other tensors with --output.") from error
         tensors = source.tensors()
         suppressed: set[str] = set()
         for node in source.nodes:
-            if node.op == "NonMaxSuppression" or any(tensor.name in suppressed for tensor in node.inputs):
+            if _suppresses(node) or any(tensor.name in suppressed for tensor in node.inputs):
                 suppressed.update(tensor.name for tensor in node.outputs)
         return Exported(
             importer.b,
             {name: results[tensor] for name, tensor in self.outputs.items()},
-            lambda name: importer.values.get(id(tensors.get(name))),
+            lambda name: x if isinstance(x := importer.values.get(id(tensors.get(name))), Value) else None,
             [name for name, tensor in self.outputs.items() if tensor in suppressed],
         )
 
@@ -137,6 +132,43 @@ class OnnxModel:
             return "", []
 
         return walk_back(self.outputs[output], producer)
+
+
+class _NodeError(UnsupportedError):
+    nodes: list[gs.Node]
+    """The node that failed, and then the loops and branches around it."""
+
+
+class _FileImporter(Importer):
+    def __init__(self, source: gs.Graph, inputs: Sequence[Input], ends: set[str], keep_names: bool) -> None:
+        super().__init__(source)
+        self._specs, self._ends, self._keep_names = {spec.tensor: spec for spec in inputs}, ends, keep_names
+
+    def input(self, tensor: Any) -> Any:
+        return self._specs[tensor.name].declare(self.b)
+
+    def node(self, node: Any, args: list[Any]) -> Sequence[Any]:
+        try:
+            results = super().node(node, args)
+        except _NodeError as error:
+            error.nodes.append(node)
+            raise
+        except (UnsupportedError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            is_known = isinstance(error, UnsupportedError)
+            failure = _NodeError(str(error) if is_known else f"its inputs or attributes do not fit ({error!r})")
+            failure.nodes = [node]
+            raise failure from error
+        if not self._keep_names or self.b.scope is not self.b.root:
+            return results
+        return [
+            self.b.named(x, t.name) if isinstance(x, Value) and x.const is None and t.name not in self._ends else x
+            for x, t in zip(results, node.outputs, strict=False)
+        ]
+
+
+def _suppresses(node: gs.Node) -> bool:
+    bodies = (value for value in node.attrs.values() if isinstance(value, gs.Graph))
+    return node.op == "NonMaxSuppression" or any(_suppresses(inner) for body in bodies for inner in body.nodes)
 
 
 def _load(path: Path) -> onnx.ModelProto:

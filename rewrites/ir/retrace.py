@@ -110,6 +110,10 @@ class Retracer:
         branches = [node.attrs["then_branch"], node.attrs["else_branch"]]
         if condition.const is not None:
             return self.body(branches[0 if condition.const.all() else 1], [])
+        return self.choose(condition, *branches)
+
+    def choose(self, condition: Value, *branches: gs.Graph) -> list[Any]:
+        """Return the results of an If whose condition is decided at run time."""
         return [choose(condition, a, b) for a, b in zip(*(self.body(branch, []) for branch in branches), strict=True)]
 
 

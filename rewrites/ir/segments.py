@@ -26,6 +26,11 @@ def combine_rows(rows: Value, index: Value, size: Size, kind: str, neutral: Any)
     return _in_rounds(rows, index, size, kind, neutral)
 
 
+def occurrences(index: Value, size: Size) -> Value:
+    """Count, in int32, how often each number below `size` stands in a vector."""
+    return combine_rows(index.builder.full([index.size(0), 1], 1, np.int32), index, size, "Add", 0).squeeze(1)
+
+
 def _owners(index: np.ndarray, size: int) -> np.ndarray | None:
     """Return a table of the rows of each index, padded with len(index), or None if it would be mostly padding."""
     rows = np.flatnonzero((index >= 0) & (index < size))

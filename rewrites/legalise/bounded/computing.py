@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from rewrites.ir import kinds
 from rewrites.ir.errors import UnsupportedError
-from rewrites.ir.values import Value, count, smaller
-from rewrites.legalise.bounded.padded import Padded, extreme, true_places
-from rewrites.legalise.bounded.rules import Context, Rule, aligned
+from rewrites.ir.values import Size, Value, count, smaller
+from rewrites.legalise.bounded import windows
+from rewrites.legalise.bounded.padded import Padded, extreme, resized, true_places
+from rewrites.legalise.bounded.rules import Context, Rule, aligned, by_data
 from rewrites.legalise.suppression import suppress
 
 NORMS = ("BatchNormalization", "InstanceNormalization", "LayerNormalization", "LRN")
@@ -85,12 +88,73 @@ def _matmul(c: Context, a: Padded, b: Padded) -> Padded:
     return Padded(product, {min(axis, last): size for axis, size in counts.items() if axis != last})
 
 
+def _einsum(c: Context, *operands: Padded) -> Padded:
+    left, arrow, right = c.node.attrs["equation"].replace(" ", "").partition("->")
+    right = right if arrow else "..." + "".join(sorted(a for a in left if a.isalpha() and left.count(a) == 1))
+
+    def labels(term: str, rank: int) -> list[str]:
+        before, _, after = term.partition("...")
+        return [*before, *map(str, range(len(before + after) - rank, 0)), *after]
+
+    terms = [labels(term, x.value.rank) for term, x in zip(left.split(","), operands, strict=True)]
+    kept, counts = labels(right, c.node.y.rank), {}
+    values = [
+        x.filled(0, [a for a in x.counts if term[a] not in kept]) for x, term in zip(operands, terms, strict=True)
+    ]
+    for label in dict.fromkeys(term[axis] for x, term in zip(operands, terms, strict=True) for axis in x.counts):
+        places = [(i, axis) for i, term in enumerate(terms) for axis, own in enumerate(term) if own == label]
+        ragged = [(i, axis) for i, axis in places if axis in operands[i].counts]
+        whole = [values[i].size(a) for i, a in places if (i, a) not in ragged and values[i].shape[a] != 1]
+        size = whole[0] if whole else functools.reduce(smaller, (values[i].size(axis) for i, axis in ragged))
+        for i, axis in ragged:
+            values[i] = resized(values[i], axis, size)
+            if label in kept and not whole:
+                counts[kept.index(label)] = operands[i].counts[axis]
+    return Padded(c.same_op(*values)[0], counts)
+
+
+def _recurrent(c: Context, x: Padded, *others: Padded | None) -> list[Padded]:
+    """Give an LSTM, GRU or RNN the true number of steps as the length of each sequence."""
+    given, batch = [*others, None, None, None, None, None], x.value.size(1)
+    if c.node.attrs.get("layout") or 2 in x.counts or any(weights and weights.counts for weights in given[:3]):
+        raise UnsupportedError(f"only the steps and the batch of a {c.node.op} may depend on the data")
+    rest = [None if other is None else other.value for other in given]
+    rest[4:6] = [None if state is None else resized(state, 1, batch) for state in rest[4:6]]
+    steps = c.b.scalar(x.sizes[0]).cast(np.int32)
+    rest[3] = steps.expand([batch]) if rest[3] is None else resized(rest[3], 0, batch).clip(0, steps)
+    rows, *states = c.same_op(x.filled(0), *rest)
+    final = {axis: size for axis, size in x.counts.items() if axis}
+    return [Padded(rows, {2 * axis: size for axis, size in x.counts.items()}), *(Padded(y, final) for y in states)]
+
+
+def _wanted_sizes(options: list[Value | None]) -> list[Size]:
+    """Return the sizes that a Resize asks for, but for the batch."""
+    return options[2].items()[1:] if len(options) > 2 and options[2] is not None else []
+
+
 def _per_image(c: Context, x: Padded, *others: Padded | None) -> list[Padded]:
     rest = [None if other is None else other.value for other in others]
+    if c.node.op == "Resize" and (set(x.counts) - {0} or any(map(by_data, _wanted_sizes(rest)))):
+        return [windows.resize(c, x, *rest)]
     if c.node.op == "Resize" and len(rest) > 2 and rest[2] is not None:
         rest[2] = c.b.vector([x.value.size(0), *rest[2].items()[1:]])
     sized_by_data = c.node.op == "Resize" and any(value is not None and value.from_data for value in rest)
-    is_padded_elsewhere = set(x.counts) - {0} or any(other and other.counts for other in others)
+    has_whole_weights = not any(other and other.counts for other in others)
+    if has_whole_weights and set(x.counts) - {0}:
+        if c.node.op in windows.SLIDING and 1 not in x.counts:
+            return [windows.slide(c, x, *rest)]
+        if c.node.op.startswith("Global"):
+            return [windows.pool_globally(c, x)]
+        if c.node.op in ("DepthToSpace", "SpaceToDepth") and 1 not in x.counts:
+            return [windows.move_blocks(c, x)]
+        if c.node.op == "InstanceNormalization":
+            return [windows.normalise(c, x, *rest)]
+    separate = {0}  # The axes along which the op treats each place by itself.
+    if c.node.op in ("BatchNormalization", "LRN") and len(c.node.outputs) == 1:
+        separate = set(range(x.value.rank)) - {1}
+    elif c.node.op == "LayerNormalization":
+        separate = {0, *range(c.node.attrs.get("axis", -1) % x.value.rank)}
+    is_padded_elsewhere = set(x.counts) - separate or not has_whole_weights
     if is_padded_elsewhere or sized_by_data or c.node.attrs.get("transA"):
         raise UnsupportedError(
             f"only the batch of a {c.node.op} may depend on the data; if an input sets the size, pin it with --set"
@@ -144,10 +208,13 @@ RULES: dict[str, Rule] = {
     "ArgMax": _arg_extreme,
     "ArgMin": _arg_extreme,
     "CumSum": _cumsum,
+    "Einsum": _einsum,
+    **dict.fromkeys(["GRU", "LSTM", "RNN"], _recurrent),
     "LogSoftmax": _softmax,
     "MatMul": _matmul,
     "NonMaxSuppression": _onnx_suppression,
     "SelectBoxes": _suppress,
     "Softmax": _softmax,
     "TopK": _top_k,
+    "Trilu": lambda c, x, *k: Padded(c.same_op(x, *k)[0], x.counts),
 }

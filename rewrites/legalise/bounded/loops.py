@@ -26,6 +26,8 @@ class _Room:
     entry: int
     axis: int
     first: Size
+    is_kept: bool
+    """A step never changes the true size."""
     growth: int = 0
     misses: int = 0
 
@@ -51,7 +53,7 @@ class BoundedLoop:
         self.stops = self.wanted is not None and not self.stacks
         self.has_spare_steps = self.wanted is not None and self.stacks
         self.rooms = [
-            _Room(entry, axis, first.value.size(axis))
+            _Room(entry, axis, first.value.size(axis), size == node.attrs["body"].outputs[1 + entry].shape[axis])
             for entry, (first, inner) in enumerate(zip(self.firsts, node.attrs["body"].inputs[2:], strict=True))
             for axis, size in enumerate(inner.shape)
             if axis in first.counts or (inner.sized_by_data and size != node.inputs[2 + entry].shape[axis])
@@ -109,6 +111,8 @@ class BoundedLoop:
 
     def _holds(self, room: _Room, before: Padded, after: Padded, counter: Value) -> bool:
         """Return whether the claim holds after a step. If not, it is widened for the next attempt."""
+        if room.is_kept:
+            return True
         if after.value.shape[room.axis] == before.value.shape[room.axis] and not room.growth:
             return True
         count = self.b.scalar(after.sizes[room.axis])

@@ -113,15 +113,30 @@ def _clamped(c: Context, index: Size, size: Size, step: int) -> Size:
     return smaller(index, high)
 
 
-def _pad(c: Context, x: Padded, pads: Padded, fill: Padded | None = None) -> Padded:
-    if c.node.attrs.get("mode", "constant") != "constant":
-        raise UnsupportedError("a tensor whose size depends on the data can only be padded with a constant")
+def _pad(c: Context, x: Padded, pads: Padded, fill: Padded | None = None, axes: Padded | None = None) -> Padded:
+    if axes is not None:
+        raise UnsupportedError("a Pad with `axes` is not converted for tensors whose size depends on the data")
+    mode = c.node.attrs.get("mode", "constant")
     value, sizes, amounts = x.value, x.sizes, pads.value.items()
     filler = value.like(0) if fill is None else fill.value
     for axis, (before, after) in enumerate(zip(amounts, amounts[value.rank :], strict=False)):
         real, sizes[axis] = sizes[axis], fixed_size(sizes[axis] + before + after)
         if not (axis in x.counts or by_data(before) or by_data(after)):
-            value = value.pad_axis(axis, before, after, filler)
+            own = [amount * (a == axis) for amount in (before, after) for a in range(value.rank)]
+            is_plain = mode == "constant"
+            value = (
+                value.pad_axis(axis, before, after, filler)
+                if is_plain
+                else value.apply("Pad", c.b.vector(own), mode=mode)
+            )
+        elif mode != "constant":
+            index, last = c.b.arange(c.room(sizes[axis], axis)) - before, larger(real, 1) - 1
+            sources = {
+                "edge": index.minimum(last),
+                "reflect": last - abs(last - abs(index)),
+                "wrap": index % (last + 1),
+            }
+            value = _rows(value, sources[mode], axis)
         elif (before, after) != (0, 0):
             room = c.room(sizes[axis], axis)
             index = c.b.arange(room) - before

@@ -13,6 +13,7 @@ from rewrites.ir.values import Node, Size, Value, fixed_size, larger, smaller
 from rewrites.legalise.bounded.intervals import Intervals
 from rewrites.legalise.bounded.padded import Padded, resized
 from rewrites.legalise.bounded.peaks import peak
+from rewrites.legalise.bounded.uniform import from_sizes
 
 Rule: TypeAlias = Callable[..., Any]
 LARGEST_BOUND = 1 << 26
@@ -41,7 +42,11 @@ class Context:
         if not isinstance(size, Value) or not size.from_data:
             return fixed_size(size)
         bound = self.intervals.bound(self.b.scalar(size), True)
-        found = (None if bound is None else fixed_size(bound), peak(self.b.scalar(size), self.intervals), at_most)
+        found = (
+            None if bound is None else fixed_size(from_sizes(bound)),
+            peak(self.b.scalar(size), self.intervals),
+            at_most,
+        )
         limits = [limit for limit in found if limit is not None]
         room = functools.reduce(smaller, limits) if limits else None
         if room is None or (isinstance(room, int) and room > LARGEST_BOUND):

@@ -16,6 +16,7 @@ from rewrites.ir.values import Node, Value, fixed_size
 from rewrites.legalise.bounded import computing, moving
 from rewrites.legalise.bounded.intervals import Intervals
 from rewrites.legalise.bounded.loops import BoundedLoop
+from rewrites.legalise.bounded.masks import cap_ranges
 from rewrites.legalise.bounded.padded import Padded, resized
 from rewrites.legalise.bounded.rules import Context
 
@@ -26,7 +27,14 @@ INDEXED = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND
 
 def bound_sizes(graph: Graph) -> Graph:
     """Pad each size that depends on the data to its bound. Such an output gets zeros, and its shape in NAME_shape."""
-    return _Bounder(graph).run() if any(is_sized_by_data(node.op, node.inputs) for node in graph.walk()) else graph
+    if not any(is_sized_by_data(node.op, node.inputs) for node in graph.walk()):
+        return graph
+    try:
+        return _Bounder(graph).run()
+    except NodeError:
+        if (capped := cap_ranges(graph)) is None:
+            raise
+    return _Bounder(capped).run()
 
 
 class _Bounder(Retracer):

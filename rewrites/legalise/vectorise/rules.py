@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from rewrites.ir import kinds
 from rewrites.ir.values import Node, Size, Value
 
@@ -89,7 +91,10 @@ def _gather(x: Lanes | Value, indices: Lanes | Value, axis: int, n: Size) -> Val
         return spread(x, n).gather(indices, axis + 1)
     index = indices.value
     if not isinstance(x, Lanes):
-        b, steps = index.builder, index.made_by("Range")
+        b, source = index.builder, index
+        while (cast := source.made_by("Cast")) is not None and source.dtype in (np.int32, np.int64):
+            source = cast.x
+        steps = None if source.is_float else source.made_by("Range")
         counts_up = steps is not None and [b.dims(v)[0] for v in steps.inputs] == [0, x.shape[axis], 1]
         is_listed = index.const is not None and index.shape == (x.shape[axis],)
         is_whole = counts_up or (is_listed and index.ints() == list(range(index.fixed(0))))

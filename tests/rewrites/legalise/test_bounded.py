@@ -223,7 +223,7 @@ def test_greedy_decoding(merges, blank):
         (lambda x: tf.range(tf.cast(x[0, 0], tf.int32), name="culprit"), "has no upper bound"),
         (lambda x: tf.range(tf.minimum(tf.cast(x[0, 0], tf.int32), 2**31 - 1) + 5, name="culprit"), "no upper bound"),
         (
-            lambda x: tf.nn.max_pool2d(tf.boolean_mask(x, x[:, 0] > 0)[None, ..., None], 2, 1, "SAME", name="culprit"),
+            lambda x: tf.nn.max_pool2d(tf.boolean_mask(x[0], x[0] > 0)[None, None, None], 2, 1, "SAME", name="culprit"),
             "only the batch of a MaxPool",
         ),
     ],

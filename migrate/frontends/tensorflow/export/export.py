@@ -12,7 +12,6 @@ from migrate.frontends.tensorflow.analysis import endpoints
 from migrate.frontends.tensorflow.cut import CutGraph
 from migrate.frontends.tensorflow.export import advice
 from migrate.frontends.tensorflow.export.frames import Planner
-from migrate.frontends.tensorflow.export.guarded import GuardedBuilder
 from migrate.frontends.tensorflow.export.registry import Lowering
 from migrate.frontends.tensorflow.export.squeezes import Squeezes
 from migrate.frontends.tensorflow.export.traced import DEAD, Failed, Failure, failed_at, merge_failures
@@ -20,6 +19,7 @@ from migrate.frontends.tensorflow.export.tracer import Tracer, Walk
 from migrate.frontends.tensorflow.graph import Ref
 from migrate.frontends.tensorflow.safety.allowed import called_nodes
 from rewrites.ir.errors import UnsupportedError
+from rewrites.ir.guarded import GuardedBuilder
 from rewrites.ir.values import Value
 
 

@@ -39,6 +39,15 @@ class TensorList:
     def holding(self, dense: Value) -> TensorList:
         return replace(self, dense=dense, size=dense.size(0), items={}, writes=())
 
+    def shaped_like(self, following: TensorList) -> TensorList:
+        """Give a blank list the shape of the elements that a step of a loop puts into it."""
+        if not self.is_blank:
+            return self
+        sizes = following.element_sizes()
+        if any(isinstance(size, Value) and not size.scope.encloses(self.b.scope) for size in sizes):
+            raise UnsupportedError("the loop fills a list with elements whose size it computes itself")
+        return replace(self, element=sizes)
+
     def write(self, index: Value, element: Value) -> TensorList:
         index = self.b.scalar(index)
         size = larger(self.size, fixed_size(index + 1)) if self.grows else self.size
@@ -85,8 +94,19 @@ class TensorList:
             else:
                 result = self.dense.pad_axis(0, 0, self.size - self.dense.size(0)) if self.grows else self.dense
         for index, element in writes:
-            result = b.arange(self.size).eq(index).along(0, result.rank).where(element.unsqueeze(0), result)
+            result = b.arange(result.size(0)).eq(index).along(0, result.rank).where(element.unsqueeze(0), result)
         return result
+
+
+def as_tensor(start: Any, following: Any) -> Value:
+    """Return the tensor in which a Loop carries an entry of its state. `following` is the entry after a step."""
+    if isinstance(start, Value):
+        return start
+    if not isinstance(start, TensorList) or (start.grows and following.size is not start.size):
+        raise UnsupportedError(
+            "the loop carries a list that grows, or values that are not numbers, for an open number of steps"
+        )
+    return start.shaped_like(following).stack()
 
 
 def select(condition: Value, chosen: Any, otherwise: Any) -> Any:
@@ -100,6 +120,9 @@ def select(condition: Value, chosen: Any, otherwise: Any) -> Any:
     if not isinstance(chosen, TensorList) or not isinstance(otherwise, TensorList):
         raise UnsupportedError("a condition that is decided at run time chooses between strings or tables")
     same_size = chosen.b.dims(chosen.b.scalar(chosen.size)) == chosen.b.dims(chosen.b.scalar(otherwise.size))
+    if chosen.is_blank and otherwise.is_blank and not same_size:  # Older graphs resize under a condition.
+        size = condition.reshape([]).where(chosen.b.scalar(chosen.size), otherwise.size)
+        return replace(chosen, size=fixed_size(size), grows=chosen.grows or otherwise.grows)
     if not same_size or chosen.dense is not otherwise.dense or chosen.writes or otherwise.writes:
         if otherwise.is_blank:
             otherwise = replace(otherwise, element=chosen.element_sizes())

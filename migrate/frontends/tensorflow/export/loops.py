@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from migrate.frontends.step_limit import NO_LIMIT
-from migrate.frontends.tensorflow.export.guarded import Guard, is_positive, under
-from migrate.frontends.tensorflow.export.lists import TensorList, select
+from migrate.frontends.tensorflow.export.decoders import GrowingLoop
+from migrate.frontends.tensorflow.export.lists import TensorList, as_tensor, select
 from migrate.frontends.tensorflow.export.traced import Failed, merge_failures
 from rewrites.fuse.recurrent import is_lstm_state
 from rewrites.ir.builder import Builder
+from rewrites.ir.counting import Counter, parts, steps_allowed
 from rewrites.ir.errors import UnsupportedError
 from rewrites.ir.graph import sorted_nodes
+from rewrites.ir.guarded import Guard, is_positive, under
 from rewrites.ir.kinds import PRIVATE
-from rewrites.ir.sizes import Dim, product
-from rewrites.ir.values import Node, Scope, Size, Value, fixed_size, larger, smaller
+from rewrites.ir.retrace import choose
+from rewrites.ir.values import Scope, Size, Value, larger, smaller
 
 State: TypeAlias = list[Any]
 MOST_SHORT_NODES = 1500
@@ -65,7 +67,11 @@ def trace_loop(
         if finished and not (plan.may_stop_early and _has_bad_shapes(reached)):
             return reached
         if not finished:
+            if (grown := loop.grown(state, plan)) is not None:
+                return grown
             state, plan = reached, loop.plan(reached)
+    elif (grown := loop.grown(state, plan)) is not None:
+        return grown
     try:
         result = loop.rolled(state, plan)
         if not isinstance(plan.trips, int) or merge_failures(result) is None:
@@ -133,19 +139,14 @@ class _Loop:
         }
         steps = {i: step for i, step in changes.items() if isinstance(step, int)}
         plan = _Plan(steps, b.made - made, following, trial, only_counts=isinstance(test, Value))
-        for term in _parts(test, "And") if isinstance(test, Value) else ():
-            node = term.made_by("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
-            if node is None or (found := _counter_test(node, scope, plan.steps, scalars)) is None:
+        counters = [Counter(scalars[i], state[i], step) for i, step in steps.items()]
+        for term in parts(test, "And") if isinstance(test, Value) else ():
+            if (limits := steps_allowed(term, counters, scope)) is None:
                 plan.other_tests, plan.only_counts = plan.other_tests or term.const is None, False
-                continue
-            index, offset, limit = found
-            direction, stride = (1 if plan.steps[index] > 0 else -1), abs(plan.steps[index])
-            for bound in _parts(limit, "Min" if direction > 0 else "Max"):
-                room = (b.scalar(bound) - b.scalar(state[index]) - offset) * direction + node.op.endswith("Equal")
-                trips = larger(fixed_size((room + (stride - 1)) // stride), 0)
+            for trips in limits or ():
                 if isinstance(trips, Value) and trips.from_data:
                     plan.data_trips = trips if plan.data_trips is None else smaller(plan.data_trips, trips)
-                elif not isinstance(trips, int) or trips < NO_LIMIT:
+                else:
                     plan.trips = trips if plan.trips is None else smaller(plan.trips, trips)
         return plan
 
@@ -179,6 +180,22 @@ class _Loop:
             step += 1
         return final, True
 
+    def grown(self, state: State, plan: _Plan) -> State | None:
+        """Return the result of a loop whose state grows, if it has a limit, and needs more than a count of steps."""
+        changing = [i for i in self._changing(plan) if not isinstance(state[i], Failed)]
+        if merge_failures(plan.following[i] for i in changing) is not None:
+            return None
+        appended = [i for i in changing if self._is_filled_in_order(state, plan, i) and plan.following[i].grows]
+        following = {i: plan.following[i] for i in changing if i not in plan.steps}
+        loop = GrowingLoop(self.b, self.condition, self.body, state, following, plan.steps, appended)
+        if plan.limit is not None and not plan.may_stop_early:
+            is_needed = isinstance(plan.trips, Value) and bool(loop.growth)
+        else:
+            is_needed = bool(loop.growth or appended)
+        with suppress(UnsupportedError):
+            return loop.run() if is_needed else None
+        return None
+
     def rolled(self, state: State, plan: _Plan) -> State:
         b = self.b
         alive = [i for i, x in enumerate(state) if not isinstance(x, Failed)]
@@ -191,7 +208,7 @@ class _Loop:
         stacked = [i for i in changing if plan.limit is not None and self._is_filled_in_order(state, plan, i)]
         counted = list(plan.steps) if plan.limit is not None and not plan.may_stop_early else []
         carried = [i for i in changing if i not in (*stacked, *counted)]
-        first = [self._first_value(state[i], plan.following[i]) for i in carried]
+        first = [as_tensor(state[i], plan.following[i]) for i in carried]
         flag = [b.constant(1, np.int32)] if plan.limit is not None and plan.may_stop_early else []
         entered = self.condition(state).reshape([])
         may_be_skipped = plan.limit is None or not is_positive(b.dims(b.scalar(plan.limit))[0])
@@ -220,7 +237,7 @@ class _Loop:
             if plan.limit is None:
                 return self.condition(after).reshape([]), following, results
             if flag:
-                following = [active.where(new, old) for new, old in zip(following, values, strict=False)]
+                following = [_kept(active, new, old) for new, old in zip(following, values, strict=False)]
                 following.append(active.cast(np.int32))
                 results = [active.where(result, 0) for result in results]
             return None, following, results
@@ -258,39 +275,8 @@ class _Loop:
             position - self.b.dims(plan.trial[i])[0] + start == 0 for i, start in starts.items()
         )
 
-    def _first_value(self, start: Any, following: Any) -> Value:
-        if isinstance(start, Value):
-            return start
-        if not isinstance(start, TensorList) or (start.grows and following.size is not start.size):
-            raise UnsupportedError(
-                "the loop carries a list that grows, or values that are not numbers, for an open number of steps"
-            )
-        if start.is_blank:
-            sizes = following.element_sizes()
-            if any(isinstance(size, Value) and not size.scope.encloses(self.b.scope) for size in sizes):
-                raise UnsupportedError("the loop fills a list with elements whose size it computes itself")
-            start = replace(start, element=sizes)
-        return start.stack()
 
-
-def _counter_test(
-    test: Node, scope: Scope, steps: Mapping[int, int], scalars: Mapping[int, Dim]
-) -> tuple[int, int, Value] | None:
-    """Return (the counter, its offset, the limit) if a test compares a counter with a limit that it nears."""
-    low, high = test.inputs[:: 1 if test.op.startswith("Less") else -1]
-    for index, step in steps.items():
-        moving, limit = (low, high) if step > 0 else (high, low)
-        if step and moving.known is not None and moving.known.size == 1 and limit.scope is not scope:
-            offset = moving.known.flat[0] - scalars[index]
-            if isinstance(offset, int) and product(limit.shape) == 1:
-                return index, offset, limit
-    return None
-
-
-def _parts(value: Value, op: str) -> Iterator[Value]:
-    """Yield the operands of a tree of one op."""
-    if (node := value.made_by(op)) is None:
-        yield value
-    else:
-        for operand in node.inputs:
-            yield from _parts(operand, op)
+def _kept(active: Value, new: Value, old: Value) -> Value:
+    """Keep a step's result only while the loop is active. Broadcasting would hide a change of size."""
+    is_resized = any(isinstance(a - b, int) and a != b for a, b in zip(new.shape, old.shape, strict=False))
+    return choose(active, new, old) if is_resized or new.sized_by_data else active.where(new, old)

@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 from migrate.frontends.tensorflow.cut import TABLE_FILLERS
 from migrate.frontends.tensorflow.export import advice, eager, loops
 from migrate.frontends.tensorflow.export.frames import Frame, Planner
-from migrate.frontends.tensorflow.export.guarded import Guard, under
 from migrate.frontends.tensorflow.export.lists import select
 from migrate.frontends.tensorflow.export.ops import entries
 from migrate.frontends.tensorflow.export.ops.complex import on_complex
@@ -26,6 +25,7 @@ from migrate.frontends.tensorflow.export.traced import (
 from migrate.frontends.tensorflow.graph import CALLS, CASES, IFS, LOOPS, Ref, TfGraph, TfNode
 from rewrites.ir.builder import Builder
 from rewrites.ir.errors import ShapeError, UnsupportedError
+from rewrites.ir.guarded import Guard, under
 from rewrites.ir.values import Value
 
 Guards: TypeAlias = frozenset[tuple[Value, bool]]

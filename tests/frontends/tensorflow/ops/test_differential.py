@@ -13,7 +13,7 @@ from migrate.frontends.tensorflow.export.tf2onnx_ops import TRUSTED
 from tests.frontends.tensorflow.ops.drawing import drawers
 from tests.frontends.tensorflow.ops.oracle import explore
 
-TESTED_WITH_THE_DETECTORS = ("detection", "sampling", "selection")
+TESTED_IN_WHOLE_MODELS = ("detection", "ragged", "sampling", "selection", "sets", "sparse_tensors")
 each_op = pytest.mark.parametrize("drawer", drawers(), ids=lambda drawer: drawer.name)
 
 
@@ -78,5 +78,5 @@ def test_engine_matches_tensorflow(drawer):
 
 
 def test_every_op_has_a_case():
-    own = {op for op, entry in entries().items() if not entry.lower.__module__.endswith(TESTED_WITH_THE_DETECTORS)}
+    own = {op for op, entry in entries().items() if not entry.lower.__module__.endswith(TESTED_IN_WHOLE_MODELS)}
     assert (own | TRUSTED) - {drawer.op for drawer in drawers()} == set()

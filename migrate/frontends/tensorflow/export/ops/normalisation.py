@@ -16,13 +16,14 @@ from rewrites.ir.values import Value, count
 def batch_norm(op: Op, x: Value, scale: Value, offset: Value, mean: Value, variance: Value) -> list[Value]:
     axis = 1 if op["data_format"].startswith("NC") else x.rank - 1
     wide, epsilon = x.cast(scale.dtype), op["epsilon"]
+    spare = scale.like(0)  # The last three outputs are for the gradient, which does not read this one.
 
     def spread(vector: Value) -> Value:
         return vector.along(axis, x.rank)
 
     if not op["is_training"]:
         factor = scale / (variance + epsilon).apply("Sqrt")
-        return [(wide * spread(factor) + spread(offset - mean * factor)).cast(x.dtype), mean, variance]
+        return [(wide * spread(factor) + spread(offset - mean * factor)).cast(x.dtype), *[mean, variance] * 2, spare]
 
     others = [other for other in range(x.rank) if other != axis]
     is_layer_norm = x.shape[0] == 1 and x.made_by("Reshape") is not None  # Keras writes its layer norm this way.
@@ -39,7 +40,20 @@ def batch_norm(op: Op, x: Value, scale: Value, offset: Value, mean: Value, varia
     statistics = [centre.squeeze(*others), spreads.squeeze(*others) * (n / (n - 1).maximum(1))]
     if (rate := op["exponential_avg_factor"]) != 1:
         statistics = [old * (1 - rate) + new * rate for old, new in zip((mean, variance), statistics, strict=True)]
-    return [y.cast(x.dtype), *statistics]
+    return [y.cast(x.dtype), *statistics, centre.squeeze(*others), spreads.squeeze(*others), spare]
+
+
+@lowers("FusedBatchNormGrad FusedBatchNormGradV2 FusedBatchNormGradV3")
+def batch_norm_slope(op: Op, gradient: Value, x: Value, *vectors: Value) -> list[Value]:
+    axis = 1 if op["data_format"].startswith("NC") else x.rank - 1
+    others = [other for other in range(x.rank) if other != axis]
+    scale, mean, variance = (vector.along(axis, x.rank) for vector in vectors[:3])
+    deviation, slope = (variance + op["epsilon"]).apply("Sqrt"), gradient.cast(scale.dtype)
+    normal = (x.cast(scale.dtype) - mean) / deviation
+    totals = [(slope * normal).reduce("Sum", others), slope.reduce("Sum", others)]
+    if op["is_training"]:
+        slope = slope - slope.reduce("Mean", others, True) - normal * (slope * normal).reduce("Mean", others, True)
+    return [(slope * (scale / deviation)).cast(x.dtype), *totals]
 
 
 @lowers("BatchNormWithGlobalNormalization", cheap=True)

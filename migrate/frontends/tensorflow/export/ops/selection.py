@@ -9,12 +9,11 @@ import numpy as np
 
 from migrate.frontends.tensorflow.export.ops.scatter import KINDS, neutral
 from migrate.frontends.tensorflow.export.registry import Op, lowers
+from rewrites.ir.distinct import first_occurrences, where_true
 from rewrites.ir.segments import combine_rows
 from rewrites.ir.values import Size, Value, count, fixed_size, larger
 
 LIMITS = "The result is padded to its upper bound."
-MOST_COMPARED = 1024
-"""Unique compares every element with every other up to this length, and sorts beyond it."""
 
 
 @lowers("Where", LIMITS)
@@ -22,14 +21,10 @@ def where(op: Op, condition: Value) -> Value:
     return condition.apply("NonZero").transpose([1, 0])
 
 
-def _true_places(mask: Value) -> Value:
-    return mask.reshape([-1]).apply("NonZero").squeeze(0)
-
-
 @lowers("DynamicPartition", LIMITS)
 def partition(op: Op, x: Value, owners: Value) -> list[Value]:
     rows = x.reshape([count(x.sizes[: owners.rank]), *x.sizes[owners.rank :]])
-    return [rows.gather(_true_places(owners.eq(part))) for part in range(op["num_partitions"])]
+    return [rows.gather(where_true(owners.eq(part))) for part in range(op["num_partitions"])]
 
 
 @lowers(
@@ -98,21 +93,8 @@ def _counts_up(vector: Value) -> bool:
 
 @lowers("Unique UniqueWithCounts", f"{LIMITS} Where the input has a range of lengths, memory grows with their square.")
 def unique(op: Op, x: Value) -> list[Value]:
-    n = x.size(0)
-    place = op.b.arange(n).cast(np.int32)
-    if x.sized_by_data or (isinstance(n, int) and n > MOST_COMPARED):
-        ranked, order = x.top_k(n)  # Equal elements stay in their order.
-        starts = place.eq(0) | ~ranked.eq(ranked.gather((place - 1).maximum(0)))
-        heads, run = _true_places(starts), starts.cast(np.int32).cumsum() - 1
-        first = place.apply("ScatterElements", order, order.gather(heads).gather(run).cast(np.int32))
-        lengths = heads.slice(0, 1).pad_axis(0, 0, 1, op.b.scalar(n)).slice(0, 0, heads.size(0)) - heads
-        times = place.apply("ScatterElements", order, lengths.gather(run).cast(np.int32))
-    else:
-        same = x.unsqueeze(1).eq(x) | place.unsqueeze(1).eq(place)  # NaN equals nothing.
-        first, times = same.where(place, place.unsqueeze(1)).reduce("Min", 1), same.cast(np.int32).reduce("Sum", 1)
-    kept = _true_places(first.eq(place))
-    number = (first.eq(place).cast(np.int32).cumsum() - 1).gather(first)
-    results = [x.gather(kept), number.cast(op.dtype(1)), times.gather(kept).cast(op.dtype(1))]
+    kept, number, times = first_occurrences(x)
+    results = [x.gather(kept), number.cast(op.dtype(1)), times.cast(op.dtype(1))]
     return results[: len(op.node.output_types)]
 
 
@@ -137,7 +119,7 @@ def greedy_decode(op: Op, logits: Value, lengths: Value) -> list[Value]:
     kept = running & ~best.eq(blank)
     if op["merge_repeated"]:
         kept &= ~best.eq(best.pad_axis(1, 1, 0, -1).slice(1, 0, best.size(1)))
-    ones, places = kept.cast(np.int32), _true_places(kept)
+    ones, places = kept.cast(np.int32), where_true(kept)
     column = (ones.cumsum(1) - 1).cast(np.int64).reshape([-1]).gather(places)
     shape = op.b.vector([best.size(0), ones.reduce("Sum", 1).reduce("Max")])
     cost = running.where(-logits.reduce("Max", 2).transpose([1, 0]), 0).reduce("Sum", 1, True)

@@ -12,6 +12,14 @@ def batch_norm(c, op):
     return raw(op, x, c.operand([channels]), c.weights(channels), *statistics, data_format=layout, **attrs)[:3]
 
 
+@draws("FusedBatchNormGrad FusedBatchNormGradV2 FusedBatchNormGradV3")
+def batch_norm_slope(c, op):
+    shape, scale = [c.size(2, 4), c.size(2, 4), c.size(), 3], c.weights(3)
+    x, attrs = c.tensor(shape), {"epsilon": c.pick(1e-3, 0.1), "is_training": c.flag()}
+    kept = raw(op.replace("Grad", ""), x, scale, c.weights(3), c.weights(3), c.weights(3) + 1.1, **attrs)[3:]
+    return raw(op, c.tensor(shape), x, scale, *kept, **attrs)[:3]
+
+
 @draws("BatchNormWithGlobalNormalization")
 def retired(c, op):
     inputs = [c.tensor([c.size(), c.size(), 3, 3]), c.weights(3), c.weights(3) + 1.1, c.weights(3), c.weights(3)]

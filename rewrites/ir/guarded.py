@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from rewrites.ir import kinds
-from rewrites.ir.builder import Builder
+from rewrites.ir.builder import OPSET, Builder
 from rewrites.ir.graph import sorted_nodes
 from rewrites.ir.sizes import Dim, exact_quotient, never_negative, product
 from rewrites.ir.values import Attrs, Size, Value, count, fixed_size, larger
@@ -42,8 +42,8 @@ class Guard:
 class GuardedBuilder(Builder):
     guards: tuple[Guard, ...] = ()
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, opset: int = OPSET) -> None:
+        super().__init__(opset)
         self._tests_sizes = functools.cache(_tests_sizes)
 
     def ops(self, op: str, inputs: Sequence[Value | None], attrs: Attrs, count: int) -> list[Value]:
@@ -175,6 +175,8 @@ def _divide(args: Operands, attrs: Attrs) -> Operands:
 def _reshape(args: Operands, attrs: Attrs) -> tuple[Operands, Attrs]:
     """Give the tensor as many elements as the new shape holds."""
     x, shape = args
+    if not attrs.get("allowzero") and shape.static and 0 in x.builder.dims(shape):  # ONNX copies those sizes.
+        shape = x.builder.vector(x.size(i) if isinstance(n, int) and not n else n for i, n in enumerate(shape.items()))
     if shape.from_data or (x.static and shape.const is not None):
         return args, attrs
     b, total = x.builder, product(x.shape)
@@ -244,7 +246,7 @@ def _matmul(args: Operands, attrs: Attrs) -> Operands:
 
 
 def _squeeze(args: Operands, attrs: Attrs) -> Operands:
-    for axis in args[1].ints():
+    for axis in args[1].ints() if len(args) > 1 else ():
         if not isinstance(args[0].shape[axis], int):
             args[0] = _fitted(args[0], axis, 1)
     return args
@@ -261,10 +263,12 @@ def _split(args: Operands, attrs: Attrs) -> Operands:
 
 def _windows(args: Operands, attrs: Attrs) -> Operands:
     """Give a convolution or a pooling room for one window."""
-    x, kernel = args[0], attrs["kernel_shape"]
+    x, kernel = args[0], attrs.get("kernel_shape") or args[1].shape[2:]
     rates, pads = attrs.get("dilations", [1] * len(kernel)), attrs.get("pads", [0] * 2 * len(kernel))
     for i, (k, rate) in enumerate(zip(kernel, rates, strict=True)):
-        least = 1 if "auto_pad" in attrs else (k - 1) * rate + 1 - pads[i] - pads[i + len(kernel)]
+        least = (
+            1 if attrs.get("auto_pad", "").startswith("SAME") else (k - 1) * rate + 1 - pads[i] - pads[i + len(kernel)]
+        )
         x = _at_least(x, 2 + i, max(least, 1))
     if len(args) > 1 and not isinstance(x.shape[1], int):
         x = _fitted(x, 1, args[1].size(1) * attrs.get("group", 1))
@@ -272,6 +276,8 @@ def _windows(args: Operands, attrs: Attrs) -> Operands:
 
 
 def _pad(args: Operands, attrs: Attrs) -> Operands:
+    if len(args) > 3:
+        return args
     x, amounts, *rest = _sizes_from(1)(args, attrs)
     if attrs.get("mode") == "reflect":
         listed = amounts.items()
