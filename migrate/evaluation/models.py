@@ -101,7 +101,7 @@ def fp32(bundle: Bundle, subject: Model) -> Model | InputError:
     if (report.chosen or report).precision in ("fp32", "tf32") and bundle.model_hash() == report.onnx_sha256:
         return subject if subject.file == bundle.onnx_path else _on_cpu(bundle, bundle.onnx_path)
     others = [v.file for v in report.candidates if v.precision in ("fp32", "tf32") and v.file != ONNX]
-    for file in (file for file in map(bundle.file, (FP32, *others)) if file.is_file()):
+    for file in (file for file in map(bundle.file, (FP32, *others)) if file.is_file() and file.suffix == ".onnx"):
         with suppress(ConversionError, KeyError):
             if (found := _on_cpu(bundle, file)).fault() is None:
                 return found

@@ -120,7 +120,8 @@ def evaluate(
         )
         found = judged(found, scores.chance, chosen.is_certain, max_drop, log)
         found = replace(found, notes=log.notes, warnings=log.warnings)
-        panels = [_panels(opened, feeder, index, seen, bool(scores.agreement)) for index, seen in worst]
+        drawn = {index: _panels(opened, feeder, index, seen, bool(scores.agreement)) for index, seen in sorted(worst)}
+        panels = [drawn[index] for index, _ in worst]
         page = html.page("evaluation.html", found=found, report=opened.report, panels=panels)
         for name, text in ((RECORD, found.to_json()), (PAGE, page)):
             (folder / name).write_text(text, encoding="utf-8", errors="backslashreplace")

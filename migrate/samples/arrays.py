@@ -116,7 +116,9 @@ def _member(path: Path, name: str) -> Stack:
 
     def row(index: int) -> np.ndarray:
         with _reading(path):
-            file.seek(start + index * size)
+            place = start + index * size
+            for step in (*range(file.tell() if file.tell() <= place else 0, place, 1 << 20), place):
+                file.seek(step)  # A seek reads what it skips, up to 16 MB at a time.
             return np.frombuffer(file.read(size), dtype).reshape(shape[1:])
 
     return Stack(shape, dtype, row)

@@ -9,6 +9,7 @@ import pytest
 import migrate
 from legacy_uff_samples.ssd import recipe
 from tests.diagnosis.faults import deep, spoil_convolution
+from tests.evaluation import sets
 from tests.helpers import save
 from tests.zoo.models import with_op, zoo_of
 
@@ -84,3 +85,12 @@ def test_a_diagnosis(show, tmp_path):
     page = show(migrate.diagnose(bundle).path / "diagnosis.html")
     assert "conv3" in page.locator("h1").inner_text()
     assert page.locator("svg circle").count() >= 6
+
+
+def test_an_evaluation(show, tmp_path):
+    sets.class_folders(tmp_path / "set", *sets.striped(24), [f"{number}{MARKUP}" for number in range(8)])
+    found = migrate.evaluate(sets.classifier(tmp_path / "bundle", damage=0.1), tmp_path / "set")
+    page = show(found.page_path)
+    assert page.locator("h1").inner_text() == found.verdict
+    assert page.locator("section").first.inner_text().count(MARKUP) == 4  # The file, the label and both answers
+    assert page.eval_on_selector_all("img", "images => images.map(image => image.naturalWidth)") == [12] * 12

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ import numpy as np
 
 from migrate.errors import InputError, suggest
 from migrate.evaluation.data.coco import read_json
-from migrate.evaluation.data.labels import ClassLabels, read_text, some
+from migrate.evaluation.data.labels import ClassLabels, composed, read_text, some
 from migrate.evaluation.data.tables import whole_number
 from migrate.events import Log
 
@@ -66,7 +65,7 @@ class Classes:
 
 def _spellings(name: str) -> tuple[str, str]:
     """Return the name as it is, and a looser form that equals no name."""
-    exact = unicodedata.normalize("NFC", name)
+    exact = composed(name)
     return exact, "\0" + " ".join(exact.casefold().replace("_", " ").split())
 
 
@@ -132,7 +131,7 @@ def numbered(labels: ClassLabels, classes: Classes, count: int | None, log: Log)
 
 def _alphabetical(labels: ClassLabels, offset: int, count: int | None, log: Log) -> Classes:
     """Number the names as Keras and torchvision do. That is right only if none is missing."""
-    names = sorted({unicodedata.normalize("NFC", name) for name in labels.folders or labels.typed})
+    names = sorted({composed(name) for name in labels.folders or labels.typed})
     if count is None or len(names) + offset != count:
         rarest = Counter(labels.typed).most_common()[-1][0]
         raise InputError(

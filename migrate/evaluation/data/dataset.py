@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import posixpath
-import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,7 +13,7 @@ import numpy as np
 
 from migrate.errors import InputError
 from migrate.evaluation.data import coco, tables
-from migrate.evaluation.data.labels import ClassLabels, Labels, MaskLabels, some
+from migrate.evaluation.data.labels import ClassLabels, Labels, MaskLabels, composed, some
 from migrate.events import Log
 from migrate.samples import arrays, images
 from migrate.samples.folders import files_below, visible
@@ -173,7 +172,7 @@ def _is_path(given: Any) -> bool:
 
 def _plain(name: str) -> str:
     """Return a path as this system writes it. The list may come from Windows or macOS."""
-    return posixpath.normpath(unicodedata.normalize("NFC", name.replace("\\", "/")))
+    return posixpath.normpath(composed(name.replace("\\", "/")))
 
 
 def _finder(folder: Path, files: Sequence[str]) -> tables.Find:

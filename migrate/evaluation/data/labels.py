@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,6 +59,11 @@ def read_text(path: Path) -> str:
     if "\0" in text:
         raise InputError(f"{path} is no text file.", "Save it as text, in UTF-8.")
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def composed(name: str) -> str:
+    """Return a name in one form, whether it comes from a text, from macOS, or from a folder in an ASCII locale."""
+    return unicodedata.normalize("NFC", name.encode(errors="surrogateescape").decode(errors="backslashreplace"))
 
 
 def some(names: Sequence[object]) -> str:

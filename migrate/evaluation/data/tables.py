@@ -17,6 +17,7 @@ from migrate.samples import arrays, images
 FILE_COLUMNS = "file filename path filepath image imagename imagepath imageid img name id".split()
 LABEL_COLUMNS = "label labels labelid class classid classname category categoryid target groundtruth truth y".split()
 MOST_TITLES = 30
+EXAMPLE = "A row reads like  cats/0001.jpg,cat"
 
 Find = Callable[[str], str | None]
 """Gives the file that a name in a list of labels stands for."""
@@ -44,7 +45,7 @@ def of_files(path: Path, column: str | None, find: Find, hint: str, log: Log) ->
     rows = _rows(path, at_spaces=True)
     tops = (index for index, row in enumerate(rows[:MOST_TITLES]) if row(1) + row(2) and file_column(row) is not None)
     if (first := next(tops, None)) is None:
-        raise InputError(f"{path} has no row with a file of the data set and its label.", hint)
+        raise InputError(f"{path} has no row with a file of the data set and its label.", EXAMPLE, hint)
     above = [row for row in rows[:first] if sum(map(bool, row.cells)) > 1]
     header = _header(above, column) or next(iter(above), None)
     start, files = first if header is None else rows.index(header) + 1, file_column(rows[first]) or 0
