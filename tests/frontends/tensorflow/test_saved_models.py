@@ -1,10 +1,11 @@
-"""SavedModels without a signature, lookup tables, and bfloat16."""
+"""SavedModels without a signature, lookup tables, records, and bfloat16."""
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 import migrate
 from tests.helpers import graph_def, weights
@@ -155,3 +156,50 @@ def test_a_pair_of_casts_still_rounds(tmp_path):
     result = convert(model, tmp_path)
     assert result.verdict.startswith("ONNX matches TensorFlow;")
     assert (run_onnx(result.onnx_path, x=X)["y"] == X.astype(tf.bfloat16.as_numpy_dtype).astype("f")).all()
+
+
+def export_of_records(folder):
+    """As an Estimator exports: parsed features, a hashed column with an embedding, an indicator, and class names."""
+    spec = {
+        "age": v1.FixedLenFeature([3], tf.float32),
+        "word": v1.VarLenFeature(tf.string),
+        "id": v1.VarLenFeature(tf.int64),
+    }
+    with tf.Graph().as_default(), v1.Session() as session:
+        features = v1.parse_example(records := v1.placeholder(tf.string, [None]), spec)
+        words = features["word"].with_values(tf.strings.to_hash_bucket_fast(features["word"].values, 3, "hash"))
+        counts = (tf.reduce_sum(tf.one_hot(tf.sparse.to_dense(x, -1), 3), 1) for x in (words, features["id"]))
+        y = tf.matmul(features["age"] + next(counts) + 2 * next(counts), v1.Variable(MATRIX), name="y")
+        session.run(v1.global_variables_initializer())
+        outputs = {"scores": y, "classes": tf.as_string(tf.argmax(y, 1))}
+        v1.saved_model.simple_save(session, str(folder), {"inputs": records}, outputs)
+        example = v1.train.Example()
+        example.features.feature["age"].float_list.value[:] = X[0]
+        example.features.feature["word"].bytes_list.value[:] = [b"a", b"b"]
+        example.features.feature["id"].int64_list.value[:] = [2]
+        return session.run([y, "hash:0"], {records: [example.SerializeToString()]})
+
+
+def test_each_feature_of_a_record_is_an_input(tmp_path):
+    want, ids = export_of_records(tmp_path / "saved")
+    result = convert(tmp_path / "saved", tmp_path, inputs={"word": (1, 3)})
+    assert [spec.name for spec in result.outputs] == ["y"]
+    assert any("word (the ids that 'hash' gives, -1 for none)" in note for note in result.notes)
+    assert_close(run_onnx(result.onnx_path, age=X, word=np.int64([[*ids, -1]]), id=np.int64([[2]]))["y"], want)
+
+
+def test_a_partitioned_variable_of_a_hub_module(tmp_path):
+    folder = tmp_path / "module"
+    with tf.Graph().as_default(), v1.Session() as session:
+        rows = v1.get_variable("rows", [4, 3], partitioner=v1.fixed_size_partitioner(3))
+        y = tf.matmul(x := v1.placeholder(tf.float32, [1, 3], "x"), rows, transpose_b=True, name="y")
+        session.run(v1.global_variables_initializer())
+        v1.saved_model.simple_save(session, str(folder), {"x": x}, {"y": y})
+        want = session.run(y, {x: X})
+    (meta,) = (saved := SavedModel.FromString((folder / "saved_model.pb").read_bytes())).meta_graphs
+    meta.ClearField("saver_def")
+    for key in ("default", "another"):
+        meta.signature_def[key].CopyFrom(meta.signature_def["serving_default"])
+    del meta.signature_def["serving_default"]
+    (folder / "saved_model.pb").write_bytes(saved.SerializeToString())
+    assert_close(run_onnx(convert(folder, tmp_path).onnx_path, x=X)["y"], want)

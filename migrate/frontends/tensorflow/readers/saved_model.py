@@ -18,7 +18,7 @@ from migrate.frontends.tensorflow.analysis.order import run_order
 from migrate.frontends.tensorflow.graph import Ref, TfGraph
 from migrate.frontends.tensorflow.library import eager_mode, tf, v1
 from migrate.frontends.tensorflow.nodes import with_nodes
-from migrate.frontends.tensorflow.readers import checkpoint, function, methods, tables, tf_trt
+from migrate.frontends.tensorflow.readers import checkpoint, features, function, methods, tables, tf_trt
 from migrate.frontends.tensorflow.safety import allowed, loading
 from migrate.frontends.tensorflow.source import Source
 from migrate.options import Options
@@ -35,8 +35,11 @@ def read(folder: Path, options: Options, log: Log) -> Source:
         source = checkpoint.with_variables("saved_model", meta, str(folder / "variables" / "variables"))
         if key is not None:
             signature = meta.signature_def[key]
-            source.outputs = {info.name: info.name for _, info in sorted(signature.outputs.items())}
+            source.outputs = {name: name for name in _numeric_outputs(signature, options, log)}
             source.aliases = {name: info.name for name, info in (*signature.inputs.items(), *signature.outputs.items())}
+            if [info.dtype for info in signature.inputs.values()] == [tf.string]:
+                (records,) = signature.inputs.values()
+                features.features_as_inputs(source, Ref.parse(records.name), options, log)
         return source
 
     if is_rewritten := tf_trt.is_in(meta.graph_def):
@@ -52,6 +55,17 @@ def read(folder: Path, options: Options, log: Log) -> Source:
     for side, tensors in ((signature.inputs, source.inputs), (signature.outputs, source.outputs)):
         source.aliases |= {engine_name(info.name): tensors[name] for name, info in side.items() if name in tensors}
     return source
+
+
+def _numeric_outputs(signature: Any, options: Options, log: Log) -> list[str]:
+    """List a signature's tensors without the strings, such as the class names of an Estimator, unless all are."""
+    outputs = dict(sorted(signature.outputs.items()))
+    texts = [key for key, info in outputs.items() if info.dtype == tf.string]
+    if not texts or len(texts) == len(outputs):
+        return [info.name for info in outputs.values()]
+    if not options.output_names():
+        log.note(f"An engine cannot give strings, so these outputs are left out: {', '.join(texts)}.")
+    return [info.name for key, info in outputs.items() if key not in texts]
 
 
 def _load(folder: Path, meta: v1.MetaGraphDef, is_changed: bool) -> Any:
