@@ -97,7 +97,7 @@ def _file(path: Path) -> tuple[str, Path]:
     if is_zip or head.startswith(b"\x89HDF"):
         check_packed(path)
         return "keras", path
-    if text.startswith("{") and is_architecture(path):
+    if text.startswith(("{", '"{')) and is_architecture(path):
         check_packed(path)
         keras_parts(path)
         return "keras", path

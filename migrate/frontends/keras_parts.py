@@ -6,6 +6,7 @@ import json
 import zipfile
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from migrate.errors import InputError
 from migrate.frontends.packed import MOST_TEXT, check_packed
@@ -13,9 +14,15 @@ from migrate.frontends.packed import MOST_TEXT, check_packed
 MODELS = ("Sequential", "Model", "Functional")
 
 
+def read_architecture(path: Path) -> Any:
+    """Read the JSON, which people often pass through `json.dump` once more."""
+    config = json.loads(path.read_bytes())
+    return json.loads(config) if isinstance(config, str) else config
+
+
 def is_architecture(path: Path) -> bool:
     with suppress(OSError, ValueError, AttributeError, RecursionError):
-        return path.stat().st_size < MOST_TEXT and json.loads(path.read_bytes()).get("class_name") in MODELS
+        return path.stat().st_size < MOST_TEXT and read_architecture(path).get("class_name") in MODELS
     return False
 
 

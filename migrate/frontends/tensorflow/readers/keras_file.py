@@ -18,7 +18,7 @@ import h5py
 
 from migrate.errors import InputError, MigrateError, first_line
 from migrate.events import Log
-from migrate.frontends.keras_parts import keras_parts
+from migrate.frontends.keras_parts import keras_parts, read_architecture
 from migrate.frontends.tensorflow.library import eager_mode, tf
 from migrate.frontends.tensorflow.readers.keras_model import from_model
 from migrate.frontends.tensorflow.readers.lambdas.layers import layers_in, replace_lambdas
@@ -139,7 +139,7 @@ def _open(path: Path, log: Log) -> _Saved:
         with h5py.File(weights, "r") as file:
             stated = {key: _text(file.attrs[key]) for key in ("keras_version", "backend") if key in file.attrs}
             group = "model_weights" if "model_weights" in file else None if "layers" in file and "vars" in file else "/"
-            config = json.loads(architecture.read_bytes() if architecture else file.attrs["model_config"])
+            config = read_architecture(architecture) if architecture else json.loads(file.attrs["model_config"])
     except (OSError, ValueError, KeyError, RecursionError, zipfile.BadZipFile) as error:
         raise InputError(
             f"{path} is cut short or damaged: {first_line(error)}", "Copy or download it again."

@@ -131,6 +131,8 @@ def test_an_architecture_with_its_weights_beside_it(tmp_path):
     )
     for named in (path, text):
         assert_close(converted(named, x)[1], x @ W[0] + B[0])
+    text.write_text(json.dumps(text.read_text()))
+    assert_close(converted(text, x)[1], x @ W[0] + B[0])
     write(tmp_path / "last.hdf5", None, {"a": {"a_W:0": W[1], "a_b:0": B[0]}})
     with pytest.raises(migrate.InputError, match=r"best\.hdf5, last\.hdf5"):
         converted(text)
