@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -121,3 +122,14 @@ def expand_dims(op: Op, x: Value, axis: Value) -> Value:
 @lowers("Squeeze", "Without axes, it is refused where an open size of 1 would change a result.", cheap=True)
 def drop_axes(op: Op, x: Value) -> Value:
     return squeeze(op, x)
+
+
+@lowers("DataFormatVecPermute DataFormatDimMap")
+def change_format(op: Op, x: Value) -> Value:
+    """Reorder sizes, or renumber axes. The layout pass of TF-TRT leaves these ops around tensors of open size."""
+    source, target = op["src_format"], op["dst_format"]
+    if op.type == "DataFormatDimMap":
+        return x.like([target.index(axis) for axis in source]).gather(x % len(source))
+    if x.fixed(0, "the number of sizes") < len(source):
+        source, target = (re.sub("[NC]", "", axes) for axes in (source, target))
+    return x.gather([source.index(axis) for axis in target])

@@ -153,3 +153,11 @@ def on_constants(c, op):
     if op == "ListDiff":
         return tf.reduce_sum(x, v1.setdiff1d(tf.range(v1.rank(x)), [c.integer(0, 2)])[0])
     return x[:, raw(op, 1, [[2, 1], [2, 2]])[1][1] :]
+
+
+@draws("DataFormatVecPermute DataFormatDimMap")
+def data_format(c, op):
+    source, target = c.pick(("NHWC", "NCHW"), ("NCHW", "NHWC"), ("NDHWC", "NCDHW"), ("NHWC", "NWHC"))
+    rank, dtype = len(source), c.pick("int32", "int64")
+    shape = c.shape(0, 2) if op.endswith("Map") else [c.pick(rank, rank - 2), *[2] * c.flag()]
+    return raw(op, c.tensor(shape, dtype, -rank, rank - 1), src_format=source, dst_format=target)
