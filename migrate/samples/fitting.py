@@ -22,7 +22,7 @@ from rewrites.ir.values import Node
 
 USUAL = (224, 256, 192, 512)
 """Guesses for a size that nothing fixes."""
-USUAL_TOKENS = 32
+USUAL_STEPS = 32
 SEARCHED = {1: range(1, 48_001), 2: range(1, 1025), 3: [*range(1, 129), *sorted(USUAL)]}
 """The sizes to try, by the number of open axes of an input."""
 MOST_CANDIDATES = 8
@@ -168,7 +168,7 @@ def _fit_one(conditions: _Conditions, spec: Input, shape: Shape, points: Mapping
         """Add the free sizes that are nearest to the usual ones."""
         chosen = dict(zip(bound, place, strict=True))
         allowed = fits[tuple(chosen.get(axis, slice(None)) for axis in range(len(names)))]
-        aims = (_usual(spec, shape.index(names[axis]), len(shape), usual) for axis in free)
+        aims = (_usual(shape.index(names[a]), len(shape), usual, names[a] in conditions.spatial) for a in free)
         distance = functools.reduce(np.add.outer, (np.abs(np.log(sizes / aim)) for aim in aims), np.zeros(()))
         best = np.unravel_index(np.where(allowed, distance, np.inf).argmin(), allowed.shape)
         chosen.update(zip(free, best, strict=True))
@@ -184,8 +184,8 @@ def _fit_one(conditions: _Conditions, spec: Input, shape: Shape, points: Mapping
     return Fit(likely, tuple(shape.index(names[axis]) for axis in free), is_clear and spec.declared is not None)
 
 
-def _usual(spec: Input, axis: int, rank: int, usual: int) -> int:
-    return 3 if (axis, rank) == (3, 4) else USUAL_TOKENS if spec.dtype.kind == "i" and rank == 2 else usual
+def _usual(axis: int, rank: int, usual: int, is_spatial: bool) -> int:
+    return usual if is_spatial else 3 if (axis, rank) == (3, 4) else usual if rank > 3 else USUAL_STEPS
 
 
 def _allowed(conditions: _Conditions, sweep: Sweep, grid: tuple[int, ...]) -> tuple[np.ndarray, list[int]]:

@@ -136,6 +136,21 @@ def evaluated_twice():
     return tf.losses.softmax_cross_entropy(fed(), logits)
 
 
+def margin(anchor, near, far):
+    distances = [tf.reduce_sum(tf.square(anchor - other), 1) for other in (near, far)]
+    return tf.reduce_mean(tf.maximum(distances[0] - distances[1] + 1, 0))
+
+
+def triplets_in_one_batch():
+    y = dense(fed(), "y")
+    return margin(y[0::3], y[1::3], y[2::3])
+
+
+def triplet_towers():
+    kernel = tf.Variable(weights(4, 4))
+    return margin(*(tf.matmul(fed(), kernel, name="y") for _ in range(3)))
+
+
 def outputs(model, optimised=True):
     with tf.Graph().as_default() as graph:
         loss = model()
@@ -149,7 +164,7 @@ WRITTEN = [skip_input, masked, written_entropy, binary_entropy]
 
 
 ENTROPIES = [sigmoid_entropy, weighted_entropy, fixed_batch_entropy, keras_entropy]
-COPIES = [q_learning, unread_target_network, towers, evaluated_twice]
+COPIES = [triplets_in_one_batch, triplet_towers, q_learning, unread_target_network, towers, evaluated_twice]
 OTHERS = [unread_head, autoencoder, dice, queued, switched, relative_error, policy_gradient]
 
 
@@ -177,8 +192,17 @@ def test_what_a_loop_leaves_unread_is_no_output():
         tf.exp(row)
         return tf.sin(row), tf.cos(row)
 
+    def encoder():
+        def advance(step, state, states):
+            return step + 1, tf.tanh(state), states.write(step, state)
+
+        _, last, states = tf.while_loop(lambda step, *_: step < 3, advance, (0, fed(), tf.TensorArray(tf.float32, 3)))
+        tf.transpose(states.stack(), [1, 0, 2])
+        dense(last, "y")
+
     tf.disable_control_flow_v2()
     try:
+        assert outputs(encoder, optimised=False) == ["y"]
         assert outputs(lambda: dense(tf.map_fn(step, fed(), (tf.float32, tf.float32))[0], "y"), False) == ["y"]
     finally:
         tf.enable_control_flow_v2()

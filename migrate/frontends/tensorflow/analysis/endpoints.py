@@ -7,7 +7,7 @@ from collections import defaultdict
 
 from migrate.errors import InputError
 from migrate.frontends.tensorflow.analysis import copies
-from migrate.frontends.tensorflow.analysis.losses import Losses
+from migrate.frontends.tensorflow.analysis.losses import WEIGHTED, Losses
 from migrate.frontends.tensorflow.analysis.order import frame_of, nesting, run_order
 from migrate.frontends.tensorflow.analysis.scalars import Scalars, is_scalar_input
 from migrate.frontends.tensorflow.graph import LOOPS, Ref, TfGraph, TfNode, depth_first
@@ -79,6 +79,7 @@ def _trained_outputs(graph: TfGraph, losses: Losses, cuts: list[Ref]) -> list[Re
         found = copies.without_twins(graph, [*unread, *others], feeds)
         is_clear = not own or copies.is_one_network(graph, found, feeds)
     else:
+        predictions = predictions or [ref for ref in losses.embeddings() if ref.node in after_cuts]
         found = copies.without_twins(graph, predictions or losses.last(ends), feeds)
         is_clear = len(found) == 1 or bool(predictions and set.intersection(*map(feeds, found)))
     if not is_clear:
@@ -157,11 +158,15 @@ def _backward_pass(graph: TfGraph) -> set[str]:
 
 
 def _is_loop_state(graph: TfGraph, node: TfNode) -> bool:
-    """Tell whether TensorFlow made this for a loop, read or not: an Identity, or one of several stacked results."""
-    if node.op.startswith("TensorArrayGather") and (last := graph.nodes[node.inputs[-1].node]).op == "Exit":
+    """Tell whether TensorFlow made this for a loop, read or not: an Identity, or a stack beside the one in use."""
+    stack = node
+    while stack.op in ("Transpose", "ReverseSequence", "ReverseV2"):
+        stack = graph.nodes[stack.inputs[0].node]
+    if stack.op.startswith("TensorArrayGather") and (last := graph.nodes[stack.inputs[-1].node]).op == "Exit":
         exits = (n for n in graph.nodes.values() if n.op == "Exit" and frame_of(graph, n) == frame_of(graph, last))
-        stacks = (n for end in exits for n in graph.consumers.get(end.name, ()) if n.op == node.op)
-        return node.name not in graph.consumers and any(stack.name in graph.consumers for stack in stacks)
+        later = (graph.nodes[name] for name in graph.downstream(n.name for n in exits if n is not last))
+        is_used = any(WEIGHTED.fullmatch(n.op) or (n.op == stack.op and n.name in graph.consumers) for n in later)
+        return is_used and node.name not in graph.consumers
     source = graph.nodes[node.inputs[0].node] if node.op == "Identity" else node
     return source.op in LOOPS and node.name.startswith(f"{source.name}/Identity")
 

@@ -16,6 +16,7 @@ LOSSES = re.compile(r"\w*CrossEntropyWithLogits|InTopK(V2)?|CTCLoss\w*")
 SIZES = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 REDUCTIONS = ("Mean", "Sum", "Max", "Min", "All", "Any")
 SUMS = ("Add", "AddV2", "AddN", "ConcatV2")
+PARTS = ("StridedSlice", "Slice", "Split", "Unpack", "Reshape", "ExpandDims")
 BEFORE_A_LOSS = ("Log", "Log1p", "LogSoftmax", "ArgMax", "Round", "Greater", "GreaterEqual", "Less", "Equal")
 BEFORE_A_LOG = (*"Maximum Minimum ClipByValue Add AddV2 Sub RealDiv Sum Exp Neg Abs Select SelectV2".split(),)
 
@@ -153,6 +154,18 @@ class Losses:
         later = self.judging | self.statistics
         judged = [ref for ref in judged if ref in self.computed and ref.node not in later]
         return self.last(dict.fromkeys(found for ref in judged for found in self._before_loss(ref)))
+
+    def embeddings(self) -> list[Ref]:
+        """List the results that a loss without labels compares with each other, as a triplet loss does."""
+        graph, found = self.graph, []
+        for node in (node for node in self.forward if node.name in self.summed - self.statistics):
+            is_squared = any(reader.op in ("Square", "Abs", "Pow") for reader in self._readers(node))
+            if node.op == "SquaredDifference" or (node.op == "Sub" and is_squared):
+                for ref in node.inputs if self.computed.issuperset(node.inputs) else ():
+                    while graph.nodes[ref.node].op in PARTS:  # The samples may share one batch.
+                        ref = graph.nodes[ref.node].inputs[graph.nodes[ref.node].op == "Split"]
+                    found.append(ref)
+        return list(dict.fromkeys(found))
 
     def last(self, refs: Collection[Ref]) -> list[Ref]:
         earlier = self.graph.upstream(operand for ref in refs for operand in self.graph.nodes[ref.node].inputs)
