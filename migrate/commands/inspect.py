@@ -57,7 +57,6 @@ def inspect(
     require_converter()
     from migrate.frontends.read import read
     from migrate.pipeline import advice
-    from migrate.samples.shapes import guess_shapes
     from rewrites.ir.errors import UnsupportedError
 
     log = Log(lambda kind, text: progress(kind, text) if progress and kind == "stage" else None)
@@ -65,15 +64,15 @@ def inspect(
         opened = read(model, options, log)
     found = Inspection(opened.origin["format"], [], [], {}, opened.op_counts())
     with log.stage("export"):
-        guess_shapes(opened, log)
         try:
-            results = advice.legal_outputs(opened)
+            results = advice.legal_outputs(opened, log)
         except (MigrateError, UnsupportedError) as error:
             if isinstance(error, InputError) and all(spec.name in options.input_ranges() for spec in opened.inputs):
                 raise
             found.problem, found.unconverted, results = str(error), getattr(error, "nodes", []), {}
             if (other := next(advice.working(opened, error, log), None)) is not None:
-                opened, found.remedy, results = other.model, advice.describe(other), advice.legal_outputs(other.model)
+                opened, found.remedy = other.model, advice.describe(other)
+                results = advice.legal_outputs(opened, log)
 
     for spec in opened.inputs:
         dtype = "string" if spec.dtype.kind == "O" else spec.dtype.name

@@ -7,19 +7,20 @@ import json
 import shlex
 from collections.abc import Iterator, Mapping
 
-from migrate.errors import MigrateError
+from migrate.errors import InputError, MigrateError
 from migrate.events import Log
 from migrate.frontends.alternatives import Alternative, HasAlternatives
 from migrate.frontends.model import Model, UnconvertedError
+from migrate.options import ShapeRange
 from migrate.pipeline.legalising import check_range
 from migrate.samples.sampler import Sampler
-from migrate.samples.shapes import guess_shapes
+from migrate.samples.shapes import example, guess_shapes, is_open
 from rewrites.ir.errors import NodeError, UnsupportedError
 from rewrites.ir.graph import Graph
 from rewrites.ir.values import Value
 from rewrites.legalise.steps import legalise
 
-MOST_TRIALS = 12
+MOST_TRIALS = 8
 MOST_ROUNDS = 3
 """A cut may bring further nodes to light that do not convert."""
 
@@ -34,7 +35,20 @@ def flags(model: Model) -> list[str]:
     ]
 
 
-def legal_outputs(model: Model) -> Mapping[str, Value]:
+def legal_outputs(model: Model, log: Log) -> Mapping[str, Value]:
+    """Export and legalise a model, after a guess at the shapes that it lacks."""
+    unsettled = [spec for spec in model.inputs if spec.given is None]
+    if unsettled and not any(map(is_open, unsettled)):  # Most take a batch of 1, which saves the search.
+        for spec in unsettled:
+            spec.given = ShapeRange.parse(spec.name, example(spec))
+        try:
+            return legal_outputs(model, log)
+        except (InputError, UnconvertedError) as error:
+            if not getattr(error, "bad_shapes", True):
+                raise
+        for spec in unsettled:
+            spec.given = None
+    guess_shapes(model, log)
     exported = model.export()
     check_range(exported, model.inputs)
     return legalise(Graph(exported.builder, exported.outputs)).results
@@ -58,8 +72,7 @@ def working(model: Model, error: Exception, log: Log) -> Iterator[Alternative]:
             changes, guesses = tuple(dict.fromkeys((*start.changes, *other.changes))), Log()
             whole = Alternative(other.model, changes, start.lost_layers + other.lost_layers)
             try:
-                guess_shapes(other.model, guesses)
-                legal_outputs(other.model)
+                legal_outputs(other.model, guesses)
                 Sampler(other.model.inputs, other.model.reference(), [], []).first_samples()
             except (MigrateError, UnsupportedError) as further:
                 for found, notes in itertools.islice(tried(whole, further, rounds - 1), 1):

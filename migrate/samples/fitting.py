@@ -38,6 +38,10 @@ class Fit:
     is_clear: bool = False
     """The weights allow only the first shape, or it is the one square of which no stride drops a row."""
 
+    @property
+    def is_guess(self) -> bool:
+        return bool(self.free) or not self.is_clear
+
 
 @dataclass(frozen=True)
 class _Conditions:
@@ -53,6 +57,8 @@ class _Conditions:
 def fit(model: Model) -> dict[str, Fit]:
     """Return shapes for all inputs that have none, or nothing if the model cannot be written with open sizes."""
     unsettled = [spec for spec in model.inputs if spec.given is None]
+    if not unsettled:
+        return {}
     ranks = [len(spec.declared) for spec in model.inputs if spec.declared]
     for rank in dict.fromkeys([*ranks, 4, 2, 3, 1, 0]) if any(spec.declared is None for spec in unsettled) else [0]:
         declared = {spec.name: [-1] * rank if spec.declared is None else spec.declared for spec in unsettled}

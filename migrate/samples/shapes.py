@@ -38,37 +38,36 @@ def settle_shapes(inputs: Sequence[Input], data: Sequence[tuple[str, Tensors]], 
 
 def derive_shapes(model: Model, log: Log) -> None:
     """Give the inputs the open sizes that the weights decide. Refuse where those leave a choice."""
-    opened = [spec for spec in model.inputs if spec.given is None and _is_open(spec)]
-    fits, names = fit(model) if opened else {}, [spec.name for spec in opened]
-    for spec in (spec for spec in opened if spec.name in fits):
-        if (found := fits[spec.name]).free or not found.is_clear:
-            raise _needs_size(spec, {other.name: fits[other.name] for other in opened if other.name in fits})
-    _take(model, {name: fits[name] for name in fits if name in names or fits[name].shapes[0][:1] > (1,)}, log)
+    opened = [spec for spec in model.inputs if spec.given is None and is_open(spec)]
+    fits = fit(model) if opened else {}
+    of_opened = {spec.name: fits[spec.name] for spec in opened if spec.name in fits}
+    for spec in (spec for spec in opened if spec.name in fits and fits[spec.name].is_guess):
+        raise _needs_size(spec, of_opened)
+    _take(model, of_opened | {name: found for name, found in fits.items() if found.shapes[0][:1] > (1,)}, log)
 
 
 def guess_shapes(model: Model, log: Log) -> None:
     """Give every input a shape: the likeliest that fits the weights, or else a usual one."""
-    unsettled = [spec for spec in model.inputs if spec.given is None]
-    _take(model, fit(model) if unsettled else {}, log)
-    for spec in (spec for spec in unsettled if spec.given is None):
+    _take(model, fit(model), log)
+    for spec in (spec for spec in model.inputs if spec.given is None):
         spec.given = ShapeRange.parse(spec.name, example(spec))
-        if _is_open(spec):
+        if is_open(spec):
             log.note(_guess(spec))
 
 
-def _is_open(spec: Input) -> bool:
+def is_open(spec: Input) -> bool:
+    """Tell whether the model leaves more of an input's shape open than its batch."""
     return spec.dtype.kind != "O" and (spec.declared is None or -1 in spec.declared[1:])
 
 
 def _take(model: Model, fits: Mapping[str, Fit], log: Log) -> None:
-    for spec in model.inputs:
-        if (found := fits.get(spec.name)) is None:
-            continue
+    is_guess = any(found.is_guess for found in fits.values())  # The others may follow from it.
+    for spec in (spec for spec in model.inputs if spec.name in fits):
+        found = fits[spec.name]
         spec.given = ShapeRange.parse(spec.name, found.shapes[0])
-        if found.free or not found.is_clear:
-            log.note(f"{_guess(spec)} {_others(found)}".strip())
-        elif _is_open(spec) or ((spec.declared or [])[:1] == [-1] and found.shapes[0][0] > 1):
-            log.note(f"Input {spec.name!r} takes its shape from the weights: {spec.given}. {_others(found)}".strip())
+        if is_open(spec) or _text(found.shapes[0]) != (example(spec) or "[]"):
+            decided = f"Input {spec.name!r} takes its shape from the weights: {spec.given}."
+            log.note(f"{_guess(spec) if is_guess else decided} {_others(found)}".strip())
 
 
 def _guess(spec: Input) -> str:

@@ -101,7 +101,7 @@ def _entry(job: Job, seen: dict[str, Any] | str, base: Path) -> Entry:
         entry["set"] = seen["pins"]
         notes = [f"It will not convert as it is: {seen['problem']}"] if seen["problem"] else []
         if seen["remedy"]:
-            notes = [f"This entry gets around a problem: {seen['problem']} {seen['remedy']}, keep it as it is."]
+            notes = [f"The whole model will not convert: {seen['problem']} {seen['remedy']}, keep this entry."]
         notes += [text for text in seen["notes"] if "is a guess" in text]
     entry["note"] = " ".join(" ".join(notes).split())
     return {key: value for key, value in entry.items() if value}

@@ -1,5 +1,6 @@
 """Ranks, channels and sizes that a model leaves open follow from its weights."""
 
+import onnx
 import pytest
 
 import migrate
@@ -124,3 +125,14 @@ def test_a_free_size_is_asked_for_with_flags_that_fit(tmp_path):
 def test_the_users_own_size_stands(tmp_path):
     result = migrate.convert(graph_def(lenet), tmp_path / "out", data={"x": noise(1, 30, 29, 1)}, build=False)
     assert list(result.inputs[0].shape) == [1, 30, 29, 1]
+
+
+def test_an_onnx_file_is_fitted_too(tmp_path):
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17]>
+        net (float[n, 1, h, w] x) => (float[n, 9] y) <int64[2] flat = {-1, 9}> {
+            pooled = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (x)
+            y = Reshape(pooled, flat)
+        }""")
+    onnx.save(model, tmp_path / "model.onnx")
+    assert list(convert(tmp_path / "model.onnx", tmp_path).inputs[0].shape) == [1, 1, 6, 6]

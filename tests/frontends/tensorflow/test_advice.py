@@ -4,9 +4,11 @@ import shlex
 
 import numpy as np
 import pytest
+import yaml
 from tensorflow.python.ops import gen_audio_ops
 
 import migrate
+from migrate.zoo.draft import write_manifest
 from tests.helpers import cli, graph_def, save, weights
 from tests.pipeline.graphs import assert_close, noise, run_onnx
 
@@ -139,3 +141,12 @@ def test_no_cut_is_printed_where_none_keeps_a_layer(tmp_path):
     found = migrate.inspect(save(tmp_path, lambda tf: tf.identity(tf.strings.length(strings(tf)), "y")))
     assert found.problem
     assert found.remedy is None
+
+
+@pytest.mark.long
+def test_a_drafted_manifest_has_the_cut(tmp_path):
+    (tmp_path / "zoo").mkdir()
+    save(tmp_path / "zoo", words_in_and_out)
+    (entry,) = yaml.safe_load(write_manifest(tmp_path / "zoo", tmp_path / "zoo.yaml", jobs=1).read_text())["models"]
+    assert (entry["inputs"], entry["outputs"]) == ({"ids": "1"}, ["best"])
+    assert "cannot take strings" in entry["note"]
