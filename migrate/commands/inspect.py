@@ -70,9 +70,11 @@ def inspect(
             if isinstance(error, InputError) and all(spec.name in options.input_ranges() for spec in opened.inputs):
                 raise
             found.problem, found.unconverted, results = str(error), getattr(error, "nodes", []), {}
-            if (other := next(advice.working(opened, error, log), None)) is not None:
+            if (other := next(advice.working(opened, error), None)) is not None:
                 opened, found.remedy = other.model, advice.describe(other)
                 results = advice.legal_outputs(opened, log)
+                for text in other.notes:
+                    log.note(text)
 
     for spec in opened.inputs:
         dtype = "string" if spec.dtype.kind == "O" else spec.dtype.name

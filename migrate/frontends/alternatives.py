@@ -17,6 +17,8 @@ class Alternative:
     """What is different, each to follow "To": "start after them"."""
     lost_layers: int = 0
     """How many layers with weights it leaves out."""
+    notes: tuple[str, ...] = ()
+    """How the sizes of its new inputs were found, once it has been tried."""
 
 
 @runtime_checkable

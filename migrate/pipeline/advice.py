@@ -54,11 +54,11 @@ def legal_outputs(model: Model, log: Log) -> Mapping[str, Value]:
     return legalise(Graph(exported.builder, exported.outputs)).results
 
 
-def working(model: Model, error: Exception, log: Log) -> Iterator[Alternative]:
-    """Yield alternatives that are exported and legalised, and that the reference runs. `log` hears of guesses."""
-    trials = itertools.count()
+def working(model: Model, error: Exception) -> Iterator[Alternative]:
+    """Yield alternatives that are exported and legalised, and that the reference runs. Each changes other things."""
+    trials, done = itertools.count(), set[tuple[str, ...]]()
 
-    def tried(start: Alternative, error: Exception, rounds: int) -> Iterator[tuple[Alternative, list[str]]]:
+    def tried(start: Alternative, error: Exception, rounds: int) -> Iterator[Alternative]:
         if getattr(error, "bad_shapes", False):  # Then the shapes are to blame, and no node.
             return
         blocked = [error.node] if isinstance(error, NodeError) else [n["node"] for n in getattr(error, "nodes", ())]
@@ -67,23 +67,21 @@ def working(model: Model, error: Exception, log: Log) -> Iterator[Alternative]:
         for other in start.model.alternatives(blocked):
             if start.changes and (other.lost_layers or other.model.outputs.keys() != start.model.outputs.keys()):
                 continue  # The nodes that stop a cut may be those that it has fed with nonsense.
-            if next(trials) >= MOST_TRIALS:
-                return
-            changes, guesses = tuple(dict.fromkeys((*start.changes, *other.changes))), Log()
-            whole = Alternative(other.model, changes, start.lost_layers + other.lost_layers)
+            changes, log, failure = tuple(dict.fromkeys((*start.changes, *other.changes))), Log(), None
+            if changes in done or next(trials) >= MOST_TRIALS:
+                continue
             try:
-                legal_outputs(other.model, guesses)
+                legal_outputs(other.model, log)
                 Sampler(other.model.inputs, other.model.reference(), [], []).first_samples()
             except (MigrateError, UnsupportedError) as further:
-                for found, notes in itertools.islice(tried(whole, further, rounds - 1), 1):
-                    yield found, guesses.notes + notes
-            else:
-                yield whole, guesses.notes
+                failure = further
+            lost = start.lost_layers + other.lost_layers
+            whole = Alternative(other.model, changes, lost, (*start.notes, *log.notes))
+            for found in [whole] if failure is None else itertools.islice(tried(whole, failure, rounds - 1), 1):
+                done.update((changes, found.changes))
+                yield found
 
-    for found, notes in tried(Alternative(model, ()), error, MOST_ROUNDS):
-        for text in notes:
-            log.note(text)
-        yield found
+    return tried(Alternative(model, ()), error, MOST_ROUNDS)
 
 
 def describe(found: Alternative) -> str:
@@ -94,11 +92,8 @@ def describe(found: Alternative) -> str:
 
 def with_advice(model: Model, error: UnconvertedError) -> UnconvertedError:
     """Return the error with the flags of up to two different ways on."""
-    lines, guesses = dict[str, str](), Log()
-    for found in working(model, error, guesses):
-        lines.setdefault(describe(found), shlex.join(flags(found.model)))
-        if len(lines) == 2:
-            break
-    advice = [f"{what}:  {words}" for what, words in lines.items()]
-    closing = "These flags were tried. They take the place of your own --input, --set and --output." * bool(advice)
-    return UnconvertedError(str(error), *advice, closing, *guesses.notes).at(error.nodes)
+    lines = []
+    for found in itertools.islice(working(model, error), 2):
+        lines += [f"{describe(found)}:  {shlex.join(flags(found.model))}", *found.notes]
+    closing = "These flags were tried. They take the place of your own --input, --set and --output." * bool(lines)
+    return UnconvertedError(str(error), *lines, closing).at(error.nodes)

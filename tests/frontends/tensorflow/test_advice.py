@@ -137,6 +137,12 @@ def test_convert_prints_both_sides_of_a_node_and_keeps_the_range(tmp_path):
     assert_close(run_onnx(tmp_path / "out" / "model.onnx", zeta=x)["y"], np.tanh(x @ weights(5, 5)))
 
 
+def test_a_guess_is_named_beside_the_flags_that_hold_it(tmp_path):
+    for model, is_guessed in ((decoded_at_any_size, True), (decoded_in_a_loop, False)):
+        run = cli("convert", save(tmp_path, model), "-o", tmp_path / model.__name__)
+        assert (run.exit_code, run.output.count("To start"), "is a guess" in run.output) == (3, 1, is_guessed)
+
+
 def test_no_cut_is_printed_where_none_keeps_a_layer(tmp_path):
     found = migrate.inspect(save(tmp_path, lambda tf: tf.identity(tf.strings.length(strings(tf)), "y")))
     assert found.problem
