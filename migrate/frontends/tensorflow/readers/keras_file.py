@@ -26,7 +26,7 @@ from migrate.frontends.tensorflow.safety import keras_files
 from migrate.frontends.tensorflow.source import Source
 from migrate.options import Options
 
-STATE_BACKEND = "python -c \"import h5py; h5py.File('COPY.h5', 'a').attrs['backend'] = 'tensorflow'\""
+STATE_BACKEND = "python -c \"import h5py; h5py.File('COPY.h5', 'a').attrs['backend'] = '{}'\""
 
 
 @dataclass(frozen=True)
@@ -93,16 +93,22 @@ def _load_keras_2(saved: _Saved, folder: Path, own: Mapping[str, Any], log: Log)
 
 
 def _was_on_theano(config: Any, names: list[str], log: Log) -> bool:
-    """Keras 1 did not save its backend, but only TensorFlow's variables have names that end in ":0"."""
+    """Keras 1 did not save its backend, but only TensorFlow's variables have names that end in ":0".
+
+    A file in TensorFlow's own order of axes may since have been run on TensorFlow, whose results a migration keeps.
+    """
     if any(name.endswith(":0") for name in names) or not any(
         re.search("onvolution|(Max|Average)Pooling[123]D", str(layer["class_name"])) for layer in layers_in(config)
     ):
         return False
+    on_theano = '"dim_ordering": "th"' in json.dumps(config)
+    taken, other = ("Theano", "TensorFlow") if on_theano else ("TensorFlow", "Theano")
     log.warn(
-        "Its weights' names show that the file was saved on Theano, which turns kernels round, so it is read as Theano "
-        f"ran it. Keras on TensorFlow gives other values. For those, convert a copy after:  {STATE_BACKEND}"
+        "Its weights' names show that the file was saved on Theano, which turns kernels round. By its order of axes, "
+        f"it is read as Keras on {taken} runs it. If your application ran it on {other}, which gives other values, "
+        f"convert a copy after:  {STATE_BACKEND.format(other.lower())}"
     )
-    return True
+    return on_theano
 
 
 def _as_one_file(saved: _Saved, folder: Path, is_changed: bool) -> Path:

@@ -30,14 +30,20 @@ def convolution_of_keras_1(ordering):
 
 @pytest.mark.parametrize("ordering", ["tf", "th"])
 @pytest.mark.parametrize(
-    ("name", "stated", "on_theano"),
-    [("c_W:0", {}, False), ("c_W", {}, True), ("c_W", {"backend": "tensorflow"}, False)],
+    ("name", "stated", "theano_for"),
+    [
+        ("c_W:0", {}, ""),
+        ("c_W", {}, "th"),
+        ("c_W", {"backend": "tensorflow"}, ""),
+        ("c_W", {"backend": "theano"}, "tf th"),
+    ],
 )
-def test_a_kernel_is_read_as_its_backend_ran_it(tmp_path, ordering, name, stated, on_theano):
+def test_a_kernel_is_read_as_its_backend_ran_it(tmp_path, ordering, name, stated, theano_for):
     x, kernel = (IMAGE[..., None], KERNEL[..., None, None]) if ordering == "tf" else (IMAGE[None], KERNEL[None, None])
     config = sequential(convolution_of_keras_1(ordering), layer("Flatten", "f"), shape=x.shape)
     result, got = converted(write(tmp_path / "m.h5", config, {"c": {name: kernel}, "f": {}}, **stated), x[None])
-    if on_theano:
+    assert any("saved on Theano" in warning for warning in result.warnings) == ((name, stated) == ("c_W", {}))
+    if on_theano := ordering in theano_for:
         want = signal.convolve2d(IMAGE, KERNEL, "same")[::2, ::2]
     else:
         want = signal.correlate2d(IMAGE, KERNEL, "same")[1::2, 1::2]
