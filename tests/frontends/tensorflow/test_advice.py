@@ -156,3 +156,14 @@ def test_a_drafted_manifest_has_the_cut(tmp_path):
     (entry,) = yaml.safe_load(write_manifest(tmp_path / "zoo", tmp_path / "zoo.yaml", jobs=1).read_text())["models"]
     assert (entry["inputs"], entry["outputs"]) == ({"ids": "1"}, ["best"])
     assert "cannot take strings" in entry["note"]
+
+
+def test_a_sparse_feature_keeps_its_embedding(tmp_path):
+    def model(tf):
+        words = tf.parse_example(strings(tf), {"word": tf.VarLenFeature(tf.string)})["word"]
+        ids = words.with_values(tf.strings.to_hash_bucket_fast(words.values, 12, "ids"))
+        head(tf, tf.nn.safe_embedding_lookup_sparse(tf.constant(weights(12, 4)), ids))
+
+    converts(migrate.inspect(save(tmp_path, model)).command, tmp_path)
+    found = run_onnx(tmp_path / "out" / "model.onnx", ids=np.array([7], np.int64))["y"]
+    assert_close(found, np.tanh(weights(12, 4)[[7]] @ weights(4, 5)))

@@ -71,7 +71,7 @@ class Detours:
         return any(node.op not in IDLE for node in kept)
 
     def _is_layer(self, node: TfNode) -> bool:
-        is_embedding = node.op.startswith("Gather") and node.inputs[0].node not in self.sized
+        is_embedding = node.op.startswith(("Gather", "SparseSegment")) and node.inputs[0].node not in self.sized
         is_layer = LAYERS.fullmatch(node.op) or node.op.endswith("While") or is_embedding
         return bool(is_layer) and node.name in self.data and node.name not in self.blocked
 
