@@ -34,7 +34,9 @@ from migrate.options import Options
 from rewrites.ir.errors import UnsupportedError
 from rewrites.ir.retrace import import_model
 from rewrites.ir.values import Value
-from rewrites.legalise.imported.translate import Importer
+from rewrites.legalise.imported.translate import Importer, all_nodes
+
+INPUT_TYPES = ("bool", "float16", "float32", "float64", *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)))
 
 
 class OnnxModel:
@@ -68,6 +70,7 @@ class OnnxModel:
         graph.inputs = [t for t in {t.name: t for t in (*graph.inputs, *cuts)}.values() if t.name not in self.pins]
         # A loop's body keeps the inputs that it does not read: they are matched by position.
         graph.cleanup().cleanup(remove_unused_graph_inputs=True, recurse_subgraphs=False).toposort()
+        _check_types(graph)
         self.inputs = [
             Input(engine_name(t.name), t.name, _dtype(t), _declared(t), ranges.get(t.name)) for t in graph.inputs
         ]
@@ -166,9 +169,25 @@ class _FileImporter(Importer):
         ]
 
 
+def _check_types(graph: gs.Graph) -> None:
+    """Refuse what neither an engine nor the reference's samples can hold."""
+    for tensor in graph.inputs:
+        kind = tensor.type.removesuffix("_type") if tensor.type != "tensor_type" else _dtype(tensor).name
+        if kind not in INPUT_TYPES:
+            raise ConversionError(
+                f"the input {tensor.name!r} has the type {kind.replace('object', 'string')}, which is not converted.",
+                "Start at a later tensor with --input NAME=SHAPE.",
+            )
+    for node in (node for node in all_nodes(graph) if node.op.startswith("Optional")):
+        raise ConversionError(
+            f"cannot convert node {node.name or node.outputs[0].name!r} ({node.op}): an engine has no optional values.",
+            "Cut the graph around it with --input and --output.",
+        )
+
+
 def _suppresses(node: gs.Node) -> bool:
-    bodies = (value for value in node.attrs.values() if isinstance(value, gs.Graph))
-    return node.op == "NonMaxSuppression" or any(_suppresses(inner) for body in bodies for inner in body.nodes)
+    inner = (other for body in node.attrs.values() if isinstance(body, gs.Graph) for other in all_nodes(body))
+    return any(other.op == "NonMaxSuppression" for other in (node, *inner))
 
 
 def _load(path: Path) -> onnx.ModelProto:

@@ -30,6 +30,7 @@ CONSTANTS = {
     "loops": weights(2, 12, 3),
     "image": weights(2, 3, 5, 6),
     "twice": np.float32([1, 1, 2.5]),
+    "crops": np.int64([-1, 2, 1, -1]),
     "borders": np.int64([0, 0, 1, 0, 0, 2]),
 }
 START = "shape = Shape(x) n = Gather(shape, zero) first = Gather(x, zero) "
@@ -71,6 +72,7 @@ MODELS = {
     "regions": f"{BOXES} y = RoiAlign<output_height=2, output_width=3, sampling_ratio=2>(image, wide, which)",
     "regions on a grid of their own": f"""{BOXES} y = RoiAlign<output_height=2, mode="max", spatial_scale=2.0,
         coordinate_transformation_mode="output_half_pixel">(image, wide, which)""",
+    "a border that crops": 'p = Pad(x, crops) q = Pad<mode="edge">(x, crops) y = Add(p, q)',
     "distinct values": "whole = Round(x) values, places, y, times = Unique(whole)",
     "layers over a chosen length": f"""{SOME} padded = Pad<mode="reflect">(frames, borders)
         c = Conv<strides=[2]>(padded, kernel) long = Resize<mode="linear">(c, "", twice)
@@ -173,6 +175,7 @@ def test_what_onnx_runtime_has_quantised(kind, tmp_path):
     [
         ("y = com.microsoft.Inverse(x)", "only ONNX Runtime has this op"),
         ("y = SplitToSequence(x)", "is a sequence"),
+        ("maybe = Optional(x) y = OptionalGetElement(maybe)", "no optional values"),
         ("y = Concat(x, x)", "do not fit"),
         ("y = Loop(two, yes, x) <body = b (int64 i) => (int64 i) {}>", "its body does not have"),
         (MODELS["a list of rows"].replace("Mul(h, row)", "Unheard(h)"), "Cut"),
@@ -182,3 +185,12 @@ def test_refusals(nodes, words, tmp_path):
     result = cli("convert", saved(tmp_path, nodes), "-o", tmp_path / "out", "--input", "x=4x4", "--no-build")
     assert result.exit_code in (2, 3)
     assert words in result.output
+
+
+@pytest.mark.parametrize(("declared", "kind"), [("seq(float[2])", "sequence"), ("string[2]", "string")])
+def test_inputs_that_are_no_numbers(declared, kind, tmp_path):
+    text = f'<ir_version: 8, opset_import: ["" : 17]> g ({declared} x) => ({declared} y) {{ y = Identity(x) }}'
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "model.onnx")
+    result = cli("convert", tmp_path / "model.onnx", "-o", tmp_path / "out", "--no-build")
+    assert result.exit_code == 3
+    assert f"has the type {kind}" in result.output

@@ -36,6 +36,22 @@ def split_evenly(attrs: Attrs, x: Value) -> list[Value]:
     return x.split([*[length] * (n - 1), x.size(axis) - length * (n - 1)], axis)
 
 
+def pad_and_crop(attrs: Attrs, x: Value, pads: Value, fill: Value | None = None, axes: Value | None = None) -> Value:
+    """Split a Pad with negative amounts. A constant border is cropped too; any other is made of what is left."""
+    amounts = np.zeros((2, x.rank), np.int64)
+    amounts[:, slice(None) if axes is None else axes.ints("the axes")] = pads.array().reshape(2, -1)
+    borders = x.builder.constant(amounts.clip(0).ravel())
+
+    def cropped(y: Value) -> Value:
+        for axis, (before, after) in enumerate(np.minimum(amounts, 0).T.tolist()):
+            y = y.slice(axis, -before, after or END)
+        return y
+
+    if attrs.get("mode", "constant") == "constant":
+        return cropped(x.apply("Pad", borders, fill))
+    return cropped(x).apply("Pad", borders, **attrs)
+
+
 def scan(attrs: Attrs, args: Sequence[Value], trace: Callable[[list[Value]], list[Value]]) -> list[Value]:
     """Compute a Scan with a Loop."""
     n = len(args) - attrs["num_scan_inputs"]

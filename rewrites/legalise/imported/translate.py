@@ -28,7 +28,7 @@ class Importer(Retracer):
     def __init__(self, source: gs.Graph) -> None:
         super().__init__(source)
         self.b = GuardedBuilder(source.opset)
-        self._has_codes = any(_name(node) in quantised.OPERATORS for node in _nodes(source))
+        self._has_codes = any(_name(node) in quantised.OPERATORS for node in all_nodes(source))
 
     def output(self, tensor: Any) -> Mapping[str, Value]:
         if isinstance(self.get(tensor), Items):
@@ -49,6 +49,8 @@ class Importer(Retracer):
             return results if isinstance(results, list) else [results]
         if op == "Scan":
             return standard.scan(attrs, args, partial(self.body, attrs["body"]))
+        if op == "Pad" and args[1].const is not None and (args[1].const < 0).any():
+            return [standard.pad_and_crop(attrs, *args)]
         if op == "Split" and "num_outputs" in attrs:
             return standard.split_evenly(attrs, args[0])
         if op.startswith("com.microsoft."):
@@ -76,8 +78,9 @@ def _name(node: gs.Node) -> str:
     return str(node.op) if node.domain in (None, "", "ai.onnx") else f"{node.domain}.{node.op}"
 
 
-def _nodes(graph: gs.Graph) -> Iterator[gs.Node]:
+def all_nodes(graph: gs.Graph) -> Iterator[gs.Node]:
+    """Yield the nodes of a graph, and those in its loops and branches."""
     for node in graph.nodes:
         yield node
         for value in node.attrs.values():
-            yield from _nodes(value) if isinstance(value, gs.Graph) else ()
+            yield from all_nodes(value) if isinstance(value, gs.Graph) else ()
