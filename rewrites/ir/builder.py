@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 
 from rewrites.ir import fold, kinds
 from rewrites.ir.errors import UnsupportedError
-from rewrites.ir.infer import broadcast, infer
+from rewrites.ir.infer import broadcast, broadcast_parts, infer
 from rewrites.ir.sizes import Dim, Shape, Sym, is_static, product
 from rewrites.ir.values import Attrs, BaseBuilder, Constant, Node, Scope, Size, Step, Typed, Value, Variable
 
@@ -167,6 +167,7 @@ class Builder(BaseBuilder):
         """Add a Loop, and return its final state followed by its stacked results."""
         outer = self.scope
         steps_vary = trips is None or (isinstance(trips, Value) and trips.from_data)
+        given_sizes = {size for x in self.inputs for size in x.shape if isinstance(size, Sym)}
         loose: set[tuple[int, int]] = set()  # (entry, axis) where the data changes the size of the state
 
         def shape(entry: int) -> Shape:
@@ -186,7 +187,9 @@ class Builder(BaseBuilder):
                 (entry, axis)
                 for entry, (before, after) in enumerate(zip(carried, following, strict=True))
                 for axis, (a, b) in enumerate(zip(before.shape, after.shape, strict=False))
-                if a != b and (after.sized_by_data or (steps_vary and isinstance(b - a, int)))
+                if a != b
+                and not (a in broadcast_parts(b) and {*broadcast_parts(b)} <= {a, *given_sizes})
+                and (after.sized_by_data or (steps_vary and isinstance(b - a, int)))
             }
             if changed <= loose:
                 break

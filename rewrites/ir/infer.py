@@ -51,11 +51,13 @@ def broadcast(*shapes: Shape) -> Shape:
         if fixed or len(distinct) < 2:
             result.append(next(iter(fixed or distinct), 1))
         else:
-            result.append(sizes.opaque("broadcast", *sorted({part for size in distinct for part in _joined(size)})))
+            result.append(
+                sizes.opaque("broadcast", *sorted({part for size in distinct for part in broadcast_parts(size)}))
+            )
     return tuple(result)
 
 
-def _joined(size: Dim) -> tuple[Any, ...]:
+def broadcast_parts(size: Dim) -> tuple[Any, ...]:
     """Return the sizes that were broadcast into this one, so that broadcasting with them again changes nothing."""
     function, arguments = sizes.MEANINGS.get(str(size), ("", ()))
     return arguments if function == "broadcast" else (size,)

@@ -84,11 +84,11 @@ def _ranges(starts: Value, lengths: Value, steps: Value | None = None) -> tuple[
 
 @lowers("RaggedRange", f"{LIMITS} The lengths must have a bound, as tf.minimum gives.")
 def ragged_range(op: Op, starts: Value, limits: Value, steps: Value) -> list[Value]:
-    spans = (limits - starts).expand([1])
-    if steps.const is not None and (steps.const == 1).all() and not steps.rank and not steps.is_float:
-        lengths = spans.maximum(0)
+    if steps.is_float:
+        lengths = ((limits - starts) / steps).apply("Ceil").maximum(0).cast(np.int64).expand([1])
     else:
-        lengths = (spans.cast(np.float32) / steps.cast(np.float32)).apply("Ceil").maximum(0).cast(np.int64)
+        spans, strides = (steps < 0).where(starts - limits, limits - starts), abs(steps).maximum(1)
+        lengths = ((spans.maximum(0) + (strides - 1)) / strides).expand([1])
     splits, values = _ranges(starts.expand(lengths.sizes), lengths, steps.expand(lengths.sizes))
     return [splits.cast(op.dtype()), values]
 
