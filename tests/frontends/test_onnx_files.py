@@ -30,6 +30,7 @@ CONSTANTS = {
     "loops": weights(2, 12, 3),
     "image": weights(2, 3, 5, 6),
     "twice": np.float32([1, 1, 2.5]),
+    "wider": np.float32([1, 1, 1, 2]),
     "crops": np.int64([-1, 2, 1, -1]),
     "borders": np.int64([0, 0, 1, 0, 0, 2]),
 }
@@ -149,13 +150,14 @@ def test_a_loop_of_opset_18_suits_older_targets(tmp_path):
 
 NETWORK = """a = Conv<pads=[1, 1, 1, 1]>(x, k, bias) r = LeakyRelu(a) g = GlobalAveragePool(r) e = Sigmoid(g)
     t = Mul(r, e) s = Add(t, a) u = AveragePool<kernel_shape=[2, 2]>(s) v = MaxPool<kernel_shape=[2, 2]>(s)
-    c = Concat<axis=1>(u, v) f = Flatten(c) h = Gemm(f, dense, bias) j = MatMul(h, w) y = Softmax(j)"""
+    c = Concat<axis=1>(u, v) z = Resize<mode="linear">(c, "", wider)
+    f = Flatten(z) h = Gemm(f, dense, bias) j = MatMul(h, w) y = Softmax(j)"""
 
 
-@pytest.mark.parametrize("kind", ["QUInt8", "QInt8", "dynamic"])
+@pytest.mark.parametrize("kind", ["QUInt8", "QInt8", "dynamic", "pairs"])
 def test_what_onnx_runtime_has_quantised(kind, tmp_path):
     samples = [weights(n, 3, 4, 4, seed=n) for n in (1, 2, 3)]
-    path = saved(tmp_path, NETWORK, "N, 3, 4, 4", 13, k=weights(4, 3, 3, 3), bias=weights(4), dense=weights(72, 4))
+    path = saved(tmp_path, NETWORK, "N, 3, 4, 4", 13, k=weights(4, 3, 3, 3), bias=weights(4), dense=weights(144, 4))
     model = onnx.load(path)
     model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, ["N", 4]))
     if kind == "dynamic":
@@ -163,11 +165,15 @@ def test_what_onnx_runtime_has_quantised(kind, tmp_path):
     else:
         feeds = iter({"x": x} for x in samples)
         reader = type("Reader", (quantization.CalibrationDataReader,), {"get_next": lambda _: next(feeds, None)})()
-        options = {"per_channel": True, "reduce_range": True, "activation_type": quantization.QuantType[kind]}
-        quantization.quantize_static(model, path, reader, quantization.QuantFormat.QOperator, **options)
-    assert {"ConvInteger", "QLinearConv"} & {node.op_type for node in onnx.load(path).graph.node}
-    for trial in trials(path, samples):
-        assert not trial.faults_in_onnx_runtime()
+        form = quantization.QuantFormat["QDQ" if kind == "pairs" else "QOperator"]
+        codes = quantization.QuantType["QInt8" if kind == "pairs" else kind]
+        options = {"per_channel": True, "reduce_range": True, "activation_type": codes}
+        quantization.quantize_static(model, path, reader, form, **options)
+    assert kind == "pairs" or {"ConvInteger", "QLinearConv"} & {node.op_type for node in onnx.load(path).graph.node}
+    for_rtx, for_classic = trials(path, samples)
+    assert not for_rtx.faults_in_onnx_runtime()
+    assert not for_classic.faults_in_onnx_runtime()
+    assert kind not in ("QUInt8", "pairs") or for_rtx.engine()
 
 
 @pytest.mark.parametrize(

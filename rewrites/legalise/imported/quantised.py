@@ -31,10 +31,16 @@ def _codes(whole: Value, dtype: DTypeLike) -> Value:
 
 
 def on_codes(op: str, attrs: Attrs, args: list[Any], count: int) -> list[Value]:
-    """Apply one of `KEEPING`, or a Resize that picks the nearest element."""
+    """Apply one of `KEEPING`."""
     dtype = args[0].dtype
     operands = [floats(x) if x is not None and (not i or op == "Concat") else x for i, x in enumerate(args)]
     return [_codes(y, dtype) if y.is_float else y for y in args[0].builder.ops(op, operands, attrs, count)]
+
+
+def resize(attrs: Attrs, x: Value, *options: Value | None) -> Value:
+    """Resize codes. ONNX Runtime drops the fraction of an interpolated one."""
+    y = floats(x).apply("Resize", *options, **attrs)
+    return _codes(y if attrs.get("mode", "nearest") == "nearest" else y.apply("Sign") * abs(y).apply("Floor"), x.dtype)
 
 
 def _filled(args: Sequence[Any], count: int) -> list[Any]:

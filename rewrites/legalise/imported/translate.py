@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
 from rewrites.ir.errors import UnsupportedError
@@ -28,7 +29,7 @@ class Importer(Retracer):
     def __init__(self, source: gs.Graph) -> None:
         super().__init__(source)
         self.b = GuardedBuilder(source.opset)
-        self._has_codes = any(_name(node) in quantised.OPERATORS for node in all_nodes(source))
+        self._has_codes = any(_name(node) in quantised.OPERATORS or _is_asymmetric(node) for node in all_nodes(source))
 
     def output(self, tensor: Any) -> Mapping[str, Value]:
         if isinstance(self.get(tensor), Items):
@@ -47,6 +48,8 @@ class Importer(Retracer):
         if lower := LOWERINGS.get(op, quantised.LOWERINGS.get(op) if self._has_codes else None):
             results = lower(attrs, *args)
             return results if isinstance(results, list) else [results]
+        if op == "DequantizeLinear" and args[0].dtype == np.int32:  # A bias, which TensorRT takes only as floats.
+            return [quantised.LOWERINGS[op](attrs, *args)]
         if op == "Scan":
             return standard.scan(attrs, args, partial(self.body, attrs["body"]))
         if op == "Pad" and args[1].const is not None and (args[1].const < 0).any():
@@ -55,8 +58,9 @@ class Importer(Retracer):
             return standard.split_evenly(attrs, args[0])
         if op.startswith("com.microsoft."):
             raise UnsupportedError("only ONNX Runtime has this op; convert the file from before its optimiser ran")
-        keeps_codes = op in quantised.KEEPING or (op == "Resize" and attrs.get("mode", "nearest") == "nearest")
-        if self._has_codes and keeps_codes and args[0].dtype in quantised.BYTES:
+        if op == "Resize" and args[0].dtype in quantised.BYTES and attrs.get("mode") != "cubic":
+            return [quantised.resize(attrs, *args)]
+        if self._has_codes and op in quantised.KEEPING and args[0].dtype in quantised.BYTES:
             return quantised.on_codes(op, attrs, args, len(node.outputs))
         return super().node(node, args)
 
@@ -76,6 +80,17 @@ class Importer(Retracer):
 
 def _name(node: gs.Node) -> str:
     return str(node.op) if node.domain in (None, "", "ai.onnx") else f"{node.domain}.{node.op}"
+
+
+def _is_asymmetric(node: gs.Node) -> bool:
+    """Tell whether a Q or DQ node has unsigned codes or a zero point other than 0. TensorRT takes neither."""
+    if node.op not in ("QuantizeLinear", "DequantizeLinear"):
+        return False
+    if len(node.inputs) < 3 or not (zero := node.inputs[2]).name:
+        return node.op == "QuantizeLinear" and not node.attrs.get("output_dtype")
+    zero = zero.inputs[0].attrs.get("value") if zero.inputs and zero.inputs[0].op == "Constant" else zero
+    values = zero.values if isinstance(zero, gs.Constant) else np.int8(0)
+    return bool(values.dtype.kind == "u" or (values.dtype.kind == "i" and values.any()))
 
 
 def all_nodes(graph: gs.Graph) -> Iterator[gs.Node]:
