@@ -2,6 +2,7 @@
 
 import pytest
 
+from migrate.bundle.folder import Bundle
 from tests.helpers import weights
 from tests.pipeline.graphs import assert_close, noise, run_onnx
 from tests.rewrites.reports import report_of
@@ -37,8 +38,9 @@ def test_a_convolution_is_tuned(tmp_path, build, shape, rewrite):
     plain, tuned, *_ = report["candidates"]
     assert rewrite in [record["name"] for record in tuned["rewrites"]]
     assert (plain["file"], plain["chosen"], plain["rewrites"]) == ("model.onnx", True, [])
-    x = noise(*shape)
-    assert_close(*(run_onnx(tmp_path / "out" / variant["file"], x=x)["y"] for variant in (tuned, plain)))
+    x, bundle = noise(*shape), Bundle.open(tmp_path / "out")
+    with bundle.whole(bundle.report.candidates[1], tmp_path) as model:
+        assert_close(run_onnx(model, x=x)["y"], run_onnx(bundle.onnx_path, x=x)["y"])
 
 
 def test_nothing_is_tuned_for_a_tensorrt_that_times_its_own_kernels(tmp_path):
