@@ -15,9 +15,10 @@ import onnx.inliner
 
 from migrate.errors import ConversionError
 from migrate.frontends.model import RejectedError, jittered
-from migrate.frontends.step_limit import NO_LIMIT, OutOfStepsError, StepLimit
+from migrate.frontends.step_limit import OutOfStepsError, StepLimit
 from migrate.validation.arrays import Tensors
 from migrate.validation.cpu import CpuSession
+from rewrites.ir.counting import NO_LIMIT
 from rewrites.ir.serialise import LARGEST_INLINE, SMALLEST_EXTERNAL, WeightFile
 
 STEPS = "trt_migrate_steps"

@@ -14,8 +14,6 @@ FEWEST_STEPS = 2_000
 MOST_STEPS = 1_000_000
 SECONDS = 15
 """Between those two, a run gets as many steps as fit in this time."""
-NO_LIMIT = 2**30
-"""TensorFlow and ONNX write "no limit" as the largest integer."""
 
 
 class OutOfStepsError(Exception):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 
 from migrate.frontends.tensorflow.library import op_def_registry, v1
+from migrate.frontends.tensorflow.substitution import all_nodes
 from migrate.frontends.uff.file import PLUGIN_SUFFIX
 from migrate.frontends.uff.graph import ORIGINAL, UNEDITED, Edge
 from migrate.frontends.uff.lower_plugins import PLUGINS
@@ -19,7 +20,7 @@ def node_of(text: str) -> str:
 
 def snapshot(graph: v1.GraphDef) -> bytes | None:
     """Return a copy of a detector that no edit has touched yet."""
-    ops = {node.op for nodes in (graph.node, *(f.node_def for f in graph.library.function)) for node in nodes}
+    ops = {node.op for node in all_nodes(graph)}
     is_whole = any("NonMaxSuppression" in op for op in ops) and not any(op.endswith("_TRT") for op in ops)
     return bytes(graph.SerializeToString(deterministic=True)) if is_whole else None
 

@@ -25,6 +25,7 @@ from migrate.legacy.library import owner
 from migrate.legacy.networks import Settings, settings_of
 from migrate.legacy.request import Request, frozen_graph
 from migrate.runtime.backends.installed import target_of
+from migrate.runtime.backends.rtx import TF32_VARIABLE
 from migrate.versions import require_converter
 
 _log = logging.getLogger("migrate")
@@ -224,8 +225,8 @@ class UffParser:
         is_weak = hasattr(trt.BuilderFlag, "FP16") and not self._target.is_weakly_typed and not network.flags
         if is_weak and bundle.report.precision not in ("fp32", "tf32"):
             _log.warning("UffParser: this network ignores the model's types. Make it with legacy.create_network.")
-        if self._target.is_rtx and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0":
-            _log.warning("UffParser: set NVIDIA_TF32_OVERRIDE=0, or TensorRT-RTX computes in TF32, which is unsteady.")
+        if self._target.is_rtx and os.environ.get(TF32_VARIABLE) != "0":
+            _log.warning("UffParser: set %s=0, or TensorRT-RTX computes in TF32, which is unsteady.", TF32_VARIABLE)
 
 
 def parser_of(network: Any) -> UffParser | None:

@@ -70,7 +70,8 @@ def _write_models(done: Conversion, default: Variant, job: Job) -> tuple[list[Va
     Otherwise model.onnx is whole, and the others are deltas against it.
     """
     is_auto, shown = job.options.precision == "auto", {spec.name for spec in done.outputs}
-    weights, places = WeightFile(job.folder / WEIGHTS), dict[tuple[int, bytes], list[int]]()
+    weights = WeightFile(job.folder / WEIGHTS)
+    places: delta.Places = {}
 
     def written(variant: Variant) -> VariantRecord:
         file = ONNX if variant is default else f"candidate-{variant.name}.onnx"

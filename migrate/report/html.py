@@ -38,7 +38,7 @@ def _pages() -> jinja2.Environment:
 
 def warm_up() -> None:
     """Compile the templates now, for the processes that will be forked from this one."""
-    for name in ("base.html", "report.html"):
+    for name in ("base.html", "panels.html", "report.html"):
         _pages().get_template(name)
 
 

@@ -14,6 +14,7 @@ from rewrites.ir.values import Node, Scope, Size, Value, fixed_size, larger
 NO_LIMIT = 2**30
 """TensorFlow and ONNX write "no limit" as the largest integer."""
 SENTINEL = 2**62
+"""Numbers this large stand for "no limit", and still do once they are clamped to 32 bits."""
 EXACT_IN_FLOAT32 = 2**24
 OPPOSITES = {"Less": "GreaterOrEqual", "GreaterOrEqual": "Less", "Greater": "LessOrEqual", "LessOrEqual": "Greater"}
 

@@ -13,6 +13,7 @@ from typing import Protocol
 import numpy as np
 import onnx
 
+from rewrites.ir.counting import SENTINEL
 from rewrites.ir.graph import Graph
 from rewrites.ir.sweep import NotSweptError, Sweep
 from rewrites.ir.values import Node, Value
@@ -82,8 +83,6 @@ NO_SHAPES = {
 """Ops whose layers cannot compute a shape."""
 LARGE_FACTOR = 2**16
 """A smaller factor is taken for a stride, whose product is an index and so fits."""
-SENTINEL = 2**62
-"""Numbers this large stand for "no limit", and still do once they are clamped to 32 bits."""
 
 
 def objection(node: Node, target: Target, shapes: Collection[Value] = ()) -> str | None:

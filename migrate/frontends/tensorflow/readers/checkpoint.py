@@ -74,17 +74,18 @@ def _restored(meta: v1.MetaGraphDef, prefix: str, needed: v1.GraphDef) -> Iterat
     if stored and not Path(prefix).is_file() and not glob.glob(f"{glob.escape(prefix)}.data-*"):
         raise InputError(f"the model's weights are missing: there is no {prefix}.data-* file.", "Put it back.")
     try:
-        keys = _keys(meta, stored)
+        saved = TfGraph.of(meta.graph_def)
+        keys = _keys(saved, stored)
         present = tf.train.load_checkpoint(prefix).get_variable_to_shape_map() if stored else {}
         restore, filename = Ref.parse(meta.saver_def.restore_op_name).node, meta.saver_def.filename_tensor_name
         saver = [restore, Ref.parse(filename).node] if restore and stored else []
         restored = _restored_by(meta, restore) if saver else set()
-        if any(key not in present for key in _keys(meta, restored - stored).values()) and all(
+        if any(key not in present for key in _keys(saved, restored - stored).values()) and all(
             keys[name] in present for name in stored & restored
         ):
             saver, restored = [], set()  # The optimiser's variables were stripped from the file.
         named = {name for name in stored - restored if keys[name] in present or _whole(name) in present}
-        starters += [_constant_initialiser(meta, name, prefix) for name in sorted(stored - restored - named)]
+        starters += [_constant_initialiser(meta, saved, name, prefix) for name in sorted(stored - restored - named)]
         check_restore(meta, [*saver, *starters, *variables])
         readers = [node.name for node in needed.node if node.name.removesuffix(READER) in variables]
         names = [*readers, *saver, *(Ref.parse(name).node for name in starters)]
@@ -121,9 +122,9 @@ def _restored_by(meta: v1.MetaGraphDef, restore: str) -> set[str]:
     return {n.name for n in v1.graph_util.extract_sub_graph(meta.graph_def, [restore]).node if n.op in VARIABLES}
 
 
-def _keys(meta: v1.MetaGraphDef, variables: set[str]) -> dict[str, str]:
+def _keys(graph: TfGraph, variables: set[str]) -> dict[str, str]:
     """Return each variable's name in the checkpoint: the one that its saver reads, or else its own."""
-    graph, keys = TfGraph.of(meta.graph_def), {name: name for name in variables}
+    keys = {name: name for name in variables}
     for name in variables:
         for write in (node for node in graph.consumers.get(name, ()) if node.op in ("Assign", "AssignVariableOp")):
             ref = write.inputs[1]
@@ -141,9 +142,8 @@ def _listed(meta: v1.MetaGraphDef, collection: str) -> dict[str, str]:
     return {Ref.parse(variable.variable_name).node: variable.initializer_name for variable in listed}
 
 
-def _constant_initialiser(meta: v1.MetaGraphDef, name: str, prefix: str) -> str:
+def _constant_initialiser(meta: v1.MetaGraphDef, graph: TfGraph, name: str, prefix: str) -> str:
     """Return the initialiser of a variable that was not saved, provided that training never changes the variable."""
-    graph = TfGraph.of(meta.graph_def)
     starter = Ref.parse(_listed(meta, v1.GraphKeys.GLOBAL_VARIABLES).get(name, "")).node
     if starter in graph.nodes and name not in _listed(meta, v1.GraphKeys.TRAINABLE_VARIABLES):
         sources = graph.upstream(graph.nodes[starter].inputs[1:]).values()

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from migrate.frontends.step_limit import MOST_STEPS, NO_LIMIT
+from migrate.frontends.step_limit import MOST_STEPS
 from migrate.frontends.tensorflow.analysis.scalars import Scalars
 from migrate.frontends.tensorflow.graph import Ref, TfGraph, TfNode, callees
 from migrate.frontends.tensorflow.library import tf, v1
 from migrate.frontends.tensorflow.nodes import make_node, with_nodes
 from migrate.frontends.tensorflow.safety.allowed import called_functions
+from rewrites.ir.counting import NO_LIMIT
 
 COUNTER = "trt_migrate_steps"
 
