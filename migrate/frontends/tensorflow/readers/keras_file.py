@@ -47,16 +47,21 @@ class _Saved:
 
 def read(path: Path, options: Options, log: Log) -> Source:
     saved = _open(path, log)
+    as_saved = json.dumps(saved.config)
     with tempfile.TemporaryDirectory() as folder, eager_mode(), tf.device("/CPU:0"), _explained(path):
         functions = replace_lambdas(saved.config, saved.numbers, options, log)
+        objects, altered = {**(options.custom_objects or {}), **functions}, tuple[str, ...]()
+        if saved.numbers >= (3,):
+            from migrate.frontends.tensorflow.readers.old_keras import keras_3
+
+            objects |= keras_3.update(saved.config, saved.numbers, objects)
         if not options.allow_code:
             keras_files.check_keras(saved.weights, saved.config, functions)
-        objects, altered = {**(options.custom_objects or {}), **functions}, tuple[str, ...]()
         if saved.numbers < (3,) and saved.group is not None:
             model, altered = _load_keras_2(saved, Path(folder), objects, log)
         else:
             package = importlib.import_module("keras" if saved.numbers >= (3,) else "tf_keras")
-            file = _as_one_file(saved, Path(folder), bool(functions))
+            file = _as_one_file(saved, Path(folder), json.dumps(saved.config) != as_saved)
             model = package.models.load_model(file, objects, compile=False, safe_mode=not options.allow_code)
     return replace(from_model(model, options), altered=altered)
 

@@ -1,1 +1,1 @@
-"""Give the files of Keras 1 and early Keras 2 the meaning that they had when they were saved."""
+"""Give the files of earlier versions of Keras the meaning that they had when they were saved."""
