@@ -55,14 +55,23 @@ def inspect(
     if is_path:
         detect(Path(model))
     require_converter()
+    from migrate.frontends.alternatives import AmbiguousError
     from migrate.frontends.read import read
     from migrate.pipeline import advice
     from rewrites.ir.errors import UnsupportedError
 
     log = Log(lambda kind, text: progress(kind, text) if progress and kind == "stage" else None)
+    problem = remedy = None
     with log.stage("read"):
-        opened = read(model, options, log)
-    found = Inspection(opened.origin["format"], [], [], {}, opened.op_counts())
+        try:
+            opened = read(model, options, log)
+        except AmbiguousError as error:
+            if (choice := next(advice.working_choices(model, options, error), None)) is None:
+                raise
+            opened, problem, remedy = choice.model, str(error), advice.describe(choice)
+            for text in choice.notes:
+                log.note(text)
+    found = Inspection(opened.origin["format"], [], [], {}, opened.op_counts(), problem=problem, remedy=remedy)
     with log.stage("export"):
         try:
             results = advice.legal_outputs(opened, log)

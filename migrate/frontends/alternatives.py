@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
+from migrate.errors import InputError
 from migrate.frontends.model import Model
+
+
+class AmbiguousError(InputError):
+    """The outputs cannot be told."""
+
+    choices: Sequence[Sequence[str]] = ()
+    """Sets of outputs that may be meant, the likeliest first."""
+
+    def among(self, choices: Sequence[Sequence[str]]) -> AmbiguousError:
+        self.choices = choices
+        return self
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,15 @@ import itertools
 import json
 import shlex
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
 
 from migrate.errors import InputError, MigrateError
 from migrate.events import Log
-from migrate.frontends.alternatives import Alternative, HasAlternatives
+from migrate.frontends.alternatives import Alternative, AmbiguousError, HasAlternatives
 from migrate.frontends.model import Model, UnconvertedError
-from migrate.options import ShapeRange
+from migrate.frontends.read import read
+from migrate.options import Options, ShapeRange
 from migrate.pipeline.legalising import check_range
 from migrate.samples.sampler import Sampler
 from migrate.samples.shapes import example, guess_shapes, is_open
@@ -54,6 +57,29 @@ def legal_outputs(model: Model, log: Log) -> Mapping[str, Value]:
     return legalise(Graph(exported.builder, exported.outputs)).results
 
 
+def _trial(model: Model, log: Log) -> Exception | None:
+    """Return what stops the model from being exported, legalised or run by its reference."""
+    try:
+        legal_outputs(model, log)
+        Sampler(model.inputs, model.reference(), [], []).first_samples()
+    except (MigrateError, UnsupportedError) as failure:
+        return failure
+    return None
+
+
+def working_choices(source: Any, options: Options, error: AmbiguousError) -> Iterator[Alternative]:
+    """Yield the model with each choice of outputs that converts, with a cut if it needs one."""
+    for outputs in error.choices[:MOST_TRIALS]:
+        log, change = Log(), f"convert the network that ends in {', '.join(outputs)}"
+        try:
+            model = read(source, replace(options, outputs=outputs), log)
+        except MigrateError:
+            continue
+        failure = _trial(model, log)
+        for found in [Alternative(model, ())] if failure is None else itertools.islice(working(model, failure), 1):
+            yield replace(found, changes=(change, *found.changes), notes=(*log.notes, *found.notes))
+
+
 def working(model: Model, error: Exception) -> Iterator[Alternative]:
     """Yield alternatives that are exported and legalised, and that the reference runs. Each changes other things."""
     trials, done = itertools.count(), set[tuple[str, ...]]()
@@ -67,14 +93,10 @@ def working(model: Model, error: Exception) -> Iterator[Alternative]:
         for other in start.model.alternatives(blocked):
             if start.changes and (other.lost_layers or other.model.outputs.keys() != start.model.outputs.keys()):
                 continue  # The nodes that stop a cut may be those that it has fed with nonsense.
-            changes, log, failure = tuple(dict.fromkeys((*start.changes, *other.changes))), Log(), None
+            changes, log = tuple(dict.fromkeys((*start.changes, *other.changes))), Log()
             if changes in done or next(trials) >= MOST_TRIALS:
                 continue
-            try:
-                legal_outputs(other.model, log)
-                Sampler(other.model.inputs, other.model.reference(), [], []).first_samples()
-            except (MigrateError, UnsupportedError) as further:
-                failure = further
+            failure = _trial(other.model, log)
             lost = start.lost_layers + other.lost_layers
             whole = Alternative(other.model, changes, lost, (*start.notes, *log.notes))
             for found in [whole] if failure is None else itertools.islice(tried(whole, failure, rounds - 1), 1):
@@ -92,8 +114,20 @@ def describe(found: Alternative) -> str:
 
 def with_advice(model: Model, error: UnconvertedError) -> UnconvertedError:
     """Return the error with the flags of up to two different ways on."""
+    return UnconvertedError(str(error), *_lines(working(model, error))).at(error.nodes)
+
+
+def read_or_advise(source: Any, options: Options, log: Log) -> Model:
+    """Read a model. If its outputs cannot be told, the error has the flags of up to two choices."""
+    try:
+        return read(source, options, log)
+    except AmbiguousError as error:
+        raise InputError(str(error), *_lines(working_choices(source, options, error))) from None
+
+
+def _lines(ways: Iterator[Alternative]) -> list[str]:
     lines = []
-    for found in itertools.islice(working(model, error), 2):
+    for found in itertools.islice(ways, 2):
         lines += [f"{describe(found)}:  {shlex.join(flags(found.model))}", *found.notes]
     closing = "These flags were tried. They take the place of your own --input, --set and --output." * bool(lines)
-    return UnconvertedError(str(error), *lines, closing).at(error.nodes)
+    return [*lines, closing]

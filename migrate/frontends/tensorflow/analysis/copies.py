@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 
 from migrate.frontends.tensorflow.analysis.order import run_order
 from migrate.frontends.tensorflow.graph import Ref, TfGraph, depth_first
@@ -49,7 +50,18 @@ def _training_marks(graph: TfGraph, ref: Ref) -> int:
     )
 
 
-def is_one_network(graph: TfGraph, refs: Sequence[Ref], feeds: Callable[[Ref], set[Ref]]) -> bool:
-    """Tell whether shared inputs or weights connect these tensors."""
+def networks(graph: TfGraph, refs: Sequence[Ref], feeds: Callable[[Ref], set[Ref]]) -> list[tuple[Ref, ...]]:
+    """Group the tensors that shared inputs or weights connect."""
     sources = {ref: {*feeds(ref), *weights(graph, [ref])} for ref in refs}
-    return len(list(depth_first(refs[:1], lambda a: [b for b in refs if sources[a] & sources[b]]))) == len(refs)
+    groups = (set(depth_first([ref], lambda a: [b for b in refs if sources[a] & sources[b]])) for ref in refs)
+    return list(dict.fromkeys(tuple(ref for ref in refs if ref in group) for group in groups))
+
+
+def generated(graph: TfGraph, refs: Sequence[Ref], computed: Collection[Ref]) -> list[Ref]:
+    """Return what a generator hands to layers that also run without it, as a GAN's discriminator does."""
+    found = []
+    for real, fake in itertools.permutations(refs, 2):
+        if (shared := weights(graph, [real])) and shared < weights(graph, [fake]):
+            judging = graph.downstream(shared) & graph.upstream([fake]).keys()
+            found += [x for name in judging for x in graph.nodes[name].inputs if x.node not in judging]
+    return sorted({ref for ref in found if ref in computed})

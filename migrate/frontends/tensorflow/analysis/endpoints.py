@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 
-from migrate.errors import InputError
+from migrate.frontends.alternatives import AmbiguousError
 from migrate.frontends.tensorflow.analysis import copies
 from migrate.frontends.tensorflow.analysis.losses import WEIGHTED, Losses
 from migrate.frontends.tensorflow.analysis.order import frame_of, nesting, run_order
@@ -77,7 +77,7 @@ def _trained_outputs(graph: TfGraph, losses: Losses, cuts: list[Ref]) -> list[Re
         is_apart = bool(own) and not own & copies.weights(graph, predictions)
         others = (ref for ref in predictions if ref.node not in covered and (is_apart or feeds(ref) <= feeds(*unread)))
         found = copies.without_twins(graph, [*unread, *others], feeds)
-        is_clear = not own or copies.is_one_network(graph, found, feeds)
+        is_clear = not own or len(copies.networks(graph, found, feeds)) == 1
     else:
         predictions = predictions or [ref for ref in losses.embeddings() if ref.node in after_cuts]
         found = copies.without_twins(graph, predictions or losses.last(ends), feeds)
@@ -85,11 +85,14 @@ def _trained_outputs(graph: TfGraph, losses: Losses, cuts: list[Ref]) -> list[Re
     if not is_clear:
         squashed = [Ref(n.name) for n in losses.forward if n.op in ("Tanh", "Sigmoid", "Softmax") and not unread]
         listed = [*found, *squashed[-3:]] or [Ref(n.name) for n in losses.forward if n.name in losses.layers][-3:]
-        raise InputError(
+        made = copies.generated(graph, found, losses.computed)
+        groups = copies.networks(graph, found, feeds)
+        choices = [*zip(made), *(groups if len(groups) > 1 else ()), *zip(listed)]
+        raise AmbiguousError(
             "cannot tell the outputs: no single prediction stands out in this training graph.",
-            f"The candidates: {', '.join(ref.short for ref in list(dict.fromkeys(listed))[-12:])}",
+            f"The candidates: {', '.join(ref.short for ref in list(dict.fromkeys([*listed, *made]))[-12:])}",
             "Name the ones that you want with --output.",
-        )
+        ).among([[ref.short for ref in choice] for choice in dict.fromkeys(choices)])
     return found
 
 
