@@ -8,9 +8,9 @@ from typing import Any
 
 from migrate.errors import ConversionError, MismatchError
 from migrate.frontends.model import Exported, Model, UnconvertedError
-from migrate.frontends.read import identify, read
+from migrate.frontends.read import identify
 from migrate.pipeline import bindings, editing, io_layout, state, variants
-from migrate.pipeline.advice import with_advice
+from migrate.pipeline.advice import read_or_advise, with_advice
 from migrate.pipeline.checking import check
 from migrate.pipeline.legalising import check_range, legalised
 from migrate.pipeline.precision.int8 import require_trained_ranges
@@ -45,7 +45,7 @@ def run(source: Any, job: Job, on_read: OnRead) -> Conversion:
 def _stages(source: Any, job: Job, on_read: OnRead) -> Iterator[Conversion]:
     options, log = job.options, job.log
     with log.stage("read"):
-        model = read(source, options, log)
+        model = read_or_advise(source, options, log)
         on_read(model.origin)
         preprocessing = store_preprocessing(options, state.fed_inputs(model), job.folder, log)
         data = read_data(options, state.fed_inputs(model), [*model.pins, *state.first_values(model)], log)

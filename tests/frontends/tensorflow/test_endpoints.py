@@ -282,3 +282,25 @@ def test_a_signature_may_take_an_inner_tensor(tmp_path):
         tf.saved_model.simple_save(session, str(tmp_path / "model"), {"x": x}, {"y": tf.tanh(x, "y")})
     result, x = migrate.convert(tmp_path / "model", tmp_path / "out", build=False), noise(1, 4)
     assert_close(run_onnx(result.onnx_path, x=x)["y"], np.tanh(x))
+
+
+def test_each_of_two_trained_networks_gets_flags_that_were_tried(tmp_path):
+    def players(x):
+        for board, name in ((x, "main"), (fed("other"), "best")):
+            tf.train.GradientDescentOptimizer(1).minimize(tf.nn.l2_loss(dense(board, name) - fed()))
+
+    path = checkpoint(tmp_path, players, tf.global_variables)
+    with pytest.raises(migrate.InputError, match=r"(?s)x=1x4 --output main\n.*other=1x4 --output best\n"):
+        migrate.convert(path, tmp_path / "out", build=False)
+    found = migrate.inspect(path)
+    assert found.command.endswith("--input x=1x4 --output main")
+    assert "candidates: main, best" in found.problem
+
+
+def test_of_a_gan_the_generator_is_offered_first(tmp_path):
+    def gan(x):
+        critic = tf.Variable(weights(4, 1))
+        real, fake = x @ critic, tf.nn.relu(dense(fed("z")), "image") @ critic
+        tf.train.GradientDescentOptimizer(1).minimize(tf.reduce_mean(real) - tf.reduce_mean(fake))
+
+    assert migrate.inspect(checkpoint(tmp_path, gan, tf.global_variables)).command.endswith("z=1x4 --output image")
