@@ -8,6 +8,7 @@ from typing import Any
 import onnx
 
 from migrate.bundle import delta
+from migrate.bundle.delta_writing import Base, write_whole
 from migrate.bundle.folder import FP32, FP32_WEIGHTS, ONNX, STATE, WEIGHTS, model_hash
 from migrate.bundle.report import Report, RewriteRecord, VariantRecord
 from migrate.bundle.writing import write_arrays, write_samples
@@ -71,7 +72,7 @@ def _write_models(done: Conversion, default: Variant, job: Job) -> tuple[list[Va
     """
     is_auto, shown = job.options.precision == "auto", {spec.name for spec in done.outputs}
     weights = WeightFile(job.folder / WEIGHTS)
-    places: delta.Places = {}
+    base = Base(default.name, [])
 
     def written(variant: Variant) -> VariantRecord:
         file = ONNX if variant is default else f"candidate-{variant.name}.onnx"
@@ -84,12 +85,12 @@ def _write_models(done: Conversion, default: Variant, job: Job) -> tuple[list[Va
             is_external = is_auto or weight_bytes(graph) > LARGEST_INLINE
             content = pieces(graph, weights if is_external else None, {y.name for y in graph.outputs} - shown)
             if variant is default:
-                places.update(delta.write_whole(job.folder / file, content))
+                base.weights += write_whole(job.folder / file, content)
             elif is_external:
-                delta.write_whole(job.folder / file, content)
+                write_whole(job.folder / file, content)
             else:
                 file = f"candidate-{variant.name}{delta.SUFFIX}"
-                delta.write(job.folder / file, content, default.name, job.folder / ONNX, places)
+                base.write_delta(job.folder / file, content)
         accuracy.update(variant.accuracy)
         records = [RewriteRecord(**asdict(record)) for record in tuning]
         return VariantRecord(

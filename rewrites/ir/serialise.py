@@ -96,12 +96,12 @@ def to_model(graph: Graph, weights: WeightFile | None = None, hidden: Collection
 
 def save(graph: Graph, path: Path, weights: WeightFile | None = None, hidden: Collection[str] = ()) -> None:
     with path.open("wb") as file:
-        file.writelines(pieces(graph, weights, hidden))
+        file.writelines(x if isinstance(x, bytes) else _bytes(x) for x in pieces(graph, weights, hidden))
 
 
 def pieces(
     graph: Graph, weights: WeightFile | None = None, hidden: Collection[str] = ()
-) -> Iterator[bytes | memoryview]:
+) -> Iterator[bytes | np.ndarray]:
     """Yield the file of `to_model`. Each weight is a piece of its own, where protobuf would copy it five times."""
     model, inline = _without_inline_weights(graph, weights, hidden)
     nodes, heads = model.graph.SerializeToString(), []
@@ -113,7 +113,7 @@ def pieces(
     yield model.SerializeToString() + _field_start(model.GRAPH_FIELD_NUMBER, length) + nodes
     for head, (_, array) in zip(heads, inline, strict=True):
         yield head
-        yield _bytes(array)
+        yield array
 
 
 def _field_start(number: int, length: int) -> bytes:

@@ -1,6 +1,9 @@
 """Variants that share their weights with model.onnx."""
 
 import json
+import os
+import subprocess
+import zipfile
 
 import numpy as np
 import onnx
@@ -8,6 +11,7 @@ import pytest
 
 import migrate
 from migrate.bundle import delta
+from migrate.bundle.delta_writing import Base, write_whole
 from migrate.bundle.folder import Bundle
 from migrate.runtime import selection
 from tests.helpers import cli, save, weights
@@ -38,13 +42,73 @@ def models(folder):
     return found
 
 
-def test_pieces_that_only_begin_alike_are_not_shared(tmp_path):
-    a, b = bytes(1000) + b"a", bytes(1000) + b"b"
-    places = delta.write_whole(tmp_path / "base", [b"head", a, b"tail"])
-    delta.write(tmp_path / "delta", [b"other", b, a, b"x", a], "plain", tmp_path / "base", places)
-    delta.expand(tmp_path / "delta", {"plain": tmp_path / "base"}, tmp_path / "whole")
-    assert (tmp_path / "whole").read_bytes() == b"other" + b + a + b"x" + a
-    assert (tmp_path / "delta").stat().st_size < 2 * len(a)
+A, B, C = np.random.default_rng(0).normal(size=(3, 48, 40, 3, 3)).astype(np.float32)
+HALF = A.astype(np.float16)
+SWAPPED = A.copy()
+SWAPPED.flat[[5, 6]] = A.flat[[6, 5]]
+ODD = np.resize(np.float32([np.nan, -0.0, 0.0, np.inf, 1]), (30, 31))
+MOVED = {
+    "the same": A,
+    "two values swapped": SWAPPED,
+    "transposed": A.transpose(2, 3, 1, 0).reshape(-1, 48),
+    "transposed in fp16": HALF.transpose(1, 2, 3, 0),
+    "padded": np.pad(A, [(0, 16), (0, 24), (0, 0), (0, 1)]),
+    "flipped and split": A[:, :, ::-1, ::-1].reshape(4, 12, 40, 9)[[0, 2, 1, 3]],
+    "repeated in blocks": np.kron(np.eye(2, dtype=np.float32), A.reshape(48, -1)) + np.float32(0),
+    "joined, with new values": np.concatenate([A, B, C[:1]]).T,
+    "a half": A[:, ::2],
+    "NaN and both zeros": ODD.T,
+}
+
+
+def round_trip(folder, pieces):
+    """Return the size of the pieces' delta, which must expand to their bytes."""
+    base = Base("plain", write_whole(folder / "base", [b"head", A, b"x", B, HALF, ODD, np.arange(99), b"tail"]))
+    base.write_delta(folder / "delta", pieces)
+    delta.expand(folder / "delta", {"plain": folder / "base"}, folder / "whole")
+    assert (folder / "whole").read_bytes() == b"".join(x if isinstance(x, bytes) else x.tobytes() for x in pieces)
+    return (folder / "delta").stat().st_size
+
+
+@pytest.mark.parametrize("name", MOVED)
+def test_moved_weights_are_not_stored_again(tmp_path, name):
+    assert round_trip(tmp_path, [b"other", MOVED[name], b"x"]) < A.nbytes / 12
+
+
+def test_new_weights_are_stored_without_their_zeros(tmp_path):
+    small = [np.array(1.5), np.zeros((0, 3)), np.ones(300, bool), np.broadcast_to(np.float32(2), (40, 40))]
+    padded = np.pad(C.astype(np.float16), [(0, 200), (0, 0), (0, 0), (0, 0)])
+    assert C.nbytes < round_trip(tmp_path, [C, *small, b"x", padded]) < 1.6 * C.nbytes
+
+
+def test_a_delta_of_the_first_format_opens(tmp_path):
+    (tmp_path / "base").write_bytes(b"0123456789")
+    with zipfile.ZipFile(tmp_path / "delta", "w") as archive:
+        archive.writestr("own", b"abc")
+        archive.writestr("index.json", '{"format_version": 1, "base": "p", "pieces": [[null, 1], [2, 3], [null, 2]]}')
+    delta.expand(tmp_path / "delta", {"p": tmp_path / "base"}, tmp_path / "whole")
+    assert (tmp_path / "whole").read_bytes() == b"a234bc"
+
+
+def test_a_changed_byte_never_gives_another_model(tmp_path):
+    round_trip(tmp_path, [b"nodes" * 99, MOVED["padded"], MOVED["transposed"]])
+    good, model = (tmp_path / "delta").read_bytes(), (tmp_path / "whole").read_bytes()
+    for place in range(60, zipfile.ZipFile(tmp_path / "delta").getinfo("own").compress_size, 37):
+        (tmp_path / "delta").write_bytes(good[:place] + bytes([good[place] ^ 16]) + good[place + 1 :])
+        try:
+            delta.expand(tmp_path / "delta", {"plain": tmp_path / "base"}, tmp_path / "whole")
+        except (ValueError, EOFError, zipfile.BadZipFile):
+            continue
+        assert (tmp_path / "whole").read_bytes() == model
+
+
+@pytest.mark.skipif("TRT_MIGRATE_PYTHON36" not in os.environ, reason="TRT_MIGRATE_PYTHON36 names no Python 3.6")
+def test_a_board_expands_every_kind_of_piece(tmp_path):
+    round_trip(tmp_path, [b"nodes", *MOVED.values(), C])
+    code = "import runpy, sys; from pathlib import Path as P; "
+    code += "runpy.run_path(sys.argv[1])['expand'](P('delta'), {'plain': P('base')}, P('board'))"
+    subprocess.run([os.environ["TRT_MIGRATE_PYTHON36"], "-c", code, delta.__file__], cwd=tmp_path, check=True)
+    assert (tmp_path / "board").read_bytes() == (tmp_path / "whole").read_bytes()
 
 
 def test_the_reserve_holds_no_weights_of_its_own(bundle):
