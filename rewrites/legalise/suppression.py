@@ -89,7 +89,7 @@ def _is_worth_unrolling(graph: Graph) -> bool:
     nodes = [node for node in graph.walk() if node.op == "Suppress"]
     return (
         sum(node.attrs["limit"] for node in nodes) <= MOST_UNROLLED_PICKS
-        and all(_at_least(product(node.inputs[1].shape)) <= MOST_UNROLLED_BOXES for node in nodes)
+        and all(at_least(product(node.inputs[1].shape)) <= MOST_UNROLLED_BOXES for node in nodes)
         and not any(node.op == "Loop" and node.arg(0) is None for node in graph.walk())
     )
 
@@ -101,6 +101,13 @@ def describe_suppressions(graph: Graph) -> list[str]:
         return "a computed value" if value.const is None else "/".join(f"{x:g}" for x in np.unique(value.const)[:4])
 
     found = []
+    for node in (node for node in graph.walk() if node.op == "Detect"):
+        (_, boxes, classes), fields = node.inputs[1].shape, node.attrs
+        found.append(
+            f"Suppression over {boxes} boxes in {classes} classes lets the best {fields['candidates']} of each "
+            f"compete and keeps up to {fields['rows']}; drops overlaps above {fields['iou_threshold']:g}; "
+            f"scores above {fields['score_threshold']:g}."
+        )
     for node in (node for node in graph.walk() if node.op == "Suppress"):
         (_, scores, overlap, least), sigma = node.inputs, node.attrs["sigma"]
         groups, n = (size if isinstance(size, int) else "?" for size in scores.shape)
@@ -110,7 +117,7 @@ def describe_suppressions(graph: Graph) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def _at_least(size: Dim) -> int:
+def at_least(size: Dim) -> int:
     return size if isinstance(size, int) else max(1, *size.terms.values())
 
 
@@ -130,6 +137,12 @@ def _overlap(a: Sequence[Value], b: Sequence[Value]) -> Value:
     height, width = ((a[i + 2].minimum(b[i + 2]) - a[i].maximum(b[i])).maximum(0) for i in (0, 1))
     shared = height * width
     return shared / (a[4] + b[4] - shared).maximum(1e-37)
+
+
+def overlaps(boxes: Value) -> Value:
+    """Return the intersection over union of every two of the boxes [G, n, 4], as [G, n, n]."""
+    sides = _sides(boxes)
+    return _overlap([side.unsqueeze(2) for side in sides], [side.unsqueeze(1) for side in sides])
 
 
 def _pick(node: Node, sides: Sequence[Value], alive: Value) -> tuple[Value, Value, Value]:
@@ -177,7 +190,7 @@ def _in_blocks(node: Node) -> tuple[Value, Value]:
     """Decide in each step of a Loop the best boxes left, by comparing them with one another and with those kept."""
     sides, (_, scores, overlap, _), limit, b = _sides(node.x), node.inputs, node.attrs["limit"], node.y.builder
     groups, n = scores.sizes
-    width = int(np.clip(np.sqrt(BLOCK_PAIRS / _at_least(scores.shape[0])) // 32 * 32, 64, 1024))
+    width = int(np.clip(np.sqrt(BLOCK_PAIRS / at_least(scores.shape[0])) // 32 * 32, 64, 1024))
     width = min(width, max(n, NARROWEST)) if isinstance(n, int) else width
     rank, slot = (b.arange(length).cast(np.int32).unsqueeze(0) for length in (width, limit))
 
