@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rewrites.driver import Rewrite
-from rewrites.fuse import activations, affine, convolutions, dilation, norms, padding, products, recurrent
+from rewrites.fuse import activations, affine, convolutions, dilation, heads, norms, padding, products, recurrent
 from rewrites.layout import choose_layout
 from rewrites.simplify import reshapes
 from rewrites.simplify.pieces import join_pieces
@@ -32,6 +32,7 @@ DEFAULT: list[Rewrite] = [
     affine.fold_into_producer,
     affine.fold_into_consumer,
     convolutions.merge_chained,
+    heads.merge_heads,
     products.fold_flatten_order,
     products.hoist_input_projection,
     reshapes.reshape_instead_of_transpose,

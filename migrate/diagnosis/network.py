@@ -61,6 +61,7 @@ class Network:
         """Return the part that computes `ends` (with their types, or None) from `starts`, which are fixed in shape."""
         needed, graph = self.upstream(ends, starts), self.model.graph
         model = onnx.ModelProto(ir_version=self.model.ir_version, opset_import=self.model.opset_import)
+        model.functions.extend(self.model.functions)
         model.graph.name = "piece"
         for node in graph.node:
             if any(name in needed and name not in starts for name in node.output):

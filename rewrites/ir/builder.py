@@ -26,7 +26,7 @@ LARGEST_TOTAL_GROWTH = 1 << 24
 """The same for a whole chain of folds, each of which could double the size."""
 TOO_MANY = 2**31
 """TensorRT has no tensor with this many elements."""
-NEVER_FOLDED = kinds.RANDOM | kinds.PRIVATE | {"QuantizeLinear", "DequantizeLinear"}
+NEVER_FOLDED = kinds.RANDOM | kinds.PRIVATE | kinds.PLUGINS | {"QuantizeLinear", "DequantizeLinear"}
 SMALL_RESULTS = frozenset("ArgMax ArgMin NonMaxSuppression NonZero OneHot Range SelectBoxes Shape Sign Size".split())
 
 

@@ -28,6 +28,9 @@ def infer(b: BaseBuilder, op: str, inputs: Inputs, attrs: Attrs, count: int) -> 
     if op == "TopK":
         shape = with_size(inputs[0].shape, attrs.get("axis", -1) % inputs[0].rank, b.dims(inputs[1])[0])
         return [(inputs[0].dtype, shape), (np.dtype(np.int64), shape)]
+    if op == "Detect" or op in kinds.PLUGINS:
+        rows = inputs[1].shape[0], attrs["rows" if op == "Detect" else "keepTopK"]
+        return [(np.dtype(np.int32), (rows[0], 1)), *((inputs[0].dtype, shape) for shape in ((*rows, 4), rows, rows))]
     if op in kinds.PRIVATE:
         shape = (b.unknown(),) if op == "SelectBoxes" else (inputs[1].shape[0], attrs["limit"])
         return [(np.dtype(np.int64), shape), (np.dtype(np.float32), shape)]

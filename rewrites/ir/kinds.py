@@ -18,8 +18,10 @@ DEFAULT_AXIS = {"LogSoftmax": -1, "Softmax": -1, "TopK": -1}
 """The ops whose `axis` attribute has a default other than 0."""
 RANDOM = frozenset("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split())
 SIZED_BY_DATA = frozenset("Compress NonMaxSuppression NonZero SelectBoxes Unique".split())
-PRIVATE = frozenset(["SelectBoxes", "Suppress"])
-"""Ops of this package alone, which `legalise` expands: TensorFlow's suppression, and its variant of a fixed size."""
+PRIVATE = frozenset(["Detect", "SelectBoxes", "Suppress"])
+"""Ops of this package alone, which `legalise` expands: suppression as NMS_TRT and as TensorFlow do it."""
+PLUGINS = frozenset(["BatchedNMSDynamic_TRT"])
+"""TensorRT's stock plugins. The attribute `function` holds the same in standard ops."""
 SIZE_INPUTS = {
     "ConstantOfShape": (0,),
     "Expand": (1,),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Collection, Hashable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx import helper
 
+from rewrites.ir import kinds
 from rewrites.ir.graph import Graph
 from rewrites.ir.infer import make_node, value_info
 from rewrites.ir.values import Node, Value
@@ -18,6 +20,14 @@ from rewrites.ir.values import Node, Value
 LARGEST_INLINE = 1_900_000_000
 """Bytes of weights that fit in one protobuf message, with room for the graph."""
 SMALLEST_EXTERNAL = 1024
+PLUGIN_DOMAIN, FIRST_IR_WITH_FUNCTIONS = "trt.plugins", 8
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """What a plugin computes. TensorRT finds the plugin by its name, and other runtimes run this."""
+
+    body: Graph
 
 
 class WeightFile:
@@ -147,7 +157,21 @@ def _without_inline_weights(
         else:
             inline.append((tensor, array))
     _write(graph, model.graph, _output_names(graph), hidden)
+    if functions := [_function(node) for node in graph.nodes if node.op in kinds.PLUGINS]:
+        model.functions.extend(functions)
+        model.opset_import.append(helper.make_opsetid(PLUGIN_DOMAIN, 1))
+        model.ir_version = max(model.ir_version, FIRST_IR_WITH_FUNCTIONS)
     return model, inline
+
+
+def _function(node: Node) -> onnx.FunctionProto:
+    model = to_model(node.attrs["function"].body)
+    inputs, outputs = ([value.name for value in side] for side in (model.graph.input, model.graph.output))
+    nodes = [helper.make_node("Constant", [], [t.name], t.name, value=t) for t in model.graph.initializer]
+    fields = [key for key in node.attrs if key != "function"]
+    return helper.make_function(
+        PLUGIN_DOMAIN, node.op, inputs, outputs, [*nodes, *model.graph.node], model.opset_import, fields
+    )
 
 
 def _stored_as(graph: Graph, value: Value, weights: WeightFile | None) -> np.ndarray | None:
@@ -196,8 +220,9 @@ def _write(graph: gs.Graph, proto: onnx.GraphProto, names: dict[Value, str], hid
             if _only_counts(node):
                 ending = next(inner for inner in attrs["body"].node if attrs["body"].output[0].name in inner.output)
                 ending.input[0], inputs[1] = inputs[1], ""
+        domain = PLUGIN_DOMAIN if attrs.pop("function", None) else node.domain or ""
         written = make_node(node.op, inputs, list(map(name, node.outputs)), attrs)
-        written.name, written.domain = node.name, node.domain or ""
+        written.name, written.domain = node.name, domain
         proto.node.append(written)
     for values, listed in ((graph.inputs, proto.input), (graph.outputs, proto.output)):
         for value in values:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from rewrites.driver import Record
+from rewrites.driver import Record, Rewrite
 from rewrites.ir.graph import Graph
 from rewrites.ir.retrace import retrace
 from rewrites.legalise.bounded.translate import bound_sizes
+from rewrites.legalise.detections import expand_detections
 from rewrites.legalise.integers import compute_in_integers
 from rewrites.legalise.limits import LIMITS
 from rewrites.legalise.rankings import shorten_top_k
@@ -19,7 +20,12 @@ from rewrites.legalise.vectorise.loops import vectorise_maps
 MOST_NOTES = 6
 
 
-def legalise(source: Graph, records: list[Record] | None = None, note: Callable[[str], None] | None = None) -> Graph:
+def legalise(
+    source: Graph,
+    records: list[Record] | None = None,
+    note: Callable[[str], None] | None = None,
+    before_expanding: Sequence[Rewrite] = (),
+) -> Graph:
     """Return a graph that TensorRT can build, or raise UnsupportedError. Report to `records` and `note`."""
     records = [] if records is None else records
     graph = source
@@ -27,8 +33,9 @@ def legalise(source: Graph, records: list[Record] | None = None, note: Callable[
         before, graph = graph, convert(graph)
         records += [Record(convert.__name__, applied=1)] if graph is not before else []
     graph = retrace(source) if graph is source else graph
-    for step in (merge_suppressions, shorten_top_k, vectorise_maps, expand_suppression, *LIMITS):
-        if step is expand_suppression and note is not None:
+    expanding = (expand_detections, expand_suppression)
+    for step in (merge_suppressions, shorten_top_k, vectorise_maps, *before_expanding, *expanding, *LIMITS):
+        if step is expanding[0] and note is not None:
             for sentence in describe_suppressions(graph)[:MOST_NOTES]:
                 note(sentence)
         graph = step.run(graph, record := Record(step.name))

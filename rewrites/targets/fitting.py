@@ -18,6 +18,7 @@ from rewrites.targets import lowerings, rules
 from rewrites.targets.device import recompute_on_device
 from rewrites.targets.loops import carry_counters
 from rewrites.targets.rules import Target
+from rewrites.targets.running_sums import count_without_loop
 
 MOST_ROUNDS = 6
 FIRST_BINDINGS = {"int64": (10, 0), "int8": (10, 0), "uint8": (8, 5)}
@@ -33,7 +34,11 @@ def fit(source: Graph, target: Target) -> tuple[Graph, list[Record]]:
     graph.opset = graph.builder.opset = min(graph.opset, target.opset)
     if found := rules.overflows(graph, target):
         raise _refusal(found, target)
-    graph, records = lower_objected(graph, target)
+    counted = Record(count_without_loop.name)
+    graph, records = lower_objected(
+        count_without_loop.run(graph, counted) if target.version < (11, 0) else graph, target
+    )
+    records += [counted] if counted.applied else []
     if found := objections(graph, target):
         raise _refusal(found, target)
     if target.version < (10, 0):

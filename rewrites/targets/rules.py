@@ -13,6 +13,7 @@ from typing import Protocol
 import numpy as np
 import onnx
 
+from rewrites.ir import kinds
 from rewrites.ir.counting import SENTINEL
 from rewrites.ir.graph import Graph
 from rewrites.ir.sweep import NotSweptError, Sweep
@@ -87,6 +88,8 @@ LARGE_FACTOR = 2**16
 
 def objection(node: Node, target: Target, shapes: Collection[Value] = ()) -> str | None:
     """Return why the target cannot take the node. `shapes` are the tensors that decide another tensor's shape."""
+    if node.op in kinds.PLUGINS:  # Only a target that has the plugin gets one.
+        return None
     for rule in (_op, _opset, _types, _constants, _attributes):
         if (found := rule(node, target)) is not None:
             return found

@@ -51,6 +51,14 @@ def sandwich(x, inside):
     return inside(cells).reshape([2, 2, 2, 4, 4, 4]).transpose([2, 3, 0, 4, 1, 5]).reshape([2, 8, 8, 4])
 
 
+def two_heads(x):
+    def listed(width):
+        heads = (conv(y, anchors * width).move_axis(1, -1) for y, anchors in ((x, 1), (relu(x), 2)))
+        return x.builder.concat([y.reshape([x.size(0), 48 * y.shape[3] // width, width]) for y in heads], 1)
+
+    return x.builder.concat([listed(4), listed(3)], 2)
+
+
 def unrolled(x, has_state=False, gate="Sigmoid"):
     """The first two rows of x[7, n, 3] can be the state."""
     w, steps = x.like(drawn(6, 12)), []
@@ -110,6 +118,7 @@ def pooled(x):
 
 
 APPLIES = {
+    "heads": (two_heads, IMAGES, "merge_heads"),
     "clip": (lambda x: x.maximum(0).minimum(0.5), ROWS, "fuse_clip"),
     "idle relu": (lambda x: relu(relu6(x)), ROWS, "drop_idle_relu"),
     "where that keeps NaN": (lambda x: (x < 0).where(0, x), ROWS, "fuse_leaky_relu"),

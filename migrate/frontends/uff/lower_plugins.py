@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import fields
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,9 +14,7 @@ from migrate.frontends.uff.graph import UffNode
 from migrate.frontends.uff.plugin_fields import CORNER, CORNER_SIZE, TF_CENTER, Grid, Nms, Selection
 from rewrites.ir.errors import ShapeError, UnsupportedError
 from rewrites.ir.values import Value, count
-from rewrites.legalise.suppression import suppress
-
-LOWEST = np.finfo(np.float32).min
+from rewrites.legalise.detections import LOWEST, Detections, Rule, detect, rows_at
 
 
 def grid_anchors(node: UffNode) -> list[np.ndarray]:
@@ -65,16 +65,21 @@ def _count_priors(nms: Nms, inputs: Sequence[Value]) -> int:
 
 
 def _decoded(nms: Nms, offsets: Value, priors: Value) -> Value:
-    """Return the boxes as [images, 1 or classes, priors, 4]: xmin, ymin, xmax, ymax."""
-    b, (corners, variances) = offsets.builder, priors.split([1, 1], 1)
-    low, high = corners.split([2, 2], 3)
-    offsets = offsets.gather([1, 0, 3, 2], 3) if nms.code == TF_CENTER else offsets
-    offsets = offsets * variances if nms.uses_variances else offsets
+    """Return the boxes as [images, priors, 1 or classes, 4]: xmin, ymin, xmax, ymax."""
+    corners, variances = (priors.gather(plane, 1).unsqueeze(2) for plane in (0, 1))
+    low, high = corners.gather([0, 1, 0, 1], 3), corners.gather([2, 3, 2, 3], 3)
+
+    def scaled(sides: list[int]) -> Value:
+        own = offsets.gather([side ^ 1 for side in sides] if nms.code == TF_CENTER else sides, 3)
+        return own * variances.gather(sides, 3) if nms.uses_variances else own
+
     if nms.code in (CORNER, CORNER_SIZE):
-        return corners + (offsets if nms.code == CORNER else offsets * b.concat([high - low] * 2, 3))
-    shift, growth = offsets.split([2, 2], 3)
-    centre, half = (low + high) / 2 + shift * (high - low), growth.apply("Exp") * ((high - low) / 2)
-    return b.concat([centre - half, centre + half], 3)
+        return corners + scaled([0, 1, 2, 3]) * (1 if nms.code == CORNER else high - low)
+    # All four sides come from one formula, which TensorRT makes one kernel of.
+    centre = (low + high) / 2 + scaled([0, 1, 0, 1]) * (high - low)
+    return centre + scaled([2, 3, 2, 3]).apply("Exp") * (
+        (high - low) * np.reshape([-0.5, -0.5, 0.5, 0.5], (1, 1, 1, 4))
+    )
 
 
 def _nms(node: UffNode, *inputs: Value) -> list[Value]:
@@ -83,44 +88,22 @@ def _nms(node: UffNode, *inputs: Value) -> list[Value]:
     number = _count_priors(nms, inputs)
     locations, scores, priors = (x.cast(np.float32) for x in nms.pick(inputs))
     b, images, priors = scores.builder, scores.size(0), priors.reshape([-1, 2, number, 4])
-    offsets = locations.reshape([images, number, 1 if nms.shared else nms.classes, 4]).transpose([0, 2, 1, 3])
+    offsets = locations.reshape([images, number, 1 if nms.shared else nms.classes, 4])
     boxes = _decoded(nms, offsets, priors.slice(0, 0, 1) if nms.first_priors else priors)
-    rows, found = select(nms, boxes, scores.reshape([images, number, nms.classes]))
-    index = b.arange(images).cast(np.float32).reshape([-1, 1, 1]).expand([images, nms.rows, 1])
-    return [b.concat([index, rows], 2).unsqueeze(1), found.reshape([-1, 1, 1, 1])]
+    found = select(nms, boxes, scores.reshape([images, number, nms.classes]))
+    index = b.arange(images).cast(np.float32).reshape([-1, 1, 1, 1]).expand([images, 1, nms.rows, 1])
+    columns = [index, found.classes.unsqueeze(1, 3), found.scores.unsqueeze(1, 3), found.boxes.unsqueeze(1)]
+    return [b.concat(columns, 3), found.number.reshape([-1, 1, 1, 1])]
 
 
-def select(nms: Selection, boxes: Value, scores: Value) -> tuple[Value, Value]:
-    """Return rows of class, score and box, and their number, of boxes [images, 1 or C, n, 4], scores [images, n, C]."""
-    b, images, number = scores.builder, scores.size(0), scores.fixed(1)
-    labels = np.array([label for label in range(nms.classes) if label != nms.background])
-
-    # topK limits the candidates of each class before suppression, unlike the limit of ONNX and TensorFlow.
-    k = min(nms.candidates, number)
-    scores, best = scores.transpose([0, 2, 1]).gather(labels, 1).top_k(k)
-    scores = (scores.apply("Sigmoid") if nms.sigmoid else scores).reshape([-1, k])
-    best = best if nms.shared else best + (labels * number)[:, None]
-    boxes = rows_at(boxes.reshape([images, boxes.fixed(1) * number, 4]), best.reshape([images, len(labels) * k]))
-    each, groups = min(k, nms.rows), boxes.reshape([-1, k, 4])
-    if nms.normalised:
-        kept, scores, valid = suppress(groups, scores, each, nms.iou_threshold, nms.score_threshold)
-    else:
-        kept, scores, valid = _suppress_in_pixels(nms, groups, scores, each)
-
-    pool = [images, len(labels) * each]
-    places = (kept.reshape([images, len(labels), each]) + (np.arange(len(labels)) * k)[:, None]).reshape(pool)
-    scores, chosen = valid.where(scores, LOWEST).reshape(pool).top_k(min(nms.rows, len(labels) * each))
-    classes = b.constant(np.repeat(labels, each), np.float32).gather(chosen)
-    corners = rows_at(boxes, places.apply("GatherElements", chosen, axis=1))
-    rows = b.concat([classes.unsqueeze(2), scores.unsqueeze(2), corners.clip(0, 1) if nms.clips else corners], 2)
-    filled, unused = scores > LOWEST, np.array([-1, 0, 0, 0, 0, 0], np.float32)
-    rows = filled.unsqueeze(2).where(rows, unused)
-    rows = b.concat([rows, b.full([images, nms.rows - rows.fixed(1), 6], unused, np.float32)], 1)
-    return rows, filled.cast(np.float32).reduce("Sum", 1).cast(np.int32)
+def select(nms: Selection, boxes: Value, scores: Value) -> Detections:
+    """Choose among boxes [images, n, 1 or C, 4] with scores [images, n, C]."""
+    rule = Rule(**{field.name: getattr(nms, field.name) for field in fields(Rule)})
+    return detect(boxes, scores, rule, None if nms.normalised else partial(_suppress_in_pixels, nms))
 
 
-def _suppress_in_pixels(nms: Selection, boxes: Value, scores: Value, limit: int) -> tuple[Value, Value, Value]:
-    """As `suppress`, a box in each step. The plugin's overlap is not the plain overlap of any boxes."""
+def _suppress_in_pixels(nms: Selection, boxes: Value, scores: Value) -> tuple[Value, Value]:
+    """Take a box in each step. The plugin's overlap is not the plain overlap of any boxes."""
     b, (first, second) = boxes.builder, boxes.split([2, 2], 2)
     corners = b.concat([first.minimum(second), first.maximum(second)], 2)
 
@@ -136,13 +119,8 @@ def _suppress_in_pixels(nms: Selection, boxes: Value, scores: Value, limit: int)
         is_out = (overlap > nms.iou_threshold) | index.eq(np.arange(scores.fixed(1)))
         return None, [is_out.where(LOWEST, state[0])], [index.squeeze(1), score.squeeze(1)]
 
-    _, kept, picked = b.loop(limit, [(scores > nms.score_threshold).where(scores, LOWEST)], step)
-    return kept.transpose([1, 0]), picked.transpose([1, 0]), picked.transpose([1, 0]) > LOWEST
-
-
-def rows_at(boxes: Value, indices: Value) -> Value:
-    """Gather from [images, n, 4] at the indices [images, k]."""
-    return boxes.apply("GatherElements", indices.unsqueeze(2).expand([*indices.sizes, 4]), axis=1)
+    _, kept, picked = b.loop(min(scores.fixed(1), nms.rows), [scores], step)
+    return kept.transpose([1, 0]), picked.transpose([1, 0])
 
 
 def _resize_nearest(node: UffNode, x: Value) -> Value:

@@ -93,7 +93,7 @@ def test_without_a_target_what_tensorrt_10_lacks_is_kept_and_named():
 def test_statistics_and_carried_integers_stay_fp32_in_an_fp16_graph(target):
     def network(x):
         y = (x @ drawn(8, 8)).apply("LayerNormalization", x.like(drawn(8)))
-        return (y > 0).cast(np.int32).cumsum(1).apply("ArgMax", axis=1)
+        return (y > 0).cast(np.int32).cumsum(1, reverse=1).apply("ArgMax", axis=1)
 
     graph = fitted(to_half(graph_of(network, (2, 8))), target)
     assert [node.y.dtype for node in nodes(graph, "MatMul")] == [np.float16]

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from migrate.frontends.uff.graph import UffNode
-from migrate.frontends.uff.lower_plugins import rows_at, select
+from migrate.frontends.uff.lower_plugins import select
 from migrate.frontends.uff.plugin_fields import LARGEST_TOP_K
 from migrate.frontends.uff.stock import fields
 from migrate.frontends.uff.stock.fields import LARGEST_GROWTH, LOWEST_SCORE, MOST_BOXES, Rpn, Stage, bounded
 from migrate.frontends.uff.stock.lower_layers import image_shape
 from rewrites.ir.errors import ShapeError
 from rewrites.ir.values import Value, count
+from rewrites.legalise.detections import rows_at
 from rewrites.legalise.suppression import suppress, suppress_by_class
 
 LEVELS = range(2, 7)
@@ -34,9 +35,9 @@ def batched_nms(node: UffNode, boxes: Value, scores: Value) -> list[Value]:
     """Return the number of detections, and their boxes, scores and classes."""
     selection, number = fields.batched_nms(node), boxes.fixed(1, "the number of boxes")
     kinds = 1 if selection.shared else selection.classes
-    boxes = as_rows(boxes, number, kinds * 4, "the boxes").reshape([-1, number, kinds, 4]).transpose([0, 2, 1, 3])
-    rows, found = select(selection, boxes, as_rows(scores, number, selection.classes, "the scores"))
-    return [found, rows.slice(2, 2), rows.gather(1, 2), rows.gather(0, 2)]
+    boxes = as_rows(boxes, number, kinds * 4, "the boxes").reshape([-1, number, kinds, 4])
+    found = select(selection, boxes, as_rows(scores, number, selection.classes, "the scores"))
+    return [found.number.squeeze(1), *found[1:]]
 
 
 def _survivors(boxes: Value, scores: Value, rows: int, iou: float, floor: float, extra: int = 0) -> tuple[Value, Value]:
