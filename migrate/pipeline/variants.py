@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from migrate.errors import ConversionError
+from migrate.pipeline.plugin_variants import with_plugin
 from migrate.pipeline.precision import fp16
 from migrate.pipeline.precision.stage import Lowered
 from migrate.pipeline.targeting import for_target
@@ -47,6 +48,8 @@ def _candidates(proven: Proven, lowered: Lowered, job: Job) -> Iterator[Variant]
         if (graph := fp16.careful(plain.graph, halved)) is not None:
             careful = Variant("fp16-careful", "fp16", graph, reserve=True)
             yield from (_tuned("fp16-careful-tuned", careful, steps), careful)
+    for variant in with_plugin(proven, halved, job):
+        yield from (variant, _tuned(f"{variant.name}-tuned", variant, steps))
     if asked == "auto" and halved is not None and halved.lowered_layers < max(halved.layers, 1):
         yield Variant("tf32", "tf32", plain.graph, check=plain.check)
     if lowered.int8 is not None:
