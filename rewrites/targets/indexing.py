@@ -88,9 +88,11 @@ def pad(x: Value, amounts: Sequence[tuple[Size, Size]], mode: str, fill: Value) 
         if mode == "constant":
             x = b.concat([x, fill.expand([1 if a == axis else x.size(a) for a in range(x.rank)])], axis)
             at = (at < 0).where(size, at.minimum(size))
-        elif mode == "reflect":
-            at = size - 1 - abs(size - 1 - abs(at))
-        else:
-            at = at % size if mode == "wrap" else at.clip(0, size - 1)
+        elif mode == "edge":
+            at = at.clip(0, size - 1)
+        else:  # A negative amount crops first, and only the rest is repeated.
+            start = larger(-before, 0)
+            at, size = at - start, size - start - larger(-after, 0)
+            at = start + (at % size if mode == "wrap" else size - 1 - abs(size - 1 - abs(at)))
         x = x.gather(at, axis)
     return x

@@ -130,13 +130,15 @@ def _pad(c: Context, x: Padded, pads: Padded, fill: Padded | None = None, axes: 
                 else value.apply("Pad", c.b.vector(own), mode=mode)
             )
         elif mode != "constant":
-            index, last = c.b.arange(c.room(sizes[axis], axis)) - before, larger(real, 1) - 1
+            start = larger(-before, 0)  # A negative amount crops first.
+            index = c.b.arange(c.room(sizes[axis], axis)) - before - start
+            last = larger(real - start - larger(-after, 0), 1) - 1
             sources = {
                 "edge": index.minimum(last),
                 "reflect": last - abs(last - abs(index)),
                 "wrap": index % (last + 1),
             }
-            value = _rows(value, sources[mode], axis)
+            value = _rows(value, sources[mode] + start, axis)
         elif (before, after) != (0, 0):
             room = c.room(sizes[axis], axis)
             index = c.b.arange(room) - before
