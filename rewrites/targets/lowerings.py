@@ -259,14 +259,12 @@ def _pad(node: Node) -> Outcome:
     mode, amounts = node.attrs.get("mode", "constant"), []
     for axis in range(x.rank):
         before, after = given.get(axis, (0, 0))
-        if mode == "wrap" and isinstance(before, int) and isinstance(after, int):
-            x, before, after = x.gather(np.arange(-before, x.fixed(axis) + after) % x.fixed(axis), axis), 0, 0
         if isinstance(before, int) and before < 0:
             x, before = x.slice(axis, -before), 0
         if isinstance(after, int) and after < 0:
             x, after = x.slice(axis, 0, after), 0
         amounts.append((before, after))
-    if node.y.scope.depth:
+    if node.y.scope.depth or mode == "wrap":
         return indexing.pad(x, amounts, mode, x.like(0) if fill is None else fill)
     if mode != "constant":
         return x.apply("Pad", x.builder.vector(pair[side] for side in (0, 1) for pair in amounts), mode=mode)

@@ -125,6 +125,10 @@ LIMITS = {
     "scatter_max": Limit(lambda x: scattered(x, "max"), [(4, 4), (9, 4)], ALL, "lower_ScatterND", 18),
     "bottom_k": Limit(lambda x: ranked(x, largest=0), [(2, 3), (2, 11)], OLD, "lower_TopK"),
     "wrap": Limit(lambda x: padded(x, [1, 2, 0, 3], mode="wrap"), [(3, 4)], f"{OLD} 8.6", "lower_Pad", 19),
+    "wrap_and_crop": Limit(lambda x: padded(x, [-1, 2, 3, -1], mode="wrap"), [(3, 4), (5, 6)], ALL, "lower_Pad", 19),
+    "wrap_by_a_size": Limit(
+        lambda x: padded(x, [4 - x.size(0), 0, 2, 0], mode="wrap"), [(3, 4), (6, 4)], f"{OLD} 8.6", "lower_Pad", 19
+    ),
     "crop": Limit(lambda x: padded(x, [1, -1, -2, 2]), [(4, 5), (6, 7)], ALL, "lower_Pad"),
     "triangle": Limit(lambda x: x.apply("Log").apply("Trilu"), [(4, 5)], ALL, "lower_Trilu"),
     "group_norm": Limit(
