@@ -38,6 +38,7 @@ class Options:
     preprocess: Any = None
     calibration_samples: int | None = None
     precision: str = "fp32"
+    finite: bool = False
     io_layout: str = "keep"
     target: str | None = None
     reference: Any = None

@@ -77,6 +77,12 @@ class VariantRecord(NamedTuple):
     passed: Optional[bool] = None
     problem: Optional[str] = None
     latency_ms: Optional[Mapping[str, float]] = None
+    tf32_islands: bool = False
+    """Its fp32 convolutions and products may run in TF32."""
+
+    @property
+    def allows_tf32(self) -> bool:
+        return self.precision == "tf32" or self.tf32_islands
 
 
 class EngineRecord(NamedTuple):

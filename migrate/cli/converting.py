@@ -45,6 +45,7 @@ model_flags = flags(
 @click.option(
     "--precision", type=click.Choice(PRECISIONS, case_sensitive=False), default=Options.precision, show_default=True
 )
+@click.option("--finite", is_flag=True, help="No input ever holds NaN or infinity. That allows faster variants.")
 @click.option(
     "--io-layout",
     type=click.Choice(IO_LAYOUTS, case_sensitive=False),

@@ -12,6 +12,7 @@ from migrate.cli.shared import build_flags, output_flags, plugin_flag, proof_fla
 
 @click.command()
 @click.argument("bundle")
+@click.option("--quick", is_flag=True, help="Learn soon whether it builds and matches. The engine is slower.")
 @build_flags
 @proof_flags
 @plugin_flag

@@ -30,12 +30,16 @@ def build(
     atol: float | None = Options.atol,
     require_gpu: bool = Options.require_gpu,
     plugins: Sequence[str | os.PathLike[str]] = Options.plugins,
+    quick: bool = False,
     progress: Progress | None = None,
 ) -> Result:
-    """Build a bundle's engine with the TensorRT that is installed here, then validate it if there is a GPU."""
+    """Build a bundle's engine with the TensorRT that is installed here, then validate it if there is a GPU.
+
+    `quick` builds only model.onnx, with little search for fast kernels. That engine is validated like any other.
+    """
     opened, log = Bundle.open(bundle).usable(), Log(progress)
     size = opened.report.workspace if workspace is None else parse_bytes(workspace)
-    settings = Settings.checked(opened.report.criteria, runs, rtol, atol, size, plugins)
+    settings = Settings.checked(opened.report.criteria, runs, rtol, atol, size, plugins)._replace(quick=quick)
     if opened.report.samples or require_gpu or not opened.report.plugins:
         integrity.require_discriminating(opened, settings.criteria, log)
 

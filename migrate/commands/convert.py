@@ -36,6 +36,7 @@ def convert(
     preprocess: Any = Options.preprocess,
     calibration_samples: int | None = Options.calibration_samples,
     precision: str = Options.precision,
+    finite: bool = Options.finite,
     io_layout: str = Options.io_layout,
     target: str | None = Options.target,
     reference: Any = Options.reference,
@@ -67,6 +68,7 @@ def convert(
         preprocess: How an image becomes the input, as words, a mapping or a function. See docs/evaluate.md.
         calibration_samples: How many samples of `data` INT8 is calibrated on. By default up to 24.
         precision: See docs/precision.md.
+        finite: Promise that no input ever holds NaN or infinity, which allows faster variants.
         io_layout: "keep", "nchw" (inputs and outputs become channels-first) or "uff" (only the inputs do).
         target: The TensorRT version or JetPack release that the ONNX model must suit. See docs/targets.md.
         reference: For a UFF file, the TensorFlow model that it was made from, to prove it against.

@@ -94,9 +94,9 @@ def trtexec_line(report: Report, target: Target, libraries: Sequence[str] = ()) 
     if target.is_weakly_typed:
         # A source that computes in float16 is converted as fp32, and held to the fp16 tolerance.
         is_half_source = report.precision != "auto" and report.criteria.tolerance.ties == TOLERANCES["fp16"].ties
-        words += ["--fp16"] * (precision == "fp16" or is_half_source)
+        words += ["--fp16"] * (precision == "fp16" or is_half_source or "fp16" in getattr(report.chosen, "name", ""))
         words += ["--int8"] * ("DequantizeLinear" in report.ops.get("final", ()))
     elif target.version < (11, 0):
         words.append("--stronglyTyped")
-    words += ["--noTF32"] * (precision != "tf32")
+    words += ["--noTF32"] * (not report.chosen.allows_tf32 if report.chosen else precision != "tf32")
     return words + [f"--{'plugins' if target.version < (10, 0) else 'staticPlugins'}={path}" for path in libraries]

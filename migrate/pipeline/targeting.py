@@ -25,7 +25,7 @@ def for_target(variant: Variant, evidence: Evidence, job: Job) -> Variant:
         return replace(variant, graph=graph, records=[*variant.records, *records])
 
     def checked(tried: Graph, which: str, advice: str) -> Check:
-        tried = with_roundings(tried) if variant.precision == "fp16" else tried
+        tried = with_roundings(tried) if "fp16" in (variant.precision, *variant.name.split("-")) else tried
         return check(tried, evidence, evidence.criteria, job.folder, which, advice)
 
     advice = "Before 10, TensorRT has no integers above 32 bits." if target.is_weakly_typed else ""

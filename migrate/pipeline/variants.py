@@ -52,8 +52,7 @@ def _candidates(proven: Proven, lowered: Lowered, job: Job) -> Iterator[Variant]
         yield from (variant, _tuned(f"{variant.name}-tuned", variant, steps))
     if asked == "auto" and halved is not None and halved.lowered_layers < max(halved.layers, 1):
         yield Variant("tf32", "tf32", plain.graph, check=plain.check)
-    if lowered.int8 is not None:
-        yield lowered.int8
+    yield from lowered.int8
 
 
 def _tuning_steps(job: Job) -> list[driver.Rewrite]:

@@ -36,7 +36,7 @@ def check(options: argparse.Namespace, log: Log) -> str:
     keeps = own and options.against is None
     workspace = options.workspace << 20 if options.workspace else report.workspace
     settings = Settings.checked(report.criteria, options.runs, options.rtol, options.atol, workspace, options.plugin)
-    settings = settings._replace(timings=settings.timings[::-1] if options.against is None else ())
+    settings = settings._replace(timings=settings.timings[::-1] if options.against is None else (), quick=options.quick)
     if not own and not options.engine.is_file():
         raise InputError(f"there is no engine at {options.engine}.", "Check the path.")
     integrity.require_discriminating(bundle, settings.criteria, log, with_probes=own)
@@ -76,6 +76,7 @@ def main(bundle: str, arguments: Optional[Sequence[str]] = None) -> int:
     parser.add_argument("bundle", nargs="?", default=bundle, help="default: this file's folder")
     parser.add_argument("--engine", type=Path, metavar="FILE", help="validate this engine instead of building one")
     parser.add_argument("--against", type=Path, metavar="FILE", help="the .uff file of the old engine (TensorRT 8)")
+    parser.add_argument("--quick", action="store_true", help="build sooner, and get a slower engine")
     parser.add_argument("--runs", type=int, default=20, help="runs on each sample (default: 20)")
     parser.add_argument("--rtol", type=float, help="allowed error, as a share of each value")
     parser.add_argument("--atol", type=float, help="allowed error, as a share of the output's largest value")

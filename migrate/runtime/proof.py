@@ -28,6 +28,7 @@ class Settings(NamedTuple):
     plugins: Sequence[str] = ()
     timings: Sequence[str] = (TIMINGS, BOARD_TIMINGS)
     """The bundle's timing caches. The first is written too."""
+    quick: bool = False
 
     @staticmethod
     def checked(

@@ -18,6 +18,8 @@ from migrate.validation.compare import fault, mismatch
 
 MARGIN = 1.02
 """A later variant must be this much faster, so that the noise of a timing does not decide."""
+CLEAR_LEAD = 1.25
+QUICK = "The engine was built with --quick, so it may be several times slower than it could be. Build again without it."
 
 
 class EngineResult(NamedTuple):
@@ -41,15 +43,17 @@ def default_variant(report: Report) -> VariantRecord:
 def select(bundle: Bundle, machine: Machine, settings: Settings, engine: Path, log: Log) -> EngineResult:
     """Write the best variant's engine to `engine`. If none passes, the result is that of the first."""
     default, trial = default_variant(bundle.report), engine.with_name("trial.engine")
-    order = list(bundle.report.candidates) or [default]
+    order = in_order(bundle.report.candidates or [default])
     if machine.gpu is None:  # A variant that only serves speed is never used unproven.
         order = [default, *(v for v in order if v.reserve and not v.rewrites and v.precision == default.precision)]
+    elif settings.quick:
+        order = [default, *(v for v in order if v.reserve and v.precision == default.precision)]
     results: Dict[str, EngineResult] = {}
     best = None
     with log.stage("choose" if machine.gpu and len(order) > 1 else "build"):
         for variant in order:
-            peers = (result for result in results.values() if result.variant.precision == variant.precision)
-            if variant.name in results or (variant.reserve and any(result.error is None for result in peers)):
+            passed = {name: result.median for name, result in results.items() if result.error is None}
+            if variant.name in results or not is_worth_trying(variant, order, passed):
                 continue
             result = results[variant.name] = _try(bundle, variant, machine, settings, trial, is_first=best is None)
             if best is None or _beats(result, best):
@@ -63,7 +67,7 @@ def select(bundle: Bundle, machine: Machine, settings: Settings, engine: Path, l
         results[v.name].variant if v.name in results else _untried(v, machine) for v in bundle.report.candidates
     ]
     notes = [*best.record.notes, *_explain_choice(best, list(results.values()), bundle.report, machine)]
-    warnings = list(best.record.warnings)
+    warnings = [*best.record.warnings, *[QUICK] * (settings.quick and not machine.target.is_rtx)]
     if best.variant.reserve:
         first = next(
             result.variant for result in results.values() if result.variant.precision == best.variant.precision
@@ -71,6 +75,24 @@ def select(bundle: Bundle, machine: Machine, settings: Settings, engine: Path, l
         cost = "has fewer rewrites than the report lists" if "unrewritten" in best.variant.name else "may be slower"
         warnings.append(f"The variant {best.variant.name} is used, which {cost}. With {first.name}, {first.problem}")
     return best._replace(variants=variants, record=best.record._replace(notes=notes, warnings=warnings))
+
+
+def in_order(variants: Sequence[VariantRecord]) -> List[VariantRecord]:
+    """Put each precision's plain variant before the tuned ones, tuned fp32 after the others, and reserves last."""
+    return [variants[0], *sorted(variants[1:], key=lambda v: (v.reserve, v.name != v.precision, v.precision == "fp32"))]
+
+
+def is_worth_trying(variant: VariantRecord, variants: Sequence[VariantRecord], passed: Dict[str, float]) -> bool:
+    """A reserve is not, once its precision has an engine. Nor is tuned fp32, if fp16 leads and has been tuned too.
+
+    `passed` has the milliseconds of the variants that have passed so far.
+    """
+    others = [other for other in variants if other.name in passed]
+    if variant.reserve:
+        return not any(other.precision == variant.precision for other in others)
+    is_tuned = any(other.precision == "fp16" != other.name for other in others)
+    is_behind = "fp16" in passed and passed.get("fp32", 0) > CLEAR_LEAD * passed["fp16"]
+    return not (variant.precision == "fp32" and is_tuned and is_behind)
 
 
 def _untried(variant: VariantRecord, machine: Machine) -> VariantRecord:
@@ -85,10 +107,11 @@ def _beats(result: EngineResult, best: EngineResult) -> bool:
 def _try(
     bundle: Bundle, variant: VariantRecord, machine: Machine, settings: Settings, engine: Path, is_first: bool
 ) -> EngineResult:
-    tf32 = variant.precision == "tf32"
+    tf32 = variant.allows_tf32
     unsteady = "TF32 engines have given different results for the same input. fp16 is usually faster, and steady."
     record = EngineRecord(machine.library, variant.precision, tf32, tolerance=settings.criteria.tolerance)
-    record = record._replace(warnings=[unsteady]) if tf32 else record._replace(notes=machine.remarks)
+    is_unsteady = variant.precision == "tf32"
+    record = record._replace(warnings=[unsteady]) if is_unsteady else record._replace(notes=machine.remarks)
     try:
         with _request(bundle, variant, settings, engine.parent) as request:
             isolated("building the engine", proof.build, request, engine, settings.plugins)
@@ -111,9 +134,9 @@ def _try(
 
 @contextmanager
 def _request(bundle: Bundle, variant: VariantRecord, settings: Settings, scratch: Path) -> Iterator[BuildRequest]:
-    tf32, timings = variant.precision == "tf32", [bundle.path / name for name in settings.timings]
+    tf32, timings = variant.allows_tf32, [bundle.path / name for name in settings.timings]
     with bundle.whole(variant, scratch) as model:
-        yield BuildRequest(model, bundle.report.inputs, tf32, settings.workspace, timings=timings)
+        yield BuildRequest(model, bundle.report.inputs, tf32, settings.workspace, (), timings, settings.quick)
 
 
 def examine(

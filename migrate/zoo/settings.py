@@ -134,6 +134,7 @@ class Settings(BaseModel):
     preprocess: Annotated[str | None, BeforeValidator(_preprocess)] = None
     calibration_samples: Annotated[int | None, BeforeValidator(_count)] = None
     precision: Word = None
+    finite: Truth = None
     io_layout: Word = None
     target: Text = None
     reference: File = None

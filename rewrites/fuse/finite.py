@@ -1,10 +1,14 @@
 """Which tensors can hold NaN or infinity. Some rewrites are exact only for those that cannot.
 
-Every float input can. Sums and products of finite numbers count as finite: overflow is the concern of `precision`.
+Every float input can, but within `finite_inputs`.
+Sums and products of finite numbers count as finite: overflow is the concern of `precision`.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from enum import IntEnum
 
 import numpy as np
@@ -32,6 +36,19 @@ class Holds(IntEnum):
     INFINITY = 2
 
 
+_inputs_hold = ContextVar("inputs_hold", default=Holds.INFINITY)
+
+
+@contextmanager
+def finite_inputs() -> Iterator[None]:
+    """Let the rewrites that run meanwhile rest on the user's promise."""
+    before = _inputs_hold.set(Holds.FINITE)
+    try:
+        yield
+    finally:
+        _inputs_hold.reset(before)
+
+
 def may_hold(*values: Value) -> Holds:
     found: dict[Value, Holds] = {}
 
@@ -40,7 +57,8 @@ def may_hold(*values: Value) -> Holds:
             return Holds.FINITE
         if x not in found and x.const is not None and np.isfinite(x.const).all():
             found[x] = Holds.FINITE
-        return found.get(x, Holds.INFINITY)
+        is_input = x.node is None and x.const is None and x.scope is x.builder.root
+        return found.get(x, _inputs_hold.get() if is_input else Holds.INFINITY)
 
     for node in sorted_nodes(list(values)):
         found.update(dict.fromkeys(node.outputs, _after(node, max(map(of, node.inputs), default=Holds.INFINITY))))

@@ -29,16 +29,19 @@ from rewrites.ir.serialise import to_model
 from rewrites.ir.values import Node
 from rewrites.order import DEFAULT
 from rewrites.precision import measure
+from rewrites.precision.half import half_nodes, simulate_half, to_half
 from rewrites.precision.int8 import draw, has_kernel, layers, scale_for, scale_from, to_int8
 from rewrites.precision.placement import needing_scales
 from rewrites.precision.search import Names, sensitive
 from rewrites.precision.trained import known_ranges, quantisers, without_rounding
 from rewrites.tuning import AS_PRODUCTS
 
-FEWEST_TO_HOLD_OUT = 8
+FEWEST_TO_HOLD_OUT, DEQUANTISE = 8, "DequantizeLinear"
 COSTLY, UNSUPPORTED = "costs too much of the tolerance in INT8", "this TensorRT has no INT8 convolution"
 FOR_ROUNDINGS = 0.7 * BUDGET
 """The share of the tolerance that dropping fake roundings may use. Squares of errors add up, so it leaves half."""
+HOPELESS = 3 * BUDGET
+"""With this error in INT8 throughout, only about a ninth of equally sensitive layers could stay in it."""
 NEEDED = "the outputs depend on this rounding"
 NO_KERNEL = "TensorRT has no INT8 kernel for such groups or so few channels"
 NO_RANGE = "its input has no trained range, and there is no --data to measure one"
@@ -53,12 +56,17 @@ def require_trained_ranges(graph: Graph) -> None:
 
 
 def quantise(
-    proven: Proven, trials: Trials, convolutions: bool, unused: Sequence[Unread], wanted: int | None = None
+    proven: Proven,
+    trials: Trials,
+    convolutions: bool,
+    unused: Sequence[Unread],
+    wanted: int | None = None,
+    is_sought: bool = True,
 ) -> Variant:
     """Take the ranges from training, and measure the others on the user's samples, less every fourth if there are many.
 
     `unused` is the rest of the user's data. It fills the calibration up to `wanted` samples. The accuracy is measured
-    on what is left of it, and on the held-out samples.
+    on what is left of it, and on the held-out samples. Unless INT8 `is_sought`, a hopeless error ends the search.
     """
     real, is_trained = proven.evidence.real, bool(quantisers(proven.legal))
     places = range(3, real, 4) if real >= FEWEST_TO_HOLD_OUT else range(0)
@@ -77,11 +85,11 @@ def quantise(
         scales |= _scales(graph, needing_scales(graph, layers(graph)) - set(scales), calibration, trials)
         obstacles = {node.y.name: _obstacle(node, convolutions, scales) for node in layers(graph)}
         chosen = [name for name, why in obstacles.items() if not why]
-        if max(others.errors(to_int8(graph, scales, chosen))) <= BUDGET:
+        if (error := max(others.errors(to_int8(graph, scales, chosen)))) <= BUDGET:
             break
     else:
-        chosen = _within_budget(graph, scales, others, chosen)
-    if held_out and max(trials.on(held_out).errors(to_int8(graph, scales, chosen))) > LAST_CHECK:
+        chosen = _within_budget(graph, scales, others, chosen) if is_sought or error <= HOPELESS else []
+    if chosen and held_out and max(trials.on(held_out).errors(to_int8(graph, scales, chosen))) > LAST_CHECK:
         # These samples are in the bundle and must pass. Once they have steered the choice, they are not held out.
         chosen, held_out = _within_budget(graph, scales, trials, chosen), []
     reasons = Counter(why or COSTLY for name, why in obstacles.items() if name not in chosen)
@@ -91,6 +99,15 @@ def quantise(
     unseen = itertools.chain(held_out, _answered(proven.plain.graph, unused, trials))
     figures = accuracy(result, unseen, trials, True) or accuracy(result, trials.samples[:real], trials, False)
     return Variant("int8", "int8", result, records, accuracy=figures)
+
+
+def with_rest_in_half(graph: Graph, islands: Names, trials: Trials) -> Graph | None:
+    """Lower the layers that are not in INT8 to fp16. `islands` are those of the graph before it was quantised."""
+    labels = {name.partition("#")[0] for name in islands}
+    kept = [n.y.name for n in graph.walk() if n.y.label in labels or any(x.made_by(DEQUANTISE) for x in n.inputs)]
+    if not half_nodes(graph, kept) or max(trials.errors(simulate_half(graph, kept))) > LAST_CHECK:
+        return None
+    return to_half(graph, kept)
 
 
 def _starts(proven: Proven, trials: Trials) -> Iterator[tuple[Graph, list[driver.Record]]]:

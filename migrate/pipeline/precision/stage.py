@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -23,7 +23,7 @@ from migrate.validation.compare import Sample
 from rewrites.precision.trained import quantisers
 
 INT8_FROM = 0.03
-"""`auto` tries INT8 where there is data or a trained range, and an atol of at least this."""
+"""From this atol on, `auto` searches for INT8 layers however large the error is with all of them."""
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ class Lowered:
     """The one that becomes model.onnx."""
     evidence: Evidence
     halved: fp16.Halved | None = None
-    int8: Variant | None = None
-    """A further variant, for `auto`."""
+    int8: Sequence[Variant] = ()
+    """Further variants."""
 
 
 def lower(proven: Proven, model: Model, job: Job) -> Lowered:
@@ -53,7 +53,8 @@ def lower(proven: Proven, model: Model, job: Job) -> Lowered:
         if precision == "int8":
             variant = _quantised(proven, model, trials, job)
             _explain_int8(variant, proven, job.log)
-            return Lowered(replace(variant, records=[*plain.records, *variant.records]), evidence)
+            mixed = _mixed(variant, proven, trials, job)
+            return Lowered(replace(variant, records=[*plain.records, *variant.records]), evidence, None, mixed)
         halved = _halve(proven, trials, job)
         if evidence.criteria != evidence.strict:
             evidence = replace(evidence, samples=halved.trials.samples)
@@ -61,9 +62,23 @@ def lower(proven: Proven, model: Model, job: Job) -> Lowered:
             _explain_fp16(halved, job)
             return Lowered(Variant("fp16", "fp16", halved.graph, [*plain.records, halved.record]), evidence, halved)
         has_room = evidence.criteria.tolerance.atol >= INT8_FROM
-        has_ranges = evidence.real or quantisers(proven.legal)
-        found = _quantised(proven, model, halved.trials, job) if has_room and has_ranges else None
-        return Lowered(plain, evidence, halved, found if found and found.records[-1].applied else None)
+        if (evidence.real or quantisers(proven.legal)) and (has_room or not job.target.is_rtx):
+            found = _quantised(proven, model, halved.trials, job, is_sought=has_room)
+            if found.records[-1].applied:
+                return Lowered(plain, evidence, halved, [found, *_mixed(found, proven, halved.trials, job, halved)])
+            job.log.note("INT8 is no variant, since it would leave the tolerance. --rtol and --atol widen it.")
+        return Lowered(plain, evidence, halved)
+
+
+def _mixed(
+    quantised: Variant, proven: Proven, trials: Trials, job: Job, halved: fp16.Halved | None = None
+) -> list[Variant]:
+    """Return the variant whose layers that are not in INT8 run in fp16, if there are any and it stays within budget."""
+    if job.target.is_rtx or not quantised.records[-1].skipped:
+        return []
+    islands = (halved or fp16.halve(proven.plain.graph, trials, (), ())).kept
+    graph = int8.with_rest_in_half(quantised.graph, islands, trials)
+    return [] if graph is None else [Variant("int8-fp16", "int8", graph, quantised.records)]
 
 
 def _halve(proven: Proven, trials: Trials, job: Job) -> fp16.Halved:
@@ -94,7 +109,7 @@ def _explain_fp16(halved: fp16.Halved, job: Job) -> None:
         job.log.warn("The model has no fp32 convolution or matrix product, so fp16 changes nothing.")
 
 
-def _quantised(proven: Proven, model: Model, trials: Trials, job: Job) -> Variant:
+def _quantised(proven: Proven, model: Model, trials: Trials, job: Job, is_sought: bool = True) -> Variant:
     is_for_later = not job.options.build and job.options.precision == "int8"
     convolutions = not job.target.is_rtx or is_for_later or int8.builds_convolutions(job.folder)
     unused, wanted = _unused(proven, model, job), job.options.calibration_samples
@@ -102,7 +117,7 @@ def _quantised(proven: Proven, model: Model, trials: Trials, job: Job) -> Varian
         job.log.warn(f"INT8 is calibrated on all {given} samples of --data, not on the {wanted} that were asked for.")
     elif wanted is not None:
         job.log.note(f"INT8 is calibrated on {wanted} samples, evenly spread.")
-    return int8.quantise(proven, trials, convolutions, unused, wanted)
+    return int8.quantise(proven, trials, convolutions, unused, wanted, is_sought)
 
 
 def _unused(proven: Proven, model: Model, job: Job) -> list[Unread]:

@@ -83,7 +83,9 @@ class TensorRT(Backend):
         config = builder.create_builder_config()
         self._add_profiles(builder, config, network, request)
         self._configure(config, network, request)
-        plan = self._compile(builder, network, config, request.timings)
+        plan = self._compile_quickly(builder, network, config) if request.quick else None
+        if plan is None:
+            plan = self.compile(builder, network, config, request.timings)
         if plan is None:
             raise self._build_error(request)
         return bytes(plan)
@@ -119,7 +121,14 @@ class TensorRT(Backend):
         if size is not None:
             config.set_memory_pool_limit(self.trt.MemoryPoolType.WORKSPACE, size)
 
-    def _compile(
+    def _compile_quickly(self, builder: "Builder", network: "INetworkDefinition", config: "IBuilderConfig") -> Any:
+        """Build without the timing cache, which would keep the slow kernels. The config stays as it was."""
+        level, config.builder_optimization_level = config.builder_optimization_level, 0
+        plan = builder.build_serialized_network(network, config)
+        config.builder_optimization_level = level
+        return plan
+
+    def compile(
         self, builder: "Builder", network: "INetworkDefinition", config: "IBuilderConfig", files: Sequence[Path]
     ) -> Any:
         """Build with the timings that this machine and the bundle hold, and store the new ones in both."""

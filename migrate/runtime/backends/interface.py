@@ -25,6 +25,8 @@ class BuildRequest(NamedTuple):
     """Inner tensors that become outputs too."""
     timings: Sequence[Path] = ()
     """Timing caches to read. The first is written too."""
+    quick: bool = False
+    """Take kernels that work, and spend no time on finding the fastest."""
 
 
 class UffRequest(NamedTuple):

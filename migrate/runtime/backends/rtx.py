@@ -48,9 +48,9 @@ class TensorRTRtx(TensorRT10):
 
     def build(self, request: BuildRequest) -> bytes:
         with _tf32(request.tf32):
-            return super().build(request)
+            return super().build(request._replace(quick=False))  # It times no kernels anyway.
 
-    def _compile(self, builder: Any, network: Any, config: Any, files: Any) -> Any:
+    def compile(self, builder: Any, network: Any, config: Any, files: Any) -> Any:
         if self.gpu is not None and self.gpu.capability == TURING:  # By default it builds for Ampere and later only.
             config.num_compute_capabilities = 1
             config.set_compute_capability(self.trt.ComputeCapability.SM75, 0)

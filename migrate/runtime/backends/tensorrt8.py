@@ -1,7 +1,7 @@
 """TensorRT 8.2 to 8.6: weakly typed networks and numbered bindings."""
 
 import ctypes
-from typing import Any, Dict, Mapping, Optional, Set
+from typing import Any, Dict, List, Mapping, Optional, Sequence, Set
 
 from migrate.errors import ConversionError
 from migrate.runtime.backends import uff
@@ -33,7 +33,8 @@ class TensorRT8(TensorRT):
             return
         config.set_flag(trt.BuilderFlag.FP16)
         config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)  # It departs only where no kernel obeys.
-        for layer in layers(network):
+        quantised = _quantised(network)
+        for layer in (layer for layer in layers(network) if layer.name not in quantised):
             types = {tensor.dtype for tensor in _tensors(layer)}
             if trt.float32 in types and trt.float16 not in types and layer.type.name not in UNPINNED:
                 outputs = [layer.get_output(index) for index in range(layer.num_outputs)]
@@ -42,6 +43,17 @@ class TensorRT8(TensorRT):
                 layer.precision = trt.float32
                 for index in (index for index, tensor in enumerate(outputs) if tensor.dtype == trt.float32):
                     layer.set_output_type(index, trt.float32)
+
+    def _compile_quickly(self, builder: Any, network: Any, config: Any) -> Any:
+        """Before 8.6 there is no optimisation level, so the builder is left one kernel for each choice of formats."""
+        if self.target.version >= (8, 6):
+            return super()._compile_quickly(builder, network, config)
+        methods = {"select_algorithms": _one_for_each_format, "report_algorithms": lambda *_: None}
+        config.algorithm_selector = selector = type("Selector", (self.trt.IAlgorithmSelector,), methods)()
+        plan = builder.build_serialized_network(network, config)
+        config.algorithm_selector = None
+        del selector
+        return plan
 
     def _limit_workspace(self, config: Any, size: Optional[int]) -> None:
         if self.target.version < (8, 4):
@@ -62,7 +74,7 @@ class TensorRT8(TensorRT):
         self._limit_workspace(config, request.workspace)
         self.errors.clear()
         parser = uff.parse(self.trt, network, request)
-        plan = None if parser is None else self._compile(builder, network, config, ())
+        plan = None if parser is None else self.compile(builder, network, config, ())
         if plan is None:
             raise ConversionError(f"The UFF parser of {self.library} cannot build the file.", *self.errors[:3])
         return bytes(plan)
@@ -75,11 +87,38 @@ class TensorRT8(TensorRT):
 
 UNPINNED = ("SHAPE", "QUANTIZE", "DEQUANTIZE", "TRIP_LIMIT", "CONDITION", "ASSERTION")
 """Layers that have no precision of their own."""
+FUSED = ("ACTIVATION", "CONSTANT", "ELEMENTWISE", "SHUFFLE")
+
+
+def _quantised(network: Any) -> Set[str]:
+    """Name the layers that TensorRT fuses into INT8 kernels: the readers of a pair, and what leads up to the next."""
+    outputs = ((layer.get_output(index), layer) for layer in layers(network) for index in range(layer.num_outputs))
+    makers = {tensor.name: layer for tensor, layer in outputs if tensor is not None}
+
+    def before(layer: Any) -> List[Any]:
+        tensors = filter(None, map(layer.get_input, range(layer.num_inputs)))
+        return [makers[tensor.name] for tensor in tensors if tensor.name in makers]
+
+    found = {layer.name for layer in layers(network) if any(m.type.name == "DEQUANTIZE" for m in before(layer))}
+    pending = [layer for layer in layers(network) if layer.type.name == "QUANTIZE"]
+    while pending:
+        fused = [maker for maker in before(pending.pop()) if maker.type.name in FUSED and maker.name not in found]
+        found.update(maker.name for maker in fused)
+        pending += fused
+    return found
 
 
 def _tensors(layer: Any) -> Any:
     sides = (*map(layer.get_input, range(layer.num_inputs)), *map(layer.get_output, range(layer.num_outputs)))
     return [tensor for tensor in sides if tensor is not None]
+
+
+def _one_for_each_format(_: object, layer: Any, choices: Sequence[Any]) -> List[int]:
+    first: Dict[object, int] = {}
+    for index, choice in enumerate(choices):
+        ends = map(choice.get_algorithm_io_info, range(layer.num_inputs + layer.num_outputs))
+        first.setdefault(tuple((int(end.dtype), int(end.tensor_format)) for end in ends), index)
+    return sorted(first.values())
 
 
 def _capsule(address: int) -> Any:
