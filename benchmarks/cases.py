@@ -53,9 +53,10 @@ class Case:
         """With its input declared at the benchmark's size, since tf2onnx cannot change a fixed one."""
         import tensorflow as tf
 
-        if real_models is None:
-            raise SystemExit(f"{self.name} is a trained graph: name the folder that holds it with --real-models")
-        graph = tf.compat.v1.GraphDef.FromString((real_models / self.name / "model.pb").read_bytes())
+        path = real_models and next(real_models.rglob(f"{self.name}/model.pb"), None)
+        if path is None:
+            raise SystemExit(f"{self.name} is a trained graph: name a folder that holds {self.name}/model.pb")
+        graph = tf.compat.v1.GraphDef.FromString(path.read_bytes())
         for node in graph.node:
             if f"{node.name}:0" == self.input and node.op == "Placeholder":
                 node.attr["shape"].shape.CopyFrom(tf.TensorShape(self.shape).as_proto())
@@ -87,3 +88,8 @@ CASES = {
         ),
     )
 }
+DETECTORS = {"ssd_2": 2, "ssd_91": 91}
+"""The classes of each SSD in detectors.py."""
+CLASSIC = "resnet50 mobilenet_v2 efficientnet_b0 lstm style_net derain_rescan espcn_x2 hed_is_training".split()
+CLASSIC += DETECTORS
+"""The list for classic TensorRT, whose builds are slow."""
