@@ -76,6 +76,7 @@ class Variant:
     check: Check | None = None
     reserve: bool = False
     """It is tried only if no earlier variant of its precision passes."""
+    tf32_islands: bool = False
     accuracy: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     with_plugins: onnx.ModelProto | None = None
     """What is written in the place of a graph that was cut open at its plugins."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 from migrate.errors import ConversionError
 from migrate.pipeline.plugin_variants import with_plugin
@@ -17,7 +18,9 @@ from migrate.pipeline.targeting import for_target
 from migrate.pipeline.values import Job, Proven, Variant
 from rewrites import driver, tuning
 from rewrites.fuse.convolutions import merge_siblings
+from rewrites.fuse.finite import finite_inputs
 from rewrites.order import FOLDING
+from rewrites.tuning.layers import SPREADS_NAN
 
 
 def others(proven: Proven, lowered: Lowered, job: Job) -> Iterator[Variant]:
@@ -35,41 +38,58 @@ def others(proven: Proven, lowered: Lowered, job: Job) -> Iterator[Variant]:
 def _candidates(proven: Proven, lowered: Lowered, job: Job) -> Iterator[Variant]:
     asked, plain, halved, steps = job.options.precision, proven.plain, lowered.halved, _tuning_steps(job)
     if asked in ("fp32", "auto"):
-        yield _tuned("fp32-tuned", plain, steps)
+        yield from _all_tuned(plain, steps, job)
     if asked in ("fp32", "tf32", "auto"):
         failed = {record.name for record in plain.records if record.rolled_back}
         folded = driver.run(proven.legal, [step for step in FOLDING if step.name not in failed]).graph
         yield Variant(f"{plain.name}-unrewritten", plain.precision, folded, reserve=True)
     if halved is not None and halved.lowered_layers:
-        yield (half := Variant("fp16", "fp16", halved.graph))
-        yield _tuned("fp16-tuned", half, steps)
+        halves = [half := Variant("fp16", "fp16", halved.graph), *_all_tuned(half, steps, job)]
+        yield from halves
+        if not job.target.is_rtx and fp16.has_only_costly_islands(plain.graph, halved):
+            yield from (replace(each, name=f"{each.name}-tf32", tf32_islands=True) for each in halves[1:] or halves)
         if asked == "auto":
-            yield _tuned("fp16-merged", half, [merge_siblings, *steps])
+            yield _tuned("fp16-merged", half, [merge_siblings, *steps])[0]
         if (graph := fp16.careful(plain.graph, halved)) is not None:
             careful = Variant("fp16-careful", "fp16", graph, reserve=True)
-            yield from (_tuned("fp16-careful-tuned", careful, steps), careful)
+            yield from (_tuned("fp16-careful-tuned", careful, steps)[0], careful)
     for variant in with_plugin(proven, halved, job):
-        yield from (variant, _tuned(f"{variant.name}-tuned", variant, steps))
+        yield from (variant, *_all_tuned(variant, steps, job))
     if asked == "auto" and halved is not None and halved.lowered_layers < max(halved.layers, 1):
         yield Variant("tf32", "tf32", plain.graph, check=plain.check)
     yield from lowered.int8
 
 
 def _tuning_steps(job: Job) -> list[driver.Rewrite]:
-    """Return the rewrites for speed. They were measured with TensorRT-RTX, and `tensorrt` times its own kernels."""
+    """Return the rewrites for speed. Each list was measured with its own kind of TensorRT."""
     if not job.target.is_rtx:
-        return []
+        return tuning.CLASSIC
     return tuning.CHANNELS_FIRST if job.options.io_layout == "nchw" else tuning.TUNING
 
 
-def _tuned(name: str, plain: Variant, steps: list[driver.Rewrite]) -> Variant:
-    """Return the tuned variant, or the plain one if no layer changed."""
-    result = driver.run(plain.graph, steps) if steps else driver.Result(plain.graph, [])
+def _all_tuned(plain: Variant, steps: list[driver.Rewrite], job: Job) -> Iterator[Variant]:
+    """Yield the tuned variant that holds for any input, and with --finite the one that holds for finite ones."""
+    exact, could_gain = _tuned(f"{plain.name}-tuned", plain, steps)
+    if exact is not plain:
+        yield exact
+    if could_gain and job.options.finite:
+        with finite_inputs():
+            variant, _ = _tuned(f"{plain.name}-finite", plain, steps)
+        job.log.note("The variants named `finite` rest on --finite: they spread a NaN or an infinity in an input.")
+        yield from [variant] * (variant is not plain)
+    elif could_gain:
+        job.log.note("If no input ever holds NaN or infinity, --finite adds a variant that may be faster.")
+
+
+def _tuned(name: str, plain: Variant, steps: list[driver.Rewrite]) -> tuple[Variant, bool]:
+    """Return the tuned variant, or the plain one if no layer changed, and whether finite inputs would change more."""
+    result = driver.run(plain.graph, steps)
     records = [record for record in result.records if record.applied and record.name not in tuning.TIDYING]
-    return Variant(name, plain.precision, result.graph, records, reserve=plain.reserve) if records else plain
+    variant = Variant(name, plain.precision, result.graph, records, reserve=plain.reserve) if records else plain
+    return variant, any(SPREADS_NAN.reason in record.skipped for record in result.records)
 
 
 def _fingerprint(variant: Variant) -> object:
     """Return what is equal for variants that differ only in their names, or in the order of their nodes."""
     nodes = (repr((node.op, [(value.dtype, value.shape) for value in node.inputs])) for node in variant.graph.walk())
-    return variant.precision, Counter(nodes)
+    return variant.precision, variant.tf32_islands, Counter(nodes)

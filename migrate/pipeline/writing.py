@@ -95,7 +95,7 @@ def _write_models(done: Conversion, default: Variant, job: Job) -> tuple[list[Va
         records = [RewriteRecord(**asdict(record)) for record in tuning]
         return VariantRecord(
             variant.name, file, variant.precision, variant.reserve, records, graph.op_counts(), file == ONNX
-        )
+        )._replace(tf32_islands=variant.tf32_islands)
 
     accuracy: dict[str, Any] = {}
     with job.log.stage("write"):

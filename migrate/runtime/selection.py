@@ -67,7 +67,7 @@ def select(bundle: Bundle, machine: Machine, settings: Settings, engine: Path, l
         results[v.name].variant if v.name in results else _untried(v, machine) for v in bundle.report.candidates
     ]
     notes = [*best.record.notes, *_explain_choice(best, list(results.values()), bundle.report, machine)]
-    warnings = [*best.record.warnings, *[QUICK] * (settings.quick and not machine.target.is_rtx)]
+    warnings = [*best.record.warnings, *[QUICK] * (settings.quick and not (machine.target.is_rtx or best.error))]
     if best.variant.reserve:
         first = next(
             result.variant for result in results.values() if result.variant.precision == best.variant.precision

@@ -8,7 +8,7 @@ from __future__ import annotations
 from rewrites.driver import Rewrite
 from rewrites.layout import choose_layout
 from rewrites.simplify import reshapes
-from rewrites.tuning import choices, layers, runs, stacks, statistics
+from rewrites.tuning import choices, layers, recurrent, runs, stacks, statistics
 
 _MERGE = [reshapes.merge_transposes, reshapes.merge_reshapes, reshapes.merge_transposes]
 _TIDY = [
@@ -20,6 +20,7 @@ _TIDY = [
     reshapes.merge_reshapes,
 ]
 TUNING: list[Rewrite] = [
+    recurrent.drop_nan_marks,
     stacks.run_layers_together,
     choices.convolve_into_subpixels,
     choices.convolve_in_blocks,
@@ -35,12 +36,14 @@ TUNING: list[Rewrite] = [
     *_MERGE,
 ]
 CHANNELS_FIRST: list[Rewrite] = [
+    recurrent.drop_nan_marks,
     stacks.run_layers_together,
     choices.convolve_into_subpixels,
     choices.widen_window,
     statistics.pool_before_mean,
 ]
 """The part that adds no transpose."""
+CLASSIC: list[Rewrite] = [recurrent.drop_nan_marks]
 AS_PRODUCTS: list[Rewrite] = [choices.multiply_pixels, *_TIDY]
 """For a TensorRT whose matrix products can do what its convolutions cannot."""
 TIDYING = frozenset(step.name for step in _TIDY)

@@ -258,8 +258,25 @@ def test_zero_weights_are_not_added_where_they_would_spread_nan(name):
 
 
 def test_every_rewrite_has_a_network():
-    covered = {case[2] for case in (*APPLIES.values(), *TUNED.values())}
-    assert {step.name for step in (*order.DEFAULT, *tuning.TUNING, *tuning.AS_PRODUCTS)} <= covered
+    covered = {case[2] for case in (*APPLIES.values(), *TUNED.values())} | {"drop_nan_marks"}
+    assert {step.name for step in (*order.DEFAULT, *tuning.TUNING, *tuning.CLASSIC, *tuning.AS_PRODUCTS)} <= covered
+
+
+@pytest.mark.parametrize("half", [False, True])
+def test_an_lstm_loses_only_the_marks_that_onnx_runtime_needs(half):
+    """ONNX Runtime cannot show that NaN survives this. test_on_gpu.py does."""
+    marked = driver.run(graph_of(lambda x: unrolled(x).apply("Tanh"), (7, 2, 3)), order.DEFAULT).graph
+    assert "Where" in marked.op_counts()
+    counts = driver.run(to_half(marked) if half else marked, tuning.CLASSIC).graph.op_counts()
+    assert ("LSTM" in counts, {"Where", "IsNaN", "CumSum"} & set(counts)) == (True, set())
+
+
+def test_a_models_own_nan_after_an_lstm_stays():
+    def network(x):
+        late = (x @ drawn(3, 4)).apply("IsNaN").cast(np.int32).cumsum(0) > 0
+        return late.where(np.nan, lstm(x, 4)[0].squeeze(1))
+
+    assert "Where" in driver.run(graph_of(network, (7, 2, 3)), tuning.CLASSIC).graph.op_counts()
 
 
 @pytest.mark.parametrize(("high", "folds"), [(6, True), (-1, False)])

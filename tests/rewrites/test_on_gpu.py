@@ -14,7 +14,7 @@ from rewrites.ir.serialise import to_model
 from rewrites.precision.half import half_nodes, simulate_half, to_half
 from rewrites.targets.rtx import workarounds
 from tests.frontends.tensorflow.ops.trials import Trial
-from tests.rewrites.layers import BIASED, CLIPPED, NETWORKS, conv, drawn, graph_of, run, tuned
+from tests.rewrites.layers import BIASED, CLIPPED, NETWORKS, conv, drawn, graph_of, lstm, run, tuned
 from tests.rewrites.targets.faults import FAULTS
 
 pytestmark = pytest.mark.gpu
@@ -79,3 +79,13 @@ def test_a_guarded_graph_is_right(name):
     model = to_model(workarounds(fault.graph())[0]).SerializeToString()
     with loaded(backend(), Trial(model, fault.samples(), [], 0, name).engine()) as runner:
         fault.assert_right([runner.run(sample, 0xFF)["y"] for sample in fault.samples()])
+
+
+def test_an_lstm_keeps_nan(tmp_path):
+    """So `drop_nan_marks` changes nothing: a NaN spoils its own row from its step on."""
+    x = drawn(6, 3, 8)
+    x[2, 1, 0] = np.nan
+    got = on_gpu(graph_of(lambda x: lstm(x, 16)[0].squeeze(1), x.shape), x, tmp_path)
+    spoiled = np.zeros(got.shape, bool)
+    spoiled[2:, 1] = True
+    np.testing.assert_array_equal(np.isnan(got), spoiled)

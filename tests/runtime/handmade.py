@@ -91,13 +91,14 @@ def classifier(folder, *, bias=0.0, fault=0.0, model=None, **fields):
 
 
 def with_variants(folder, **models):
-    """A classifier with these variants. One whose name starts with "reserve" is kept in reserve."""
+    """A classifier with these variants. One whose name starts with "reserve" is kept in reserve, and "fp16" is that."""
     folder.mkdir()
     variants = []
     for name, model in models.items():
         file = f"candidate-{name}.onnx" if variants else "model.onnx"
         onnx.save(model, folder / file)
-        variants.append(VariantRecord(name, file, "fp32", name.startswith("reserve"), chosen=not variants))
+        precision = "fp16" if name.startswith("fp16") else "fp32"
+        variants.append(VariantRecord(name, file, precision, name.startswith("reserve"), chosen=not variants))
     return classifier(folder, model=next(iter(models.values())), candidates=variants)
 
 

@@ -39,6 +39,29 @@ def test_the_fastest_variant_that_is_right_and_steady_wins(on_cpu, tmp_path):
     assert migrate.bench(bundle, seconds=0.01).latency_ms["median"] == 2
 
 
+@pytest.mark.parametrize(
+    ("half", "tuned_half", "is_built"),
+    [(2, {}, False), (3.9, {}, True), (2, {"fault": 1}, True)],
+    ids=["fp16 leads", "fp16 gains little", "tuned fp16 is wrong"],
+)
+def test_tuned_fp32_is_not_built_where_it_cannot_win(on_cpu, tmp_path, half, tuned_half, is_built):
+    models = {"fp32": model(milliseconds=4), "fp32-tuned": model(milliseconds=3), "fp16": model(milliseconds=half)}
+    bundle = with_variants(tmp_path / "bundle", **models, **{"fp16-tuned": model(milliseconds=1, **tuned_half)})
+    assert outcome(migrate.build(bundle, runs=1))[1]["fp32-tuned"] is (True if is_built else None)
+
+
+def test_a_quick_build_is_validated_and_says_that_it_is_slow(on_cpu, tmp_path):
+    bundle = with_variants(tmp_path / "bundle", plain=model(milliseconds=4), fast=model(milliseconds=1))
+    assert "--quick" in check_py(bundle, "--quick").stderr
+    result = migrate.build(bundle, runs=1, quick=True)
+    assert (result.status, outcome(result)) == ("validated", ("plain", {"plain": True, "fast": None}))
+    assert result.warnings == [selection.QUICK]
+    result = migrate.build(bundle, runs=1)
+    assert (outcome(result)[0], result.warnings) == ("fast", [])
+    with pytest.raises(migrate.MismatchError):
+        migrate.build(with_variants(tmp_path / "wrong", plain=model(fault=1)), runs=1, quick=True)
+
+
 def test_a_wrong_variant_is_never_chosen(runtime, tmp_path):
     result = migrate.build(with_variants(tmp_path / "bundle", plain=model(fault=1), reserve=model()), runs=2)
     assert (result.status, outcome(result)) == ("validated", ("reserve", {"plain": False, "reserve": True}))

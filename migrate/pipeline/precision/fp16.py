@@ -40,6 +40,8 @@ class Halved:
     lowered_layers: int
     """Of the convolutions and matrix products."""
     kept: Names
+    costly: Names
+    """Those of `kept` that no rule keeps in fp32."""
     long_sums: Names
     """The fp16 nodes that can be given a precise sum."""
     error: float
@@ -81,6 +83,7 @@ def halve(graph: Graph, trials: Trials, wider: Sequence[WideSample] = (), ops: S
         sum(node.op in HEAVY and node.y.dtype == np.float32 for node in graph.walk()),
         sum(node.op in HEAVY for node in lowered),
         kept,
+        kept - by_rule,
         search.long_sums(kept),
         max(search.errors(main, by_rule, Names())),
         search,
@@ -88,6 +91,15 @@ def halve(graph: Graph, trials: Trials, wider: Sequence[WideSample] = (), ops: S
         sorted({sample.span for sample in wider} - missed),
         sorted(missed),
     )
+
+
+def has_only_costly_islands(graph: Graph, halved: Halved) -> bool:
+    """Tell whether some layers stay in fp32, and all of them only for the tolerance's sake.
+
+    TF32 has fp16's digits, but adds up in fp32. So it may do for those, and never for a layer that carries integers.
+    """
+    layers = {node.y.name for node in graph.walk() if node.op in HEAVY} & halved.kept
+    return bool(layers) and layers <= halved.costly
 
 
 def careful(graph: Graph, halved: Halved) -> Graph | None:
