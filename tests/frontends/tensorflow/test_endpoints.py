@@ -304,3 +304,13 @@ def test_of_a_gan_the_generator_is_offered_first(tmp_path):
         tf.train.GradientDescentOptimizer(1).minimize(tf.reduce_mean(real) - tf.reduce_mean(fake))
 
     assert migrate.inspect(checkpoint(tmp_path, gan, tf.global_variables)).command.endswith("z=1x4 --output image")
+
+
+def test_a_head_on_the_training_tower_does_not_bring_that_tower_along():
+    def towers():
+        layer = tf.Variable(weights(4, 4))
+        logits = fed() @ layer
+        tf.nn.softmax(logits), tf.matmul(fed(), layer, name="y")
+        return tf.losses.softmax_cross_entropy(fed(), logits)
+
+    assert outputs(towers) == ["y"]

@@ -203,3 +203,13 @@ def test_a_partitioned_variable_of_a_hub_module(tmp_path):
     del meta.signature_def["serving_default"]
     (folder / "saved_model.pb").write_bytes(saved.SerializeToString())
     assert_close(run_onnx(convert(folder, tmp_path).onnx_path, x=X)["y"], want)
+
+
+def test_an_adapted_layer_is_not_taken_for_code(tmp_path):
+    (lookup := tf_keras.layers.IntegerLookup()).adapt(IDS)
+    model = tf_keras.Sequential(
+        [tf_keras.Input([2], dtype=tf.int64, name="ids"), lookup, tf_keras.layers.Embedding(9, 3)]
+    )
+    model.save(tmp_path / "saved")
+    (got,) = run_onnx(convert(tmp_path / "saved", tmp_path).onnx_path, ids=IDS[:1]).values()
+    assert_close(got, model(IDS[:1]).numpy())

@@ -40,7 +40,19 @@ def without_twins(graph: TfGraph, refs: Sequence[Ref], feeds: Callable[[Ref], se
     kept: list[Ref] = []
     for ref in sorted(refs, key=lambda ref: _training_marks(graph, ref)):
         kept += [] if any(are_twins(ref, other) for other in kept) else [ref]
-    return [ref for ref in refs if ref in kept]
+    return _one_tower(graph, [ref for ref in refs if ref in kept], feeds)
+
+
+def _one_tower(graph: TfGraph, refs: Sequence[Ref], feeds: Callable[[Ref], set[Ref]]) -> list[Ref]:
+    """Where one of two towers goes further than the other, leave out the one that training runs."""
+
+    def is_trained(ref: Ref) -> bool:
+        return any("Apply" in graph.nodes[name].op for name in graph.downstream(feed.node for feed in feeds(ref)))
+
+    def is_beside(a: Ref, b: Ref) -> bool:
+        return not feeds(a) & feeds(b) and weights(graph, [a]) == weights(graph, [b]) != frozenset()
+
+    return [a for a in refs if not any(is_beside(a, b) and is_trained(a) and not is_trained(b) for b in refs)]
 
 
 def _training_marks(graph: TfGraph, ref: Ref) -> int:

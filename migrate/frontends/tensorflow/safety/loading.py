@@ -19,7 +19,8 @@ FILE_INPUT = {
 """The ops that fill a variable or a table from a file, and the input that names the file."""
 DEEPEST_CALL = 64
 PLAIN_OBJECTS = ("user_object", "function", "bare_concrete_function")
-ENTRY_POINTS = ("__call__", "_default_save_signature")
+ENTRY_POINTS = ("__call__", "_default_save_signature", "_adapt_function")
+"""The private methods that only a user's program calls. The last is that of Keras's preprocessing layers."""
 
 
 def check_restore(meta: v1.MetaGraphDef, names: Sequence[str]) -> None:
