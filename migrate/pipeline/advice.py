@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import json
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +18,8 @@ from migrate.frontends.read import read
 from migrate.options import Options, ShapeRange
 from migrate.pipeline.legalising import check_range
 from migrate.samples.sampler import Sampler
-from migrate.samples.shapes import example, guess_shapes, is_open
+from migrate.samples.shapes import OpenSizeError, derive_shapes, example, guess_shapes, is_open, settle_shapes
+from migrate.validation.arrays import Tensors
 from rewrites.ir.errors import NodeError, UnsupportedError
 from rewrites.ir.graph import Graph
 from rewrites.ir.values import Value
@@ -117,12 +119,41 @@ def with_advice(model: Model, error: UnconvertedError) -> UnconvertedError:
     return UnconvertedError(str(error), *_lines(working(model, error))).at(error.nodes)
 
 
-def read_or_advise(source: Any, options: Options, log: Log) -> Model:
-    """Read a model. If its outputs cannot be told, the error has the flags of up to two choices."""
+@contextmanager
+def offering_choices(source: Any, options: Options) -> Iterator[None]:
+    """Where a model's outputs cannot be told, add the flags of up to two choices to the error."""
     try:
-        return read(source, options, log)
+        yield
     except AmbiguousError as error:
         raise InputError(str(error), *_lines(working_choices(source, options, error))) from None
+
+
+def settle_or_advise(model: Model, data: Sequence[tuple[str, Tensors]], log: Log) -> None:
+    """Settle the inputs' shapes. If the user must choose, the error has tried sizes, and any cut that they need."""
+    opened = [spec for spec in model.inputs if spec.given is None and is_open(spec)]
+    try:
+        if not data:
+            derive_shapes(model, log)
+        settle_shapes(model.inputs, data, log)
+    except OpenSizeError as error:
+        for spec in opened:
+            spec.given = None
+        raise InputError(str(error), *_tried_sizes(model, error), error.others) from None
+
+
+def _tried_sizes(model: Model, error: OpenSizeError) -> list[str]:
+    unsettled = [spec for spec in model.inputs if spec.given is None]
+    failure = _trial(model, Log())
+    named = [spec for spec in unsettled if spec.given and (is_open(spec) or spec.given.opt[:1] > (1,))]
+    sizes = shlex.join(word for spec in named for word in ("--input", f"{spec.name}={spec.range}"))
+    if failure is not None:
+        return [f"With the guess  {sizes}  it stops too: {failure}", *_lines(working(model, failure))]
+    lines = [f"Give one size:  {sizes}"]
+    for text in error.ranges if len(named) == 1 else ():
+        named[0].given = ShapeRange.parse(error.name, text)
+        if _trial(model, Log()) is None:
+            return [*lines, f"or a range:     --input {shlex.quote(f'{error.name}={text}')}"]
+    return lines
 
 
 def _lines(ways: Iterator[Alternative]) -> list[str]:

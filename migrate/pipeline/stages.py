@@ -8,9 +8,9 @@ from typing import Any
 
 from migrate.errors import ConversionError, MismatchError
 from migrate.frontends.model import Exported, Model, UnconvertedError
-from migrate.frontends.read import identify
+from migrate.frontends.read import identify, read
 from migrate.pipeline import bindings, editing, io_layout, state, variants
-from migrate.pipeline.advice import read_or_advise, with_advice
+from migrate.pipeline.advice import offering_choices, settle_or_advise, with_advice
 from migrate.pipeline.checking import check
 from migrate.pipeline.legalising import check_range, legalised
 from migrate.pipeline.precision.int8 import require_trained_ranges
@@ -20,7 +20,6 @@ from migrate.pipeline.targeting import for_target, unsafe_targets
 from migrate.pipeline.values import Check, Conversion, Evidence, Job, Proven, Variant
 from migrate.samples.data import read_data, store_preprocessing
 from migrate.samples.sampler import Sampler
-from migrate.samples.shapes import derive_shapes, settle_shapes
 from migrate.validation.arrays import Tensors
 from migrate.validation.compare import fault
 from rewrites import driver
@@ -45,14 +44,13 @@ def run(source: Any, job: Job, on_read: OnRead) -> Conversion:
 def _stages(source: Any, job: Job, on_read: OnRead) -> Iterator[Conversion]:
     options, log = job.options, job.log
     with log.stage("read"):
-        model = read_or_advise(source, options, log)
+        with offering_choices(source, options):
+            model = read(source, options, log)
         on_read(model.origin)
         preprocessing = store_preprocessing(options, state.fed_inputs(model), job.folder, log)
         data = read_data(options, state.fed_inputs(model), [*model.pins, *state.first_values(model)], log)
         data = state.with_state(model, data)
-        if not data:
-            derive_shapes(model, log)
-        settle_shapes(model.inputs, data, log)
+        settle_or_advise(model, data, log)
     yield (done := Conversion(model.origin, model, preprocessing))
     with log.stage("export"):
         exported = _export(model, data, keep_names=options.edit is not None)

@@ -23,6 +23,8 @@ from rewrites.ir.values import Node
 USUAL = (224, 256, 192, 512)
 """Guesses for a size that nothing fixes."""
 USUAL_STEPS = 32
+COMMON = (28, 32, 48, 64, 84, 96, 100, 128, 150, 224, 227, 256, 299, 300, 512)
+"""The sides of well-known data sets and networks, which models use whether or not their strides divide them."""
 SEARCHED = {1: range(1, 48_001), 2: range(1, 1025), 3: [*range(1, 129), *sorted(USUAL)]}
 """The sizes to try, by the number of open axes of an input."""
 MOST_CANDIDATES = 8
@@ -36,7 +38,7 @@ class Fit:
     free: tuple[int, ...] = ()
     """The axes at which very different sizes work too, so that theirs are guesses."""
     is_clear: bool = False
-    """The weights allow only the first shape, or it is the one square of which no stride drops a row."""
+    """The weights allow only the first shape, or no stride drops a row of this one square, and no other is common."""
 
     @property
     def is_guess(self) -> bool:
@@ -183,10 +185,15 @@ def _fit_one(conditions: _Conditions, spec: Input, shape: Shape, points: Mapping
 
     uneven = np.ptp(places, axis=1) if bound else np.zeros(1)
     nearest = places[np.argsort(uneven, kind="stable")[: max(64, np.count_nonzero(uneven == 0))]][:512]
-    ranked = sorted(((len(set(place)) > 1, dropped(place), index) for index, place in enumerate(nearest)))
-    is_exact = [not is_uneven and not count for is_uneven, count, _ in ranked]
-    is_clear = len(places) == 1 or (len(bound) > 1 and sum(is_exact) == 1)
-    likely = [whole(nearest[index]) for is_uneven, _, index in ranked[:MOST_CANDIDATES] if is_uneven == ranked[0][0]]
+
+    def rarity(place: np.ndarray) -> int:
+        side = sizes[place[0]] if len(place) > 1 and len(set(place)) == 1 else None
+        return 2 if side not in COMMON else 0 if side == COMMON[0] and shape[-1] == 1 else 1
+
+    ranked = sorted((len(set(place)) > 1, rarity(place), dropped(place), index) for index, place in enumerate(nearest))
+    counts = [count for is_uneven, rare, count, _ in ranked if not is_uneven and (rare < 2 or not count)]
+    is_clear = len(places) == 1 or (len(bound) > 1 and counts == [0])
+    likely = [whole(nearest[index]) for is_uneven, *_, index in ranked[:MOST_CANDIDATES] if is_uneven == ranked[0][0]]
     return Fit(likely, tuple(shape.index(names[axis]) for axis in free), is_clear and spec.declared is not None)
 
 

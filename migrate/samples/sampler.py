@@ -21,6 +21,8 @@ Shapes: TypeAlias = Sequence[tuple[int, ...]]
 
 FEWEST_SAMPLES = 3
 SIGNED, UNIT, PIXELS, POSITIVE = (-1.0, 1.0), (0.0, 1.0), (0.0, 255.0), (0.5, 1.5)
+QUIET = ((-1e-2, 1e-2), (-1e-4, 1e-4))
+"""Noise of full scale saturates a model that was trained on sound or on a sensor's small readings."""
 INTEGER_SPANS: tuple[Span, ...] = ((0, 1000), (0, 100), (0, 10), (0, 2), (0, 1), (1, 10), (1, 2))
 """Random integers may be indices or divisors, so these are tried in order until the reference accepts one."""
 NEGATIVE_TOO = (-10, 10)
@@ -85,6 +87,8 @@ class Sampler:
             yield [sample for index in range(4) if (sample := self._draw(shapes, index, span, index > 0)) is not None]
         if isinstance(self.reference, Responsive):
             yield [sample for feed in self.reference.strong_inputs() if (sample := self._run(feed)) is not None]
+        for span in () if self.data else QUIET:
+            yield [sample for index in range(4) if (sample := self._draw(shapes, index, span)) is not None]
 
     def _shapes(self, sample: Sample) -> Shapes:
         return [sample.inputs[spec.name].shape for spec in self.inputs]

@@ -13,6 +13,15 @@ from migrate.samples.fitting import Fit, fit
 from migrate.validation.arrays import Tensors
 
 
+class OpenSizeError(InputError):
+    """An input needs a size from the user."""
+
+    name, others = "", ""
+    """The input, and a sentence on the further shapes that fit."""
+    ranges: Sequence[str] = ()
+    """Ranges that may work for it, the widest first."""
+
+
 def settle_shapes(inputs: Sequence[Input], data: Sequence[tuple[str, Tensors]], log: Log) -> None:
     for spec in inputs:
         if spec.given is not None:
@@ -42,7 +51,7 @@ def derive_shapes(model: Model, log: Log) -> None:
     fits = fit(model) if opened else {}
     of_opened = {spec.name: fits[spec.name] for spec in opened if spec.name in fits}
     for spec in (spec for spec in opened if spec.name in fits and fits[spec.name].is_guess):
-        raise _needs_size(spec, of_opened)
+        raise _needs_size(spec, fits[spec.name])
     _take(model, of_opened | {name: found for name, found in fits.items() if found.shapes[0][:1] > (1,)}, log)
 
 
@@ -82,22 +91,21 @@ def _text(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape)) or "[]"
 
 
-def _needs_size(spec: Input, fits: Mapping[str, Fit]) -> InputError:
-    found, declared = fits.get(spec.name), spec.declared
-    one = {name: _text(other.shapes[0]) for name, other in fits.items()} or {spec.name: example(spec)}
-    widest = example(spec, 8, 640)
-    if found is not None:
-        larger = {0: 8} if (declared or [-1])[0] < 0 else {}
-        larger |= {axis: 640 for axis in found.free if found.shapes[0][axis] > 3}
-        widest = _text([max(size, larger.get(axis, 0)) for axis, size in enumerate(found.shapes[0])])
-    several = shlex.quote(f"{spec.name}={one[spec.name]}..{widest}")
-    return InputError(
+def _needs_size(spec: Input, found: Fit | None) -> OpenSizeError:
+    declared = spec.declared
+    error = OpenSizeError(
         f"input {spec.name!r} has " + ("no declared shape." if declared is None else f"shape {_show(declared)}."),
         "TensorRT needs a size or a range for every open dimension.",
-        "Give one size:  " + " ".join(f"--input {shlex.quote(f'{name}={text}')}" for name, text in one.items()),
-        f"or a range:     --input {several}" * (len(one) == 1 and (found is None or bool(found.free))),
-        "" if found is None else _others(found),
     )
+    error.name = spec.name
+    if found is None:
+        error.ranges = [f"{example(spec)}..{example(spec, batch, 640)}" for batch in (8, 1)]
+        return error
+    shape, error.others = found.shapes[0], _others(found)
+    larger = [640 if axis in found.free and size > 3 else size for axis, size in enumerate(shape)]
+    batches = [max(8, shape[0]), shape[0]] if (declared or [-1])[0] < 0 else shape[:1]
+    error.ranges = [f"{_text(shape)}..{_text([batch, *larger[1:]])}" for batch in batches if found.free]
+    return error
 
 
 def profiles(inputs: Sequence[Input]) -> list[list[ShapeRange]]:
@@ -177,7 +185,7 @@ def _from_declaration(spec: Input, log: Log) -> ShapeRange:
     if spec.dtype.kind == "O":  # The export refuses it, and says where to cut.
         return ShapeRange.parse(spec.name, example(spec))
     if declared is None or -1 in declared[1:]:
-        raise _needs_size(spec, {})
+        raise _needs_size(spec, None)
     if -1 in declared:
         wider = shlex.quote(f"{spec.name}={example(spec)}..{example(spec, 8)}")
         log.note(f"Input {spec.name!r} has an open batch dimension: using 1. For more:  --input {wider}")

@@ -84,6 +84,35 @@ def test_sizes_that_fit_alike_are_listed(tmp_path):
         convert(graph_def(oblong), tmp_path)
 
 
+def test_a_common_size_is_not_passed_over_for_one_that_the_strides_divide(tmp_path):
+    def digits(tf):
+        dense(tf, tf.nn.max_pool2d(pooled(tf, fed(tf), "SAME"), 2, 2, "SAME"), 4 * 4 * 2)
+
+    with pytest.raises(migrate.InputError, match=r"(?s)--input x=1x28x28x1.*fit too: 1x32x32x1"):
+        convert(graph_def(digits), tmp_path)
+
+
+def test_the_size_that_is_asked_for_comes_with_the_cut_that_it_needs(tmp_path):
+    def speech(tf):
+        scores = tf.nn.conv1d(fed(tf, shape=[None, None, 2]), weights(3, 2, 4), 1, "SAME")
+        tf.random.categorical(tf.identity(scores[0], "scores"), 1)
+
+    with pytest.raises(migrate.InputError, match=r"stop before them.*--input x=1x224x2 --output scores") as caught:
+        convert(graph_def(speech), tmp_path)
+    assert "Give one size" not in str(caught.value)
+
+
+def test_no_range_is_offered_that_the_model_rejects(tmp_path):
+    def one_at_a_time(tf):
+        tf.nn.conv2d(
+            tf.ensure_shape(fed(tf, shape=[None, None, None, 1]), [1, None, None, 1]), weights(1, 1, 1, 2), 1, "SAME"
+        )
+
+    with pytest.raises(migrate.InputError, match="Give one size:  --input x=1x224x224x1") as caught:
+        convert(graph_def(one_at_a_time), tmp_path)
+    assert "8x640" not in str(caught.value)
+
+
 def upscaled(tf):
     x = tf.nn.depth_to_space(tf.nn.conv2d(fed(tf, "low"), weights(3, 3, 1, 9), 1, "SAME"), 3)
     tf.add(x, fed(tf, "skip", [None, None, None, 1]), "y")
