@@ -12,7 +12,7 @@ from rewrites.ir.graph import Graph
 from rewrites.legalise.steps import legalise
 from rewrites.order import DEFAULT
 from rewrites.precision.half import half_nodes, to_half
-from rewrites.targets.plugins import REMOVED_IN, suppress_in_plugin
+from rewrites.targets.plugins import PLUGIN, REMOVED_IN, suppress_in_plugin
 
 
 def with_plugin(proven: Proven, halved: Halved | None, job: Job) -> Iterator[Variant]:
@@ -23,8 +23,12 @@ def with_plugin(proven: Proven, halved: Halved | None, job: Job) -> Iterator[Var
         return
     records: list[driver.Record] = []
     legal = legalise(proven.source, records, before_expanding=[step])
-    if not (records := [record for record in records if record.name == step.name]):
+    if not (records := [record for record in records if record.name == step.name and record.applied]):
         return
+    job.log.note(
+        f"`build` uses TensorRT's {PLUGIN} if that is faster. "
+        "A program of your own must then call init_libnvinfer_plugins before it loads the engine."
+    )
     failed = {record.name for record in proven.plain.records if record.rolled_back}
     graph = driver.run(legal, [step for step in DEFAULT if step.name not in failed]).graph
     if asked != "fp16":

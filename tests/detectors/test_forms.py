@@ -9,6 +9,8 @@ import pytest
 import migrate
 from migrate.bundle.folder import Bundle
 from migrate.diagnosis.network import Network
+from migrate.pipeline.stored_model import check_file
+from migrate.runtime import selection
 from migrate.targets import Target
 from migrate.validation.cpu import CpuSession
 from rewrites.ir.builder import Builder
@@ -104,3 +106,18 @@ def test_a_bundle_offers_the_plugin_in_a_file_that_onnx_runtime_runs(tmp_path):
 @pytest.mark.parametrize("target", ["rtx", "11"])
 def test_a_target_without_the_plugin_is_offered_none(tmp_path, target):
     assert not [variant for variant in converted(tmp_path, target=target).report.candidates if PLUGIN in variant.ops]
+
+
+def test_the_commands_work_once_the_plugin_is_chosen(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRT_MIGRATE_LIBRARY", "tests.runtime.cpu_backend:OnCpu")
+    monkeypatch.setattr(selection, "_beats", lambda result, _: result.error is None and PLUGIN in result.variant.ops)
+    folder = converted(tmp_path, target="10", io_layout="uff").path
+    assert migrate.build(folder, runs=1).status == "validated"
+    bundle = Bundle.open(folder)
+    assert PLUGIN in bundle.report.ops["final"]
+    assert PLUGIN in (folder / "report.html").read_text()
+    sample = next(bundle.samples())
+    with migrate.Engine(folder) as engine:
+        np.testing.assert_allclose(engine(**sample.inputs)["NMS"], sample.outputs["NMS"], atol=1e-5)
+    assert all(comparison.passed for comparison in check_file(bundle, bundle.report.criteria))
+    assert migrate.diagnose(folder).node is None
