@@ -56,7 +56,7 @@ def test_layers_that_are_not_in_int8_can_run_in_fp16(tmp_path):
 
 
 def cancelling(x):
-    return dense(dense((x @ drawn(512, 64) + 300).apply("Sin"), 64).apply("Relu"), 8)
+    return dense(dense((x @ (10 * drawn(512, 64))).apply("Sin"), 64).apply("Relu"), 8)
 
 
 @pytest.mark.parametrize(
