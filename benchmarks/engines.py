@@ -17,6 +17,7 @@ from migrate.bundle.folder import Bundle
 from migrate.bundle.report import VariantRecord
 from migrate.errors import ConversionError, MigrateError
 from migrate.runtime import proof, selection, witness
+from migrate.runtime.backends.common import TensorRT
 from migrate.runtime.backends.installed import backend
 from migrate.runtime.backends.interface import BuildRequest, UffRequest
 from migrate.runtime.runner import Runner, loaded
@@ -51,7 +52,8 @@ def variants(bundle: Bundle) -> list[VariantRecord]:
 def build_all(folder: Path, precision: str, runs: int) -> None:
     """Build what competes in one precision. `auto` has the others' variants too, and is built after them."""
     (folder / "engines").mkdir(exist_ok=True)
-    _kernels = backend().trt.Builder(backend().logger)  # type: ignore[attr-defined]  # It keeps them loaded.
+    found = backend()
+    _builder = isinstance(found, TensorRT) and found.trt.Builder(found.logger)  # It keeps the kernels loaded.
     for name, is_tf32, build, check in _entries(folder, Bundle.open(folder / precision), runs):
         if (path := engine_path(folder, name)).with_suffix(".json").exists():
             continue
@@ -63,9 +65,9 @@ def build_all(folder: Path, precision: str, runs: int) -> None:
         except MigrateError as error:
             problem = " ".join(str(error).split())[:300]
             path.unlink(missing_ok=True)
-        found = {"problem": problem, "tf32": is_tf32, "build_seconds": round(time.monotonic() - start)}
-        path.with_suffix(".json").write_text(json.dumps(found))
-        print(folder.name, name, found, flush=True)
+        result = {"problem": problem, "tf32": is_tf32, "build_seconds": round(time.monotonic() - start)}
+        path.with_suffix(".json").write_text(json.dumps(result))
+        print(folder.name, name, result, flush=True)
 
 
 Entry = tuple[str, bool, Callable[[], bytes], Callable[[Path], list[Comparison]]]
@@ -104,12 +106,12 @@ def _check_own(bundle: Bundle, variant: VariantRecord, settings: proof.Settings,
 def _by_hand(bundle: Bundle, kind: str) -> bytes:
     """In fp16, a weakly typed TensorRT gets the fp32 model and its own flag. The others get a model with casts."""
     found: Any = backend()
-    folder, trt = bundle.path.parent, found.trt
+    folder = bundle.path.parent
     if kind != "fp16" or not found.target.is_weakly_typed:
         specs = [spec._replace(name=f"{spec.name}:0") for spec in bundle.report.inputs]
         model = folder / ("peer-fp16.onnx" if kind == "fp16" else "peer.onnx")
         return bytes(found.build(BuildRequest(model, specs, tf32=kind == "tf32")))
-    builder = trt.Builder(found.logger)
+    builder = (trt := found.trt).Builder(found.logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.EXPLICIT_BATCH))
     parser, config = trt.OnnxParser(network, found.logger), builder.create_builder_config()
     config.set_flag(trt.BuilderFlag.FP16)
