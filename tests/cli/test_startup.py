@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import migrate
 
 ROOT = Path(migrate.__file__).parents[1]
@@ -14,10 +16,10 @@ ONNX = ("onnx", "onnx_graphsurgeon", "rewrites")
 TENSORRT = ("tensorrt", "tensorrt_rtx")
 
 
-def run_without(blocked, code, folder):
+def run_without(blocked, code, folder, python=sys.executable):
     program = f"import sys\nsys.modules.update(dict.fromkeys({blocked!r}))\n{code}"
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}
-    return subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=folder, env=environment)
+    return subprocess.run([python, "-c", program], capture_output=True, text=True, cwd=folder, env=environment)
 
 
 def test_help_imports_nothing_heavy(tmp_path):
@@ -46,6 +48,29 @@ def test_a_target_builds_without_the_converter(tmp_path):
     assert "build: yes" in done.stdout
     assert done.returncode == 3
     assert "converting needs tensorflow" in done.stderr
+
+
+@pytest.mark.skipif("TRT_MIGRATE_PYTHON310" not in os.environ, reason="TRT_MIGRATE_PYTHON310 names no Python 3.10")
+def test_the_targets_commands_run_on_python_3_10(tmp_path):
+    shutil.copytree(ROOT / "tests/bundle/bundle_v1", tmp_path / "bundle")
+    (tmp_path / "old.py").write_text("import uff\nimport tensorrt as trt\nparser = trt.UffParser()\n")
+    (tmp_path / "old.sh").write_text('trtexec --onnx="my model.onnx" --workspace=64\n')
+    (tmp_path / "old.cpp").write_text("#include <NvInfer.h>\nauto e = r->deserializeCudaEngine(plan, size, nullptr);\n")
+    code = (
+        "import contextlib, importlib, pkgutil, migrate\n"
+        "for module in pkgutil.walk_packages(migrate.__path__, 'migrate.', lambda _: None):\n"
+        "    with contextlib.suppress(ModuleNotFoundError, migrate.ConversionError):\n"
+        "        module.name.endswith('__main__') or importlib.import_module(module.name)\n"
+        "from migrate.cli import main\n"
+        "for line in ('scan . --fix', 'deploy bundle --to triton -o t', 'deploy bundle --to cpp -o c'):\n"
+        "    main.main(line.split(), standalone_mode=False)"
+    )
+    done = run_without((), code, tmp_path, os.environ["TRT_MIGRATE_PYTHON310"])
+    assert done.returncode == 0, done.stderr
+    assert "legacy.UffParser()" in (tmp_path / "old.py").read_text()
+    assert "--memPoolSize=workspace:64M" in (tmp_path / "old.sh").read_text()
+    assert "drop the third argument" in done.stdout
+    assert (tmp_path / "c/CMakeLists.txt").is_file()
 
 
 def test_the_tests_for_a_gpu_load_without_tensorflow(tmp_path):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from migrate.legacy.scanning.text import views
 
 GAP = r"(?:[ \t]|[\\^`]\r?\n)+"
-WORD = r"""(?:"(?:\\.|[^"\\])*+"|'[^']*'|\$\([^()]*\)|\\[^\r\n]|\^(?![\r\n])|[^\s"'\\^`|;&<>()])++"""
+WORD = r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|\$\([^()]*\)|\\[^\r\n]|\^(?![\r\n])|[^\s"'\\^`|;&<>()])+"""
 START = r"(?:^[ \t]*[@-]?|\bRUN[ \t]+|[;&|(][ \t]*|\b(?:then|do|else|if|sudo|time|exec)[ \t]+)"
 CONVERTER = re.compile(
     rf"(?m)({START})(?:(?:[^\s;&|]*/)?python[\d.]*{GAP})?(\"?)[^\s;&|\"'=]*?\bconvert(?:-to-uff|_to_uff\.py)\2(?=\s|$)"

@@ -178,7 +178,7 @@ CPP = [
     Rule(r"\baddFullyConnected\b", "10", "addMatrixMultiply"),
     Rule(r"\bbuildEngineWithConfig\b", "10", "buildSerializedNetwork, then deserializeCudaEngine"),
     Rule(
-        r"\bdeserializeCudaEngine(?=\s*\((?:(?:[^(),;]|\([^()]*\))++,){2})",
+        r"\bdeserializeCudaEngine(?=\s*\((?:(?:[^(),;]|\([^()]*\))+,){2})",
         "10",
         "drop the third argument, the factory",
     ),

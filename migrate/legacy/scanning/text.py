@@ -13,7 +13,7 @@ SUFFIXES = {
     "config": ".txt .cfg .conf .config .ini .yml .yaml",
 }
 BUILD_FILES = ("makefile", "dockerfile", "cmakelists.txt")
-_QUOTED = r"""(?:"(?:\\.|[^"\\\n])*+"|'(?:\\.|[^'\\\n])*+')"""
+_QUOTED = r"""(?:"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*')"""
 _PIECES = {
     "python": rf'''(?P<comment>#[^\n]*|""".*?(?:"""|\Z)|\'\'\'.*?(?:\'\'\'|\Z))|{_QUOTED}''',
     "cpp": rf"(?P<comment>//[^\n]*|/\*.*?(?:\*/|\Z))|{_QUOTED}",
