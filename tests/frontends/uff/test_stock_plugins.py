@@ -121,6 +121,16 @@ def test_a_layer_plugin_takes_the_channels_of_an_nhwc_graph():
     np.testing.assert_allclose(got, tf.nn.l2_normalize(feed["x0"], 3) * [1, 2, 3], atol=1e-5)
 
 
+def test_a_norm_over_the_image_is_divided_by_the_weights_of_its_channels():
+    def graph(d):
+        x = d.feed(np.full((1, 2, 1, 2), 3.0))
+        return d.plugin("Normalize_TRT", x, weights=[2.0, 0.25], acrossSpatial=1, channelShared=0, eps=0.0)
+
+    content, feed, order = drawn_plugins.drawn(graph, np.random.default_rng(0))
+    (got,) = exported_results(read(content, feed, order), feed).values()
+    np.testing.assert_allclose(got.ravel(), [0.25, 0.25, 2, 2])
+
+
 BOX_HEAD_CONFIG = """
 import graphsurgeon as gs
 

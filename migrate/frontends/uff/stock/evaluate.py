@@ -17,7 +17,10 @@ from migrate.frontends.uff.stock.fields import EDGE_SLACK, Align, Priors, floats
 def _normalise(node: UffNode, x: np.ndarray) -> np.ndarray:
     flat, weights = x.reshape(*x.shape[:2], -1), np.array(floats(node, "weights"), np.float32)
     squares = np.square(flat).sum((1, 2) if node.integer("acrossSpatial") else 1, keepdims=True)
-    weights = weights[:1] if node.integer("channelShared") else weights
+    if node.integer("channelShared"):
+        weights = weights[:1]
+    elif node.integer("acrossSpatial"):
+        weights = 1 / weights
     return (flat * weights[:, None] / np.sqrt(squares + node.number("eps"))).reshape(x.shape)
 
 

@@ -29,7 +29,9 @@ def _per_channel(x: Value, numbers: Sequence[float], key: str) -> Value:
 def normalise(node: UffNode, x: Value) -> Value:
     weights, axes = floats(node, "weights"), range(1, x.rank if node.integer("acrossSpatial") else 2)
     scale = weights[0] if node.integer("channelShared") else _per_channel(x, weights, "weights")
-    return x / ((x * x).reduce("Sum", axes, True) + node.number("eps")).apply("Sqrt") * scale
+    y = x / ((x * x).reduce("Sum", axes, True) + node.number("eps")).apply("Sqrt")
+    divides = node.integer("acrossSpatial") and not node.integer("channelShared")  # The plugin does, unlike Caffe.
+    return y / scale if divides else y * scale
 
 
 def normalise_instances(node: UffNode, x: Value) -> Value:
