@@ -123,6 +123,8 @@ def _try(
             error.args = (
                 f"{error}\n  The model was made for {made_for}. Convert with  --target {machine.target.name}",
             )
+        elif variant.precision in ("fp16", "int8") and "cannot build" in str(error):
+            error.args = (f"{error}\n  The fault may be one of {variant.precision} alone: try  --precision fp32",)
         problem = " ".join(str(error).split("\n ")[:2])
         return EngineResult(record, variant._replace(passed=False, problem=problem, latency_ms=None), error=error)
     if result.record.odd_runs and not is_first and result.error is None:  # Only the plain variant may be unsteady.

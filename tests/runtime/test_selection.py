@@ -73,6 +73,11 @@ def test_if_none_passes_the_first_one_is_reported(on_cpu, tmp_path):
     assert (caught.value.failed_dir / "model.onnx").read_bytes() == model(fault=1).SerializeToString()
 
 
+def test_an_fp16_model_that_does_not_build_points_to_fp32(on_cpu, tmp_path):
+    with pytest.raises(migrate.ConversionError, match=r"(?s)cannot build.*--precision fp32"):
+        migrate.build(with_variants(tmp_path / "bundle", fp16=model(build=1)), runs=1)
+
+
 def test_each_engine_is_validated_once(on_cpu, tmp_path, monkeypatch):
     steps, isolated = [], selection.isolated
     monkeypatch.setattr(selection, "isolated", lambda doing, *rest: steps.append(doing) or isolated(doing, *rest))

@@ -38,7 +38,8 @@ class TensorRT(Backend):
         self.library = f"{module.__name__.replace('_', '-')} {module.__version__}"
 
         def log(_: object, severity: Any, message: str) -> None:
-            if int(severity) <= int(module.ILogger.Severity.ERROR):
+            is_cause = "Myelin error" in message  # TensorRT 8 only warns of why its compiler gave up a layer.
+            if is_cause or int(severity) <= int(module.ILogger.Severity.ERROR):
                 errors[:] = [*errors[-19:], readable(message)]
 
         self.logger = type("Logger", (module.ILogger,), {"log": log})()

@@ -1,7 +1,7 @@
 """TensorRT 8.2 to 8.6: weakly typed networks and numbered bindings."""
 
 import ctypes
-from typing import Any, Dict, List, Mapping, Optional, Sequence, Set
+from typing import Any, Dict, List, Mapping, Optional, Sequence, Set, Tuple
 
 from migrate.errors import ConversionError
 from migrate.runtime.backends import uff
@@ -45,10 +45,10 @@ class TensorRT8(TensorRT):
                     layer.set_output_type(index, trt.float32)
 
     def _compile_quickly(self, builder: Any, network: Any, config: Any) -> Any:
-        """Before 8.6 there is no optimisation level, so the builder is left one kernel for each choice of formats."""
+        """Before 8.6 there is no optimisation level, so the builder is left one kernel for each choice of types."""
         if self.target.version >= (8, 6):
             return super()._compile_quickly(builder, network, config)
-        methods = {"select_algorithms": _one_for_each_format, "report_algorithms": lambda *_: None}
+        methods = {"select_algorithms": _one_for_each_type, "report_algorithms": lambda *_: None}
         config.algorithm_selector = selector = type("Selector", (self.trt.IAlgorithmSelector,), methods)()
         plan = builder.build_serialized_network(network, config)
         config.algorithm_selector = None
@@ -113,12 +113,14 @@ def _tensors(layer: Any) -> Any:
     return [tensor for tensor in sides if tensor is not None]
 
 
-def _one_for_each_format(_: object, layer: Any, choices: Sequence[Any]) -> List[int]:
-    first: Dict[object, int] = {}
+def _one_for_each_type(_: object, layer: Any, choices: Sequence[Any]) -> List[int]:
+    """Prefer linear formats, so that few copies between formats are left to time."""
+    best: Dict[object, Tuple[int, int]] = {}
     for index, choice in enumerate(choices):
-        ends = map(choice.get_algorithm_io_info, range(layer.num_inputs + layer.num_outputs))
-        first.setdefault(tuple((int(end.dtype), int(end.tensor_format)) for end in ends), index)
-    return sorted(first.values())
+        ends = list(map(choice.get_algorithm_io_info, range(layer.num_inputs + layer.num_outputs)))
+        types, rank = tuple(int(end.dtype) for end in ends), (sum(int(end.tensor_format) != 0 for end in ends), index)
+        best[types] = min(best.get(types, rank), rank)
+    return sorted(index for _, index in best.values())
 
 
 def _capsule(address: int) -> Any:
