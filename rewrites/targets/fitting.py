@@ -14,8 +14,7 @@ from rewrites.ir.retrace import Retracer
 from rewrites.ir.values import Node, Value
 from rewrites.legalise.limits import split_large_top_k
 from rewrites.simplify.shapes import flatten_shape_tensors, shape_tensors
-from rewrites.targets import lowerings, rules
-from rewrites.targets.device import recompute_on_device
+from rewrites.targets import lowerings, rules, tensorrt8
 from rewrites.targets.loops import carry_counters
 from rewrites.targets.rules import Target
 from rewrites.targets.running_sums import count_without_loop
@@ -42,8 +41,8 @@ def fit(source: Graph, target: Target) -> tuple[Graph, list[Record]]:
     if found := objections(graph, target):
         raise _refusal(found, target)
     if target.version < (10, 0):
-        graph = recompute_on_device.run(graph, record := Record(recompute_on_device.name))
-        records += [record] if record.applied else []
+        graph, more = tensorrt8.workarounds(graph)
+        records += more
     return graph, records
 
 

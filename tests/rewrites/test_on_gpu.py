@@ -12,10 +12,12 @@ from migrate.runtime.backends.interface import BuildRequest
 from migrate.runtime.runner import loaded
 from rewrites.ir.serialise import to_model
 from rewrites.precision.half import half_nodes, simulate_half, to_half
+from rewrites.targets.fitting import fit
 from rewrites.targets.rtx import workarounds
 from tests.frontends.tensorflow.ops.trials import Trial
 from tests.rewrites.layers import BIASED, CLIPPED, NETWORKS, conv, drawn, graph_of, lstm, run, tuned
 from tests.rewrites.targets.faults import FAULTS
+from tests.rewrites.targets.limits import LIMITS
 
 pytestmark = pytest.mark.gpu
 
@@ -89,3 +91,32 @@ def test_an_lstm_keeps_nan(tmp_path):
     spoiled = np.zeros(got.shape, bool)
     spoiled[2:, 1] = True
     np.testing.assert_array_equal(np.isnan(got), spoiled)
+
+
+def fitted_on_gpu(graph, x, folder):
+    if not backend().target.is_weakly_typed:
+        pytest.skip("the fault is one of TensorRT 8")
+    (path := folder / "model.onnx").write_bytes(to_model(fit(graph, backend().target)[0]).SerializeToString())
+    request = BuildRequest(path, [TensorSpec("x", "float32", list(x.shape))], quick=True)
+    with loaded(backend(), backend().build(request)) as runner:
+        return runner.run({"x": x}, 0xFF)["y"]
+
+
+@pytest.mark.parametrize("name", ["column", "sliced column", "infinities"])
+def test_a_graph_with_a_workaround_for_tensorrt_8_is_right(tmp_path, name):
+    x = LIMITS[name].samples()[0]["x"]
+    got = fitted_on_gpu(LIMITS[name].graph(), x, tmp_path)
+    np.testing.assert_allclose(got, run(LIMITS[name].graph(), x), 1e-5, 1e-6)
+
+
+def test_fp32_constants_and_a_loop_follow_an_fp16_layer(tmp_path):
+    def network(x):
+        scores = conv(conv(x, 8), 8).reshape([8, -1]) / 10 + drawn(64)
+
+        def step(_, state):
+            return None, [(state[0] < state[0].reduce("Max", 1, True)).where(state[0], -1e6)], []
+
+        return (x.builder.loop(3, [scores], step)[0] > -1e5).cast(np.float32).reduce("Sum", 1)
+
+    got = fitted_on_gpu(to_half(graph_of(network, (1, 8, 8, 8))), drawn(1, 8, 8, 8), tmp_path)
+    assert got.tolist() == [61] * 8

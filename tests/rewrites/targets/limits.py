@@ -103,12 +103,29 @@ def crowded(x):
     return x.like(np.zeros(3)).apply("ScatterElements", winners, winners.cast(np.float32))
 
 
+def sorted_rows(x, take=lambda rows: rows.gather(2, 1)):
+    """As a text detector joins its boxes: each column is a reduction, and one of them orders the rows."""
+    columns = [x.reduce("Sum", 1) / 3, x.reduce("Min", 1), (x * x).reduce("Min", 1), x.reduce("Max", 1)]
+    rows = (x.slice(1, 0, 1) < 1).where(x.builder.stack(columns, 1), 0)
+    return rows.gather((-take(rows).reshape([-1])).top_k(x.size(0))[1])
+
+
+def infinities(x):
+    y = (x > 0).where(x, 0).apply("Log") * (x > -1).where(x.like(1), -1)
+    return y.eq(np.inf).cast(np.float32) + 2 * y.eq(np.array([-np.inf, 0, np.inf], np.float32)).cast(np.float32)
+
+
 OLD, ALL = "8.2 8.4 8.5", "8.2 8.4 8.5 8.6 10 rtx"
 LIMITS = {
     "recurrent": Limit(recurrent, [(2, 3, 8), (2, 7, 8)], OLD, "lower_Loop"),
     "by_aspect": Limit(by_aspect, [(2, 4), (6, 4), (6, 9)], f"{OLD} 8.6", "recompute_on_device"),
     "top_k": Limit(ranked, [(2, 3), (2, 6), (2, 11)], OLD, "lower_TopK"),
     "by_scale": Limit(by_scale, [(2, 3), (7, 3)], "8.4 8.5 8.6", "recompute_on_device"),
+    "column": Limit(sorted_rows, [(9, 7)], f"{OLD} 8.6", "take_column_before_concat"),
+    "sliced column": Limit(
+        lambda x: sorted_rows(x, lambda rows: rows.slice(1, -2, -1)), [(9, 7)], OLD, "take_column_before_concat"
+    ),
+    "infinities": Limit(infinities, [(20, 3)], f"{OLD} 8.6", "compare_with_infinity"),
     "crowded": Limit(crowded, [(2, 4)], ALL, "lower_ScatterElements"),
     "nested": Limit(nested, [(3, 4, 5)], OLD, "lower_Loop"),
     **{f"{mode} in a loop": padded_in_a_loop(mode) for mode in ("constant", "reflect", "edge")},

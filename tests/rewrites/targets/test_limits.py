@@ -7,6 +7,7 @@ import pytest
 from migrate.errors import ConversionError
 from migrate.pipeline.targeting import rewritten
 from migrate.targets import RTX, Target
+from migrate.validation.cpu import CpuSession
 from rewrites.ir.serialise import to_model
 from rewrites.precision.half import to_half
 from rewrites.simplify.shapes import shape_tensors
@@ -45,6 +46,35 @@ def test_the_data_read_no_boolean_that_decides_a_shape():
     booleans = {x for x in shape_tensors(graph) if x.dtype == bool}
     assert booleans
     assert {reader.y for x in booleans for reader in x.outputs} <= shape_tensors(graph)
+
+
+def test_no_column_is_read_from_a_concat():
+    graph = fitted(LIMITS["column"].graph(), "8.5")
+    pending, before = [nodes(graph, "TopK")[0]], set()
+    while pending:
+        before.add((node := pending.pop()).op)
+        pending += [x.node for x in node.inputs if x.node is not None]
+    assert "ReduceMin" in before
+    assert before.isdisjoint({"Concat", "ReduceMax"})
+
+
+def test_infinity_is_found_where_its_constant_is_read_as_1e38():
+    model, x = to_model(fitted(graph_of(lambda x: abs(x).eq(np.inf), (4,)), "8.5")), [np.inf, -np.inf, np.nan, 1e30]
+    for tensor in model.graph.initializer:
+        if np.isinf(values := onnx.numpy_helper.to_array(tensor)).any():
+            tensor.CopyFrom(onnx.numpy_helper.from_array(values.clip(-1e38, 1e38), tensor.name))
+    (found,) = CpuSession(model.SerializeToString()).run({"x": np.float32(x)}).values()
+    assert found.tolist() == [True, True, False, False]
+
+
+def test_the_parser_reshapes_no_fp32_constant_of_an_fp16_graph():
+    def network(x):
+        y = (x @ drawn(8, 8)).cast(np.float16).apply("Relu").cast(np.float32) + drawn(8)
+        return (y > 0.25).where(y.maximum(1e-12), -1e9)
+
+    graph, x = fitted(graph_of(network, (2, 3, 8)), "8.5"), drawn(2, 3, 8)
+    assert [x.rank for node in graph.walk() for x in node.inputs if x.const is not None] == [3] * 5
+    np.testing.assert_array_equal(run(graph, x), run(graph_of(network, (2, 3, 8)), x))
 
 
 def test_padding_is_not_ranked_above_minus_infinity():

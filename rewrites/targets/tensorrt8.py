@@ -1,0 +1,109 @@
+"""Work around faults of TensorRT 8's builder. docs/limits.md lists them. A retrace may undo these rewrites."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import numpy as np
+
+from rewrites.driver import Outcome, Record, rewrite, whole_graph
+from rewrites.ir import kinds
+from rewrites.ir.graph import Graph
+from rewrites.ir.values import Node, Value
+from rewrites.targets.device import recompute_on_device
+
+LONGEST_CHAIN = 16
+"""Of elementwise nodes between a Concat and the reader of one column."""
+
+
+def workarounds(graph: Graph) -> tuple[Graph, list[Record]]:
+    records = []
+    for step in (take_column_before_concat, compare_with_infinity, recompute_on_device, broadcast_fp32_constants):
+        graph = step.run(graph, record := Record(step.name))
+        records += [record] if record.applied else []
+    return graph, records
+
+
+@rewrite("Gather", "Slice", sweeps=1)
+def take_column_before_concat(node: Node) -> Outcome:
+    """Compute one column of Concat -> elementwise nodes from its own part, if the whole has other readers too.
+
+    Otherwise 8.5 may write only that part of the whole, and leave the others as it found the memory.
+    """
+    place = _place(node)
+    if place is None or not node.x.is_float or not node.x.made_by(*kinds.ELEMENTWISE) or node.x.used_once:
+        return None
+    (axis, index), parts = place, list[Value]()
+
+    @cache
+    def column(x: Value, depth: int) -> Value:
+        if x.rank < -axis or x.shape[axis] == 1:
+            return x
+        if (concat := x.made_by("Concat")) and concat.axis - x.rank == axis and x.static:
+            starts = np.cumsum([0, *(part.fixed(axis) for part in concat.inputs)])
+            which = int(np.searchsorted(starts, index, "right")) - 1
+            parts.append(concat.inputs[which])
+            return parts[-1].slice(axis, index - int(starts[which]), index - int(starts[which]) + 1)
+        if depth and (step := x.made_by(*kinds.ELEMENTWISE)) and _leads_to_concat(x, axis, depth):
+            return step.apply_to([arg if arg is None else column(arg, depth - 1) for arg in step.args])[0]
+        return x.slice(axis, index, index + 1)
+
+    found = column(node.x, LONGEST_CHAIN)
+    return found.reshape(node.y.sizes) if parts else None
+
+
+def _place(node: Node) -> tuple[int, int] | None:
+    """Return the axis, counted from the end, and the index, if the node reads one fixed place of an axis."""
+    x = node.x
+    if not (x.static and node.has_constant_options):
+        return None
+    if node.op == "Gather":
+        axis, indices = node.axis, node.inputs[1].array()
+        return (axis - x.rank, int(indices.item()) % x.fixed(axis)) if indices.size == 1 else None
+    starts, axes = node.inputs[1].ints(), node.arg(3)
+    axis = axes.ints()[0] % x.rank if axes is not None else 0
+    is_one = len(starts) == 1 and node.y.shape[axis] == 1 and -x.fixed(axis) <= starts[0] < x.fixed(axis)
+    return (axis - x.rank, starts[0] % x.fixed(axis)) if is_one else None
+
+
+def _leads_to_concat(x: Value, axis: int, depth: int) -> bool:
+    level = {x}
+    for _ in range(depth + 1):
+        if any((concat := y.made_by("Concat")) and concat.axis - y.rank == axis for y in level):
+            return True
+        level = {arg for y in level if (step := y.made_by(*kinds.ELEMENTWISE)) for arg in step.inputs}
+    return False
+
+
+@rewrite("Equal", sweeps=1)
+def compare_with_infinity(node: Node) -> Outcome:
+    """Replace x == inf with x == inf or x > the largest float, since 8.5 can read an infinite constant as 1e38."""
+    for x, limit in (node.inputs, node.inputs[::-1]):
+        if x.is_float and limit.const is not None and np.isinf(limit.const).any():
+            largest, ends = np.finfo(x.dtype).max, limit.array()
+            beyond = ((x > largest) & np.isposinf(ends)) | ((x < -largest) & np.isneginf(ends))
+            same = x.builder.add_node("Equal", [x, limit], {}, [(node.y.dtype, node.y.shape)], node.y.scope)
+            return same.y | beyond
+    return None
+
+
+@whole_graph
+def broadcast_fp32_constants(graph: Graph) -> Graph | None:
+    """Give the fp32 constants of a graph with fp16 layers the rank of their readers.
+
+    The parser would add a reshape, and the builder forgets a constant's precision when it folds one into it.
+    """
+    nodes, changed = list(graph.walk()), False
+    if not any(node.y.dtype == np.float16 for node in nodes):
+        return None
+    for node in (node for node in nodes if node.op in kinds.BROADCASTING - {"Clip"} or node.op == "MatMul"):
+        rank, least = max(x.rank for x in node.inputs), 2 if node.op == "MatMul" else 0
+        for index, x in enumerate(node.inputs):
+            if x.const is not None and x.dtype == np.float32 and least <= x.rank < rank:
+                graph.builder.label = x.label
+                node.inputs[index] = graph.builder.constant(x.const.reshape((1,) * (rank - x.rank) + x.const.shape))
+                changed = True
+    if not changed:
+        return None
+    graph.tidy()
+    return graph
