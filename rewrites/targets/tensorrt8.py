@@ -26,7 +26,7 @@ def workarounds(graph: Graph) -> tuple[Graph, list[Record]]:
 
 @rewrite("Gather", "Slice", sweeps=1)
 def take_column_before_concat(node: Node) -> Outcome:
-    """Compute one column of Concat -> elementwise nodes from its own part, if the whole has other readers too.
+    """Compute one column of reductions -> Concat -> elementwise nodes from its own part, if the whole is read too.
 
     Otherwise 8.5 may write only that part of the whole, and leave the others as it found the memory.
     """
@@ -39,12 +39,12 @@ def take_column_before_concat(node: Node) -> Outcome:
     def column(x: Value, depth: int) -> Value:
         if x.rank < -axis or x.shape[axis] == 1:
             return x
-        if (concat := x.made_by("Concat")) and concat.axis - x.rank == axis and x.static:
+        if concat := _joins_reductions(x, axis):
             starts = np.cumsum([0, *(part.fixed(axis) for part in concat.inputs)])
             which = int(np.searchsorted(starts, index, "right")) - 1
             parts.append(concat.inputs[which])
             return parts[-1].slice(axis, index - int(starts[which]), index - int(starts[which]) + 1)
-        if depth and (step := x.made_by(*kinds.ELEMENTWISE)) and _leads_to_concat(x, axis, depth):
+        if (step := x.made_by(*kinds.ELEMENTWISE)) and any(_joins_reductions(y, axis) for y in _sources(x, depth)):
             return step.apply_to([arg if arg is None else column(arg, depth - 1) for arg in step.args])[0]
         return x.slice(axis, index, index + 1)
 
@@ -66,13 +66,20 @@ def _place(node: Node) -> tuple[int, int] | None:
     return (axis - x.rank, starts[0] % x.fixed(axis)) if is_one else None
 
 
-def _leads_to_concat(x: Value, axis: int, depth: int) -> bool:
-    level = {x}
-    for _ in range(depth + 1):
-        if any((concat := y.made_by("Concat")) and concat.axis - y.rank == axis for y in level):
-            return True
-        level = {arg for y in level if (step := y.made_by(*kinds.ELEMENTWISE)) for arg in step.inputs}
-    return False
+def _joins_reductions(x: Value, axis: int) -> Node | None:
+    concat = x.made_by("Concat")
+    if concat is None or concat.axis - x.rank != axis or not x.static:
+        return None
+    sources = (y for part in concat.inputs for y in _sources(part, LONGEST_CHAIN, kinds.ELEMENTWISE | kinds.RESHAPES))
+    return concat if any(y.made_by(*kinds.REDUCTIONS) for y in sources) else None
+
+
+def _sources(x: Value, depth: int, through: frozenset[str] = kinds.ELEMENTWISE) -> set[Value]:
+    """Return x and the floats that it is computed from, by at most `depth` of these ops."""
+    found = {x}
+    for _ in range(depth):
+        found |= {arg for y in found if (step := y.made_by(*through)) for arg in step.operands if arg.is_float}
+    return found
 
 
 @rewrite("Equal", sweeps=1)

@@ -20,7 +20,7 @@ def _normalise(node: UffNode, x: np.ndarray) -> np.ndarray:
     if node.integer("channelShared"):
         weights = weights[:1]
     elif node.integer("acrossSpatial"):
-        weights = 1 / weights
+        weights = np.reciprocal(weights)
     return (flat * weights[:, None] / np.sqrt(squares + node.number("eps"))).reshape(x.shape)
 
 
