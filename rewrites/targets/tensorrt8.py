@@ -31,7 +31,9 @@ def take_column_before_concat(node: Node) -> Outcome:
     Otherwise 8.5 may write only that part of the whole, and leave the others as it found the memory.
     """
     place = _place(node)
-    if place is None or not node.x.is_float or not node.x.made_by(*kinds.ELEMENTWISE) or node.x.used_once:
+    if place is None or not node.x.is_float or not node.x.made_by(*kinds.ELEMENTWISE):
+        return None
+    if all(reader.x is node.x and _place(reader) for reader in node.x.outputs):
         return None
     (axis, index), parts = place, list[Value]()
 
@@ -55,7 +57,7 @@ def take_column_before_concat(node: Node) -> Outcome:
 def _place(node: Node) -> tuple[int, int] | None:
     """Return the axis, counted from the end, and the index, if the node reads one fixed place of an axis."""
     x = node.x
-    if not (x.static and node.has_constant_options):
+    if not (node.op in ("Gather", "Slice") and x.static and node.has_constant_options):
         return None
     if node.op == "Gather":
         axis, indices = node.axis, node.inputs[1].array()
