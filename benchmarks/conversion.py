@@ -26,12 +26,17 @@ from benchmarks.cases import Case
 
 DETECTIONS = [f"{name}:0" for name in ("detection_boxes", "detection_scores", "detection_classes", "num_detections")]
 PRELOADED = (
-    "tensorflow",
+    "migrate.frontends.tensorflow.export.export",
+    "migrate.frontends.tensorflow.readers.formats",
+    "migrate.frontends.ssd.bindings",
+    "migrate.commands.convert",
+    "migrate.pipeline.stages",
+    "migrate.pipeline.writing",
     "tf2onnx.convert",
     "onnxruntime",
-    "migrate.pipeline.stages",
-    "migrate.frontends.tensorflow.export.export",
+    "scipy.sparse.csgraph",
 )
+"""Both routes start from the same imports, which are not timed."""
 
 
 class Cost(NamedTuple):

@@ -19,6 +19,7 @@ from migrate.frontends.detect import detect
 from migrate.options import Options, ShapeLike
 from migrate.runtime.backends.installed import installed_target, plugin_libraries
 from migrate.runtime.proof import Settings
+from migrate.system import processes
 from migrate.system.garbage import collecting_only_new_objects
 from migrate.targets import Target
 from migrate.versions import require_converter
@@ -107,12 +108,18 @@ def convert(
 
     @collecting_only_new_objects()
     def fill(folder: Path) -> Outcome:
-        from migrate.diagnosis.matching import store_after_mismatch
-        from migrate.pipeline import kept_plugins, stages, writing
+        if build:
+            processes.start_early()
+        from migrate.pipeline import stages, writing
         from migrate.pipeline.values import Job
 
         job = Job(options, _target(options), folder, log)
-        done = (kept_plugins if libraries else stages).run(model, job, on_read)
+        if libraries:
+            from migrate.pipeline import kept_plugins
+
+            done = kept_plugins.run(model, job, on_read)
+        else:
+            done = stages.run(model, job, on_read)
         outputs = done.default and done.default.check and done.default.check.outputs
         run = Run(report := writing.write(done, job), done.error, ("ONNX model", outputs) if outputs else None)
         if data is not None and report.samples:
@@ -121,6 +128,8 @@ def convert(
             settings = Settings(report.criteria, runs, report.workspace, libraries if report.plugins else ())
             run = add_engine(run, folder, destination, settings, log, require_gpu=require_gpu, is_new=True)
         if isinstance(run.error, MismatchError) and not report.plugins:
+            from migrate.diagnosis.matching import store_after_mismatch
+
             store_after_mismatch(model, options, Bundle(folder, run.report), log)
         return run.outcome(log)
 

@@ -14,10 +14,10 @@ from migrate.pipeline.values import Check, Evidence
 from migrate.validation.compare import Criteria, mismatch, worst
 from migrate.validation.cpu import CpuSession
 from rewrites.ir.graph import Graph
-from rewrites.ir.serialise import ScratchWeightFile, save, to_model, weight_bytes
+from rewrites.ir.serialise import ScratchWeightFile, save, weight_bytes, with_fed_weights
 
-MOST_IN_MEMORY = 1 << 25
-"""Larger weights are mapped from a file, which spares three copies."""
+MOST_IN_MEMORY = 1 << 29
+"""Larger weights are mapped from a file, whose pages the system can take back."""
 LOWERED = "Rounding errors add up in the state. Use --precision fp32."
 UNORDERED = "If a variable is read and assigned in no set order, give them one with tf.control_dependencies."
 
@@ -25,7 +25,8 @@ UNORDERED = "If a variable is read and assigned in no set order, give them one w
 @contextmanager
 def session_for(graph: Graph, scratch: Path) -> Iterator[CpuSession]:
     if weight_bytes(graph) <= MOST_IN_MEMORY:
-        yield CpuSession(to_model(graph).SerializeToString())
+        model, weights = with_fed_weights(graph)
+        yield CpuSession(model.SerializeToString(), weights)
         return
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         save(graph, Path(folder, "model.onnx"), ScratchWeightFile(Path(folder, "weights")))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from typing import Any
 
@@ -9,7 +10,7 @@ import onnx
 
 from migrate.bundle import delta
 from migrate.bundle.delta_writing import Base, write_whole
-from migrate.bundle.folder import FP32, FP32_WEIGHTS, ONNX, STATE, WEIGHTS, model_hash
+from migrate.bundle.folder import FP32, FP32_WEIGHTS, ONNX, STATE, WEIGHTS, model_hash, sha256
 from migrate.bundle.report import Report, RewriteRecord, VariantRecord
 from migrate.bundle.writing import write_arrays, write_samples
 from migrate.deployment.board import write_board_files
@@ -38,7 +39,7 @@ def write(done: Conversion, job: Job) -> Report:
     )
     if evidence is None or default is None:
         return report
-    variants, accuracy = _write_models(done, default, job)
+    variants, accuracy, digest = _write_models(done, default, job)
     if evidence.first_state:
         write_arrays(job.folder / STATE, evidence.first_state)
     report = report._replace(
@@ -56,7 +57,7 @@ def write(done: Conversion, job: Job) -> Report:
         state=list(evidence.first_state),
         sequence=write_samples(job.folder, without_state(evidence.calls, evidence.first_state), "sequence"),
         comparisons=default.check.comparisons if default.check else (),
-        onnx_sha256=model_hash(job.folder),
+        onnx_sha256=digest,
         accuracy=accuracy,
         candidates=variants if len(variants) > 1 or options.precision == "auto" else (),
     )
@@ -65,9 +66,10 @@ def write(done: Conversion, job: Job) -> Report:
     return report
 
 
-def _write_models(done: Conversion, default: Variant, job: Job) -> tuple[list[VariantRecord], dict[str, Any]]:
-    """Write each variant. Those of `auto` share one file of weights, and so do those too large for one file.
+def _write_models(done: Conversion, default: Variant, job: Job) -> tuple[list[VariantRecord], dict[str, Any], str]:
+    """Write each variant, and return their records, their accuracy and the model's hash.
 
+    Those of `auto` share one file of weights, and so do those too large for one file.
     Otherwise model.onnx is whole, and the others are deltas against it.
     """
     is_auto, shown = job.options.precision == "auto", {spec.name for spec in done.outputs}
@@ -103,7 +105,9 @@ def _write_models(done: Conversion, default: Variant, job: Job) -> tuple[list[Va
         if (fp32 := done.fp32) is not None:  # It shares no weights, so that damage to model.onnx shows against it.
             own = WeightFile(job.folder / FP32_WEIGHTS) if weight_bytes(fp32) > LARGEST_INLINE else None
             save(fp32, job.folder / FP32, own, {y.name for y in fp32.outputs} - shown)
-    if done.others:
-        with job.log.stage("candidates"):
-            variants += [written(variant) for variant in done.others]
-    return variants, accuracy
+    with ThreadPoolExecutor(1) as beside:
+        hashing = beside.submit(sha256, [job.folder / ONNX])
+        if done.others:
+            with job.log.stage("candidates"):
+                variants += map(written, done.others)
+    return variants, accuracy, model_hash(job.folder) if weights.path.exists() else hashing.result()

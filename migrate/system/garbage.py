@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+
+def give_back() -> None:
+    """Free discarded graphs, and return what the C library has kept of them and of threads that are done."""
+    gc.collect()
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
 
 @contextmanager

@@ -117,7 +117,7 @@ class ForkServer:
     """
 
     def __init__(self, preload: Sequence[str], *, detached: bool = False) -> None:
-        self._preload, self._detached, self._lock, self.closed = list(preload), detached, threading.Lock(), False
+        self._preload, self._detached, self._lock, self.closed = list(preload), detached, threading.RLock(), False
         self._server: Optional[Tuple[subprocess.Popen[bytes], Connection]] = None
         self._calls: Set[socket.socket] = set()
 
@@ -144,7 +144,8 @@ class ForkServer:
                 line.poll(5)  # After Ctrl-C the child must be gone before the caller removes its files.
         return Ending("lost")
 
-    def _connect(self) -> socket.socket:
+    def start(self) -> Tuple["subprocess.Popen[bytes]", Connection]:
+        """Start the server unless it runs, and do not wait for its imports."""
         with self._lock:
             if self.closed:
                 raise ClosedError
@@ -154,11 +155,16 @@ class ForkServer:
                     streams: Dict[str, Any] = {"stdin": far.fileno(), "stdout": quiet, "stderr": quiet}
                     process = subprocess.Popen(_command(self._preload), start_new_session=self._detached, **streams)
                 self._server = process, control
+            return self._server
+
+    def _connect(self) -> socket.socket:
+        with self._lock:
+            process, control = self.start()
             ours, theirs = socket.socketpair()
             for end in (ours, theirs):
                 end.setblocking(True)
             with theirs, suppress(OSError):  # If the server has just died, the call is lost.
-                send_handle(self._server[1], theirs.fileno(), self._server[0].pid)
+                send_handle(control, theirs.fileno(), process.pid)
             self._calls.add(ours)
             return ours
 
@@ -179,11 +185,7 @@ def isolated(doing: str, function: Callable[..., T], *args: Any) -> T:
     if _supervisor is not None and len(os.listdir("/proc/self/task")) == 1 and not _cuda_has_started():
         ending = _unpickled(_supervise(pickle.dumps(call)))
     else:
-        umask = os.umask(0o077)
-        os.umask(umask)
-        limits = map(resource.getrlimit, (resource.RLIMIT_AS, resource.RLIMIT_FSIZE))
-        variables = map(os.environ.get, ("TRT_MIGRATE_LIBRARY", "LD_LIBRARY_PATH", "LD_PRELOAD"))
-        ending = _server(*variables, *limits, umask, os.getpid(), os.geteuid()).run(call)
+        ending = _current_server().run(call)
     if ending.how == "returned":
         value: T = ending.value
         return value
@@ -200,6 +202,13 @@ def isolated(doing: str, function: Callable[..., T], *args: Any) -> T:
     )
 
 
+def start_early() -> None:
+    """Let the server of `isolated` do its imports while this process works."""
+    if _supervisor is None:
+        with suppress(OSError):  # The first call tries again.
+            _current_server().start()
+
+
 def cause(ending: Ending) -> str:
     if ending.how != "crashed":
         return "out of memory" if ending.how == "memory" else "its supervisor has ended"
@@ -210,6 +219,14 @@ def tell(text: str) -> None:
     """Send a text from a child to the `on_tell` of its caller."""
     assert _supervisor is not None
     _supervisor.send(text)
+
+
+def _current_server() -> ForkServer:
+    umask = os.umask(0o077)
+    os.umask(umask)
+    limits = map(resource.getrlimit, (resource.RLIMIT_AS, resource.RLIMIT_FSIZE))
+    variables = map(os.environ.get, ("TRT_MIGRATE_LIBRARY", "LD_LIBRARY_PATH", "LD_PRELOAD"))
+    return _server(*variables, *limits, umask, os.getpid(), os.geteuid())
 
 
 @functools.lru_cache(maxsize=None)

@@ -15,22 +15,24 @@ TYPES = {"float": "float32", "double": "float64"}
 
 
 class CpuSession:
-    def __init__(self, model: Path | bytes) -> None:
+    def __init__(self, model: Path | bytes, weights: Tensors | None = None) -> None:
+        """`weights` are the inputs that are the same in every run."""
         import onnxruntime as ort
 
         options = ort.SessionOptions()
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # The file's order. The default holds more tensors.
         options.log_severity_level = 4
-        options.enable_cpu_mem_arena = False
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         try:
             self._session = ort.InferenceSession(model, options, ["CPUExecutionProvider"])
         except Exception as error:  # ONNX Runtime's errors share no base class.
             raise ConversionError(f"ONNX Runtime cannot load the model: {first_line(error, 500)}") from error
+        self._weights = {name: np.ascontiguousarray(value) for name, value in (weights or {}).items()}
 
     def run(self, feed: Mapping[str, np.ndarray]) -> Tensors:
-        typed = {}
+        feed, typed = {**feed, **self._weights}, {}
         for declared in self._session.get_inputs():
             kind = declared.type.removeprefix("tensor(").removesuffix(")")
             typed[declared.name] = np.asarray(feed[declared.name], TYPES.get(kind, kind), order="C")

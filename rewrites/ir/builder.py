@@ -152,7 +152,7 @@ class Builder(BaseBuilder):
         from_data = by_data or op in kinds.RANDOM or (op not in ("Shape", "Size") and any(x.from_data for x in given))
         outputs = [self.variable(dtype, shape, scope) for dtype, shape in typed]
         for value in outputs:
-            value.from_data, value.sized_by_data = from_data, by_data and not value.static
+            vars(value).update(from_data=from_data, sized_by_data=by_data and not value.static)
         outputs[0].unbounded = from_data and outputs[0].dtype.kind in "iu" and _is_unbounded(op, given)
         inputs = [Variable(self, "", np.float32, (), self.root) if x is None else x for x in args]
         return Node(op, outputs[0].name, dict(attrs), inputs, outputs)

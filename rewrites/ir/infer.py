@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,6 +17,8 @@ from rewrites.ir.values import Attrs, BaseBuilder, Typed
 Inputs: TypeAlias = Sequence[Any]
 Rule: TypeAlias = Callable[[BaseBuilder, Inputs, Attrs], Sequence[Dim] | None]
 HUGE = 2**31 - 1
+MOST_READ, MOST_ANSWERS = 64, 1 << 13
+_answers: dict[Hashable, list[Typed]] = {}
 
 
 def infer(b: BaseBuilder, op: str, inputs: Inputs, attrs: Attrs, count: int) -> list[Typed]:
@@ -36,7 +38,7 @@ def infer(b: BaseBuilder, op: str, inputs: Inputs, attrs: Attrs, count: int) -> 
         return [(np.dtype(np.int64), shape), (np.dtype(np.float32), shape)]
     ruled = RULES[op](b, inputs, attrs) if op in RULES and count == 1 else None
     if ruled is None:
-        return _ask_onnx(b, op, inputs, attrs, count)
+        return _remembered(b, op, inputs, attrs, count)
     if any(isinstance(size, int) and size < 0 for size in ruled):
         raise ShapeError(f"an input of shape {describe(inputs[0].shape)} is too small for this {op}")
     dtype = attrs.get("value", np.float32(0)).dtype if op == "ConstantOfShape" else inputs[0].dtype
@@ -44,6 +46,8 @@ def infer(b: BaseBuilder, op: str, inputs: Inputs, attrs: Attrs, count: int) -> 
 
 
 def broadcast(*shapes: Shape) -> Shape:
+    if all(shape == shapes[0] or not shape for shape in shapes[1:]):
+        return tuple(shapes[0])
     rank = max(map(len, shapes))
     result: list[Dim] = []
     for column in zip(*((1,) * (rank - len(shape)) + tuple(shape) for shape in shapes), strict=True):
@@ -80,17 +84,37 @@ def _element_type(op: str, inputs: Inputs, attrs: Attrs) -> np.dtype[Any]:
 
 
 def make_node(op: str, inputs: Sequence[str], outputs: Sequence[str], attrs: Attrs) -> onnx.NodeProto:
-    node = helper.make_node(op, inputs, outputs)
+    node = onnx.NodeProto(op_type=op, input=inputs, output=outputs)
     for key, value in attrs.items():
+        if isinstance(value, list) and all(type(item) is int for item in value):  # onnx.helper is slow on lists.
+            node.attribute.add(name=key, ints=value, type=onnx.AttributeProto.INTS)
+            continue
         if isinstance(value, np.ndarray):
             value = numpy_helper.from_array(value)
-        empty = isinstance(value, list) and not value
-        node.attribute.append(helper.make_attribute(key, value, attr_type=onnx.AttributeProto.INTS if empty else None))
+        node.attribute.append(helper.make_attribute(key, value))
     return node
 
 
 def value_info(name: str, dtype: np.dtype[Any], shape: Sequence[Dim | None]) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape)
+
+
+def _remembered(b: BaseBuilder, op: str, inputs: Inputs, attrs: Attrs, count: int) -> list[Typed]:
+    """Ask ONNX once about fixed shapes: a model repeats its layers, and each pass builds them all again."""
+
+    def seen(x: Any) -> Hashable:
+        return x.dtype, x.shape, x.const.tobytes() if x.const is not None and x.const.size <= MOST_READ else None
+
+    if any(isinstance(value, np.ndarray) for value in attrs.values()):
+        return _ask_onnx(b, op, inputs, attrs, count)
+    key = op, b.opset, count, repr(attrs), *(None if x is None else seen(x) for x in inputs)
+    if (typed := _answers.get(key)) is None:
+        typed = _ask_onnx(b, op, inputs, attrs, count)
+        if len(_answers) >= MOST_ANSWERS:
+            _answers.clear()
+        if all(sizes.is_static(shape) for _, shape in typed):
+            _answers[key] = typed
+    return list(typed)
 
 
 def _ask_onnx(b: BaseBuilder, op: str, inputs: Inputs, attrs: Attrs, count: int) -> list[Typed]:
@@ -100,7 +124,8 @@ def _ask_onnx(b: BaseBuilder, op: str, inputs: Inputs, attrs: Attrs, count: int)
     given = {name: x for name, x in zip(names, inputs, strict=True) if name}
     node = make_node(op, names, [f"o{index}" for index in range(count)], attrs)
     types = {name: value_info(name, x.dtype, x.shape).type for name, x in given.items()}
-    data = {n: numpy_helper.from_array(x.const) for n, x in given.items() if x.const is not None and x.const.size <= 64}
+    small = {name: x.const for name, x in given.items() if x.const is not None and x.const.size <= MOST_READ}
+    data = {name: numpy_helper.from_array(array) for name, array in small.items()}
     try:
         found = onnx.shape_inference.infer_node_outputs(
             onnx.defs.get_schema(op, b.opset), node, types, data, opset_imports=[helper.make_opsetid("", b.opset)]

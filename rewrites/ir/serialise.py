@@ -19,7 +19,7 @@ from rewrites.ir.values import Node, Value
 
 LARGEST_INLINE = 1_900_000_000
 """Bytes of weights that fit in one protobuf message, with room for the graph."""
-SMALLEST_EXTERNAL = 1024
+SMALLEST_EXTERNAL, SMALLEST_FED = 1024, 1 << 16
 PLUGIN_DOMAIN, FIRST_IR_WITH_FUNCTIONS = "trt.plugins", 8
 
 
@@ -99,9 +99,30 @@ def to_model(graph: Graph, weights: WeightFile | None = None, hidden: Collection
     """Return the graph as a model. `hidden` outputs are computed under their names, but are not its outputs."""
     model, inline = _without_inline_weights(graph, weights, hidden)
     for tensor, array in inline:
-        model.graph.initializer.append(tensor)
-        model.graph.initializer[-1].raw_data = array.tobytes()
+        _add_initializer(model, tensor, array)
     return model
+
+
+def with_fed_weights(graph: Graph) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
+    """Return a model that takes its large weights as inputs, and their values. A runtime then copies none of them.
+
+    Those of recurrent layers stay in it, since a runtime lays them out once for all steps.
+    """
+    model, inline = _without_inline_weights(graph, None, ())
+    steps = (node for node in graph.walk() if node.op in ("GRU", "LSTM", "RNN") or node.y.scope.depth)
+    recurrent, fed = {value.name for node in steps for value in node.inputs}, {}
+    for tensor, array in inline:
+        if array.nbytes >= SMALLEST_FED and tensor.name not in recurrent:
+            model.graph.input.append(value_info(tensor.name, array.dtype, array.shape))
+            fed[tensor.name] = array
+        else:
+            _add_initializer(model, tensor, array)
+    return model, fed
+
+
+def _add_initializer(model: onnx.ModelProto, tensor: onnx.TensorProto, array: np.ndarray) -> None:
+    model.graph.initializer.append(tensor)
+    model.graph.initializer[-1].raw_data = array.tobytes()
 
 
 def save(graph: Graph, path: Path, weights: WeightFile | None = None, hidden: Collection[str] = ()) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 from numpy.typing import DTypeLike
+from onnx_graphsurgeon.util.misc import SynchronizedList
 
 from rewrites.ir import kinds
 from rewrites.ir.errors import UnsupportedError
@@ -335,18 +336,27 @@ class Value:
         return self.builder.ops("TopK", [self, self.builder.vector([k])], {"axis": axis % self.rank}, 2)
 
 
+def _edges(owner: Value | Node, inputs: Sequence[Value] = (), outputs: Sequence[Value] = ()) -> Attrs:
+    """Return the two lists that link a tensor or a node to the others.
+
+    The classes below fill in what graphsurgeon's constructors would. Those go through a `__setattr__` in Python, which
+    takes a third of the time of building a graph.
+    """
+    return {"inputs": SynchronizedList(owner, "outputs", inputs), "outputs": SynchronizedList(owner, "inputs", outputs)}
+
+
 class Variable(Value, gs.Variable):
     def __init__(self, builder: BaseBuilder, name: str, dtype: DTypeLike, shape: Shape, scope: Scope) -> None:
-        gs.Variable.__init__(self, name, np.dtype(dtype), tuple(shape))
-        self.builder, self.scope = builder, scope
+        self.__dict__.update(_edges(self), name=name, dtype=np.dtype(dtype), shape=tuple(shape), type="tensor_type")
+        self.__dict__.update(builder=builder, scope=scope)
 
 
 class Constant(Value, gs.Constant):
     """The array may be shared with other graphs: never write to it."""
 
     def __init__(self, builder: BaseBuilder, name: str, values: np.ndarray) -> None:
-        gs.Constant.__init__(self, name, values)
-        self.builder, self.scope, self.const = builder, builder.root, values
+        self.__dict__.update(_edges(self), name=name, _values=values, data_location=None, _export_dtype=None)
+        self.__dict__.update(builder=builder, scope=builder.root, const=values)
 
 
 class Node(gs.Node):
@@ -359,6 +369,9 @@ class Node(gs.Node):
     inputs: list[Value]
     outputs: list[Value]
     dead: bool = False
+
+    def __init__(self, op: str, name: str, attrs: Attrs, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
+        self.__dict__.update(_edges(self, inputs, outputs), op=op, name=name, attrs=attrs, domain=None)
 
     @property
     def x(self) -> Value:
