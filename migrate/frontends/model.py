@@ -84,6 +84,12 @@ class Responsive(Protocol):
     def strong_inputs(self) -> list[Tensors]: ...
 
 
+@runtime_checkable
+class Releasable(Protocol):
+    def release(self) -> None:
+        """Free the model's own copy of its weights. It can no longer be exported or run."""
+
+
 class UnconvertedError(ConversionError):
     nodes: Sequence[Mapping[str, str]] = ()
     """Each node that stopped the export, with its op and the reason."""

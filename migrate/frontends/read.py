@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -34,9 +35,10 @@ def identify(model: Any, options: Options) -> dict[str, str]:
 
 
 def read(model: Any, options: Options, log: Log) -> Model:
-    origin = identify(model, options)
-    opened, found = _open(model, options, log)
-    opened.origin = {**origin, **found}
+    with ThreadPoolExecutor(1) as beside:  # Hashing takes as long as parsing.
+        origin = beside.submit(identify, model, options)
+        opened, found = _open(model, options, log)
+    opened.origin = {**origin.result(), **found}
     return opened
 
 

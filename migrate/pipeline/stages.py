@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from migrate.errors import ConversionError, MismatchError
-from migrate.frontends.model import Exported, Model, UnconvertedError
+from migrate.frontends.model import Exported, Model, Releasable, UnconvertedError
 from migrate.frontends.read import identify, read
 from migrate.pipeline import bindings, editing, io_layout, state, variants
 from migrate.pipeline.advice import offering_choices, settle_or_advise, with_advice
@@ -20,6 +20,7 @@ from migrate.pipeline.targeting import for_target, unsafe_targets
 from migrate.pipeline.values import Check, Conversion, Evidence, Job, Proven, Variant
 from migrate.samples.data import read_data, store_preprocessing
 from migrate.samples.sampler import Sampler
+from migrate.system import garbage
 from migrate.validation.arrays import Tensors
 from migrate.validation.compare import fault
 from rewrites import driver
@@ -59,6 +60,9 @@ def _stages(source: Any, job: Job, on_read: OnRead) -> Iterator[Conversion]:
             require_trained_ranges(Graph(exported.builder, exported.outputs))
     with log.stage("reference"):
         graph, evidence = gather(model, exported, data, job)
+        if isinstance(model, Releasable):
+            model.release()
+        garbage.give_back()
     if options.edit is not None:
         with log.stage("edit"):
             yield _with(done, _prove(graph, [], evidence, exported, job))

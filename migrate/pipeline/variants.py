@@ -5,6 +5,7 @@ TensorRT computes some valid graphs wrongly. So a variant that only serves speed
 
 from __future__ import annotations
 
+import gc
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -33,6 +34,7 @@ def others(proven: Proven, lowered: Lowered, job: Job) -> Iterator[Variant]:
                 variant = for_target(variant, lowered.evidence, job)
                 if variant.check is None or variant.check.error is None:
                     yield variant
+        del variant
 
 
 def _candidates(proven: Proven, lowered: Lowered, job: Job) -> Iterator[Variant]:
@@ -40,6 +42,7 @@ def _candidates(proven: Proven, lowered: Lowered, job: Job) -> Iterator[Variant]
     if asked in ("fp32", "auto"):
         yield from _all_tuned(plain, steps, job)
     if asked in ("fp32", "tf32", "auto"):
+        gc.collect()  # The tuned variant's weights go before these come.
         failed = {record.name for record in plain.records if record.rolled_back}
         folded = driver.run(proven.legal, [step for step in FOLDING if step.name not in failed]).graph
         yield Variant(f"{plain.name}-unrewritten", plain.precision, folded, reserve=True)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from migrate.frontends.tensorflow.library import op_def_registry, tf, v1
+from migrate.frontends.tensorflow.library import float_content, op_def_registry, tf, v1
 
 T = TypeVar("T", bound=Hashable)
 CALLS, LOOPS = ("PartitionedCall", "StatefulPartitionedCall"), ("While", "StatelessWhile")
@@ -95,6 +95,12 @@ class TfNode:
     @property
     def outputs(self) -> list[Ref]:
         return [Ref(self.name, port) for port in range(len(self.output_types))]
+
+    @cached_property
+    def floats(self) -> np.ndarray | None:
+        """Read a packed float32 constant. The export and the reference share the array, which is read-only."""
+        is_constant = self.op == "Const" and "value" in self.proto.attr
+        return float_content(self.proto.attr["value"].tensor) if is_constant else None
 
     def constant(self) -> np.ndarray | None:
         return tf.make_ndarray(self.attrs["value"]) if self.op == "Const" else None

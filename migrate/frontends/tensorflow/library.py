@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from migrate.system import garbage
+from migrate.system import garbage, imports
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
-with garbage.importing():
+# TensorFlow imports all of Keras for this module, if it can. That takes a third of its time, and Keras 3 registers
+# nothing by it. `tf.keras` still loads when it is used.
+with garbage.importing(), imports.without("keras.src.optimizers"):
     import tensorflow as tf
     from tensorflow.python.eager.context import eager_mode
     from tensorflow.python.framework import convert_to_constants as freezer
@@ -24,15 +26,24 @@ with garbage.importing():
 __all__ = ["eager_mode", "freezer", "get_symbol_from_name", "op_def_registry", "tf", "tf_optimizer", "v1"]
 
 v1 = tf.compat.v1
+ALIGNMENT = 64
 if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "3":
     tf.get_logger().setLevel(logging.ERROR)
 
 
 def float_content(tensor: Any) -> np.ndarray | None:
-    """View a packed float32 TensorProto as a read-only array, with one copy fewer than `tf.make_ndarray`."""
+    """Read a packed float32 TensorProto as a read-only array. A large one is aligned, so no session copies it."""
     shape = [dim.size for dim in tensor.tensor_shape.dim]
     content = tensor.tensor_content if tensor.dtype == tf.float32 else b""
-    return np.frombuffer(content, np.float32).reshape(shape) if 0 < len(content) == 4 * math.prod(shape) else None
+    if not 0 < len(content) == 4 * math.prod(shape):
+        return None
+    array = np.frombuffer(content, np.uint8)
+    if array.size > 1 << 16:
+        spare = np.empty(array.size + ALIGNMENT, np.uint8)
+        aligned = spare[-spare.ctypes.data % ALIGNMENT :][: array.size]
+        aligned[:], aligned.flags.writeable = array, False
+        array = aligned
+    return array.view(np.float32).reshape(shape)
 
 
 def plain_array(value: Any) -> np.ndarray:

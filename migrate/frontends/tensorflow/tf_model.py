@@ -15,7 +15,8 @@ from migrate.frontends.model import Exported, Input, Reference, State
 from migrate.frontends.tensorflow.analysis import shapes
 from migrate.frontends.tensorflow.analysis.detours import Detour, Detours
 from migrate.frontends.tensorflow.cut import CutGraph, cut, stand_in
-from migrate.frontends.tensorflow.graph import Ref
+from migrate.frontends.tensorflow.graph import Ref, TfGraph
+from migrate.frontends.tensorflow.nodes import with_nodes
 from migrate.frontends.tensorflow.reference.reference import TfReference
 from migrate.options import ShapeRange
 
@@ -35,6 +36,10 @@ class TfModel(CutGraph):
 
     def reference(self) -> Reference:
         return TfReference(self)
+
+    def release(self) -> None:
+        self.graph_def = with_nodes(self.graph_def, (node for node in self.graph_def.node if node.op != "Const"))
+        self.graph, self.unfrozen = TfGraph.of(self.graph_def), None
 
     def earlier(self, output: str) -> list[str]:
         def producer(ref: Ref) -> tuple[str, list[Ref]]:

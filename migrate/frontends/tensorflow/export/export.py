@@ -61,10 +61,8 @@ def export(model: CutGraph, keep_names: bool) -> Exported:
         raise _unconverted(failed.failures)
     squeezes.check(model.inputs, lambda inputs, squeeze: _outputs(model, _walk(model, inputs, squeeze)))
 
-    def find(name: str) -> Value | None:
-        return value if isinstance(value := walk.get(Ref.parse(name)), Value) else None
-
-    return Exported(walk.b, traced, find, _detections(model))
+    found = {Ref(node, i): y for node, ys in walk.results.items() for i, y in enumerate(ys) if isinstance(y, Value)}
+    return Exported(walk.b, traced, lambda name: found.get(Ref.parse(name)), _detections(model))
 
 
 def _refuse_wrong_ranks(model: CutGraph) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from migrate.frontends.tensorflow.export.registry import Op, lowers
 from migrate.frontends.tensorflow.export.squeezes import checked_axes, squeeze
 from migrate.frontends.tensorflow.export.traced import Complex, from_array
-from migrate.frontends.tensorflow.library import float_content, tf
+from migrate.frontends.tensorflow.library import tf
 from rewrites.ir.errors import UnsupportedError
 from rewrites.ir.values import Value, count
 
@@ -27,7 +27,7 @@ def constant(op: Op) -> Any:
         raise UnsupportedError(
             f"it repeats a value {count:,} times, and the limit is {LARGEST_REPEATED:,}; use tf.fill"
         )
-    array = float_content(tensor)
+    array = op.node.floats
     return from_array(op.b, tf.make_ndarray(tensor) if array is None else array)
 
 
