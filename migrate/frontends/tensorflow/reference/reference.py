@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from migrate.errors import ConversionError, first_line
 from migrate.frontends.model import RejectedError, jittered
 from migrate.frontends.step_limit import OutOfStepsError, StepLimit
 from migrate.frontends.tensorflow.cut import TABLE_FILLERS, CutGraph
-from migrate.frontends.tensorflow.library import float_content, imported, plain_array, session, tf, v1
+from migrate.frontends.tensorflow.graph import TfGraph
+from migrate.frontends.tensorflow.library import imported, plain_array, session, tf, v1
 from migrate.frontends.tensorflow.nodes import make_node, replaced, with_ranks
 from migrate.frontends.tensorflow.reference import cudnn, runnable, tf_loops
 from migrate.frontends.tensorflow.safety import allowed
@@ -34,7 +36,7 @@ class TfReference:
         self._open(*runnable.mend(model.graph_def, runnable.ALWAYS))
 
     def _open(self, graph_def: v1.GraphDef, changes: list[str]) -> None:
-        graph_def, self._large = _with_large_weights_fed(graph_def)
+        graph_def, self._large = _with_large_weights_fed(graph_def, self.model)
         counting = tf_loops.with_step_counter(graph_def)
         graph_def = graph_def if counting is None else counting
         try:
@@ -57,7 +59,7 @@ class TfReference:
         fed = {f"{self.model.placeholders[name]}:0": value for name, value in feed.items()}
         if jitter is not None:
             rng = np.random.default_rng(jitter)
-            fed = {name: jittered(value, rng) for name, value in (*fed.items(), *self._weights().items())}
+            fed = {name: jittered(value, rng) for name, value in (*fed.items(), *self._weights.items())}
         fetches = {**self.model.outputs, **{name: name for name in inner}}
         try:
             results = self._run(fetches, fed)
@@ -98,6 +100,7 @@ class TfReference:
 
         return self._limit.run(attempt)
 
+    @cached_property
     def _weights(self) -> Tensors:
         weights = {}
         for node in self.model.graph.nodes.values():
@@ -132,11 +135,11 @@ class TfReference:
                 )
 
 
-def _with_large_weights_fed(graph_def: v1.GraphDef) -> tuple[v1.GraphDef, Tensors]:
+def _with_large_weights_fed(graph_def: v1.GraphDef, model: CutGraph) -> tuple[v1.GraphDef, Tensors]:
     """Return the graph with placeholders for large weights, and their values. A session copies constants often."""
     placeholders, large = {}, {}
-    for node in (node for node in graph_def.node if node.op == "Const" and not node.input and "value" in node.attr):
-        if (array := float_content(node.attr["value"].tensor)) is not None and array.size > LARGEST_JITTERED:
+    for node in (model.graph if graph_def is model.graph_def else TfGraph.of(graph_def)).nodes.values():
+        if not node.proto.input and (array := node.floats) is not None and array.size > LARGEST_JITTERED:
             shape, large[f"{node.name}:0"] = tf.TensorShape(array.shape), array
             placeholders[node.name] = [make_node(node.name, "Placeholder", dtype=tf.float32, shape=shape)]
     return replaced(graph_def, placeholders), large
