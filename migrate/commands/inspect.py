@@ -96,7 +96,6 @@ def inspect(
     found.pins = {name: value.tolist() for name, value in opened.pins.items() if value.dtype.kind != "O"}
 
     words = ["trt-migrate", "convert", str(model) if is_path else "MODEL"]
-    words += ["--signature", signature] if signature else []
     words += ["--allow-code"] * allow_code
     found.command = shlex.join([*words, *advice.flags(opened)])
     found.notes = log.notes + log.warnings

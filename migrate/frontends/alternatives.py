@@ -10,13 +10,26 @@ from migrate.errors import InputError
 from migrate.frontends.model import Model
 
 
+@dataclass(frozen=True)
+class Choice:
+    outputs: Sequence[str] = ()
+    signature: str | None = None
+
+    def __str__(self) -> str:
+        return (
+            f"the signature {self.signature}"
+            if self.signature
+            else f"the network that ends in {', '.join(self.outputs)}"
+        )
+
+
 class AmbiguousError(InputError):
-    """The outputs cannot be told."""
+    """The file holds several models, and none stands out."""
 
-    choices: Sequence[Sequence[str]] = ()
-    """Sets of outputs that may be meant, the likeliest first."""
+    choices: Sequence[Choice] = ()
+    """The likeliest first."""
 
-    def among(self, choices: Sequence[Sequence[str]]) -> AmbiguousError:
+    def among(self, choices: Sequence[Choice]) -> AmbiguousError:
         self.choices = choices
         return self
 

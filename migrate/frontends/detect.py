@@ -113,6 +113,11 @@ def _file(path: Path) -> tuple[str, Path]:
         raise InputError(
             f"{path} is a web page, not a model.", "Download the raw file instead of the page that shows it."
         )
+    if re.match(rb"\x08\x01\x12[\x80-\xff]+[\x01-\x7f]\x0a", head):
+        raise InputError(
+            f"{path} is the graph of a SavedModel, under another name.",
+            "Call it saved_model.pb, put the model's variables/ beside it, and name their folder.",
+        )
     if head[0] == 0x08:  # Field 1 is a number in ONNX, and a message in TensorFlow's graphs.
         return "onnx", path
     if head[0] in (0x0A, 0x12, 0x22):

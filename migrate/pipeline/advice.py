@@ -31,9 +31,10 @@ MOST_ROUNDS = 3
 
 
 def flags(model: Model) -> list[str]:
-    """Return the words that give a model these inputs, pins and outputs."""
+    """Return the words that give a model this signature and these inputs, pins and outputs."""
     pins = {name: value.tolist() for name, value in model.pins.items()}
     return [
+        *(("--signature", model.origin["signature"]) if "signature" in model.origin else ()),
         *(word for spec in model.inputs for word in ("--input", f"{spec.name}={spec.range}")),
         *(word for name in pins for word in ("--set", f"{name}={json.dumps(pins[name], default=bytes.decode)}")),
         *(word for name in model.outputs for word in ("--output", name)),
@@ -70,11 +71,14 @@ def _trial(model: Model, log: Log) -> Exception | None:
 
 
 def working_choices(source: Any, options: Options, error: AmbiguousError) -> Iterator[Alternative]:
-    """Yield the model with each choice of outputs that converts, with a cut if it needs one."""
-    for outputs in error.choices[:MOST_TRIALS]:
-        log, change = Log(), f"convert the network that ends in {', '.join(outputs)}"
+    """Yield the model with each choice that converts, with a cut if it needs one."""
+    for choice in error.choices[:MOST_TRIALS]:
+        log, change = Log(), f"convert {choice}"
+        chosen = replace(
+            options, outputs=choice.outputs or options.outputs, signature=choice.signature or options.signature
+        )
         try:
-            model = read(source, replace(options, outputs=outputs), log)
+            model = read(source, chosen, log)
         except MigrateError:
             continue
         failure = _trial(model, log)
@@ -121,7 +125,7 @@ def with_advice(model: Model, error: UnconvertedError) -> UnconvertedError:
 
 @contextmanager
 def offering_choices(source: Any, options: Options) -> Iterator[None]:
-    """Where a model's outputs cannot be told, add the flags of up to two choices to the error."""
+    """Where a file holds several models, add the flags of up to two choices to the error."""
     try:
         yield
     except AmbiguousError as error:

@@ -47,6 +47,13 @@ def one_open_side(tf):
     dense(tf, tf.nn.conv1d(fed(tf, shape=[None, None, 2]), weights(3, 2, 4), 1, "VALID"), 4 * 9)
 
 
+def with_lengths(tf):
+    x, lengths = fed(tf, shape=[None, 4]), tf.placeholder(tf.int32, None, "lengths")
+    with tf.control_dependencies([tf.assert_equal(tf.shape(lengths), tf.stack([tf.shape(x)[0]]))]):
+        lengths = tf.identity(lengths)
+    tf.where(lengths > 2, x, -x)
+
+
 DECIDED = {
     lenet: [1, 28, 28, 1],
     padded: [1, 28, 28, 3],
@@ -66,6 +73,10 @@ def test_a_size_that_the_weights_decide_needs_no_flag(tmp_path, model):
     result = convert(graph_def(model), tmp_path)
     assert list(result.inputs[0].shape) == DECIDED[model]
     assert any("takes its shape from the weights" in note for note in result.notes)
+
+
+def test_a_check_of_the_shape_gives_the_rank():
+    assert [spec.opt_shape for spec in migrate.inspect(graph_def(with_lengths)).inputs] == [[1, 4], [1]]
 
 
 def test_an_old_graph_writes_an_unknown_shape_like_a_scalar(tmp_path):

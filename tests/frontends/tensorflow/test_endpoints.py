@@ -314,3 +314,12 @@ def test_a_head_on_the_training_tower_does_not_bring_that_tower_along():
         return tf.losses.softmax_cross_entropy(fed(), logits)
 
     assert outputs(towers) == ["y"]
+
+
+def test_a_contrastive_loss_gives_the_embedding():
+    def pairs():
+        layer, same = tf.Variable(weights(4, 4)), tf.placeholder(tf.float32, [None])
+        distance = tf.sqrt(tf.reduce_sum(tf.pow(tf.matmul(fed(), layer, name="y") - fed() @ layer, 2), 1))
+        return tf.reduce_mean(same * tf.square(distance) + (1 - same) * tf.square(tf.maximum(1 - distance, 0)))
+
+    assert outputs(pairs) == ["y"]

@@ -213,3 +213,44 @@ def test_an_adapted_layer_is_not_taken_for_code(tmp_path):
     model.save(tmp_path / "saved")
     (got,) = run_onnx(convert(tmp_path / "saved", tmp_path).onnx_path, ids=IDS[:1]).values()
     assert_close(got, model(IDS[:1]).numpy())
+
+
+def with_signatures(folder, **functions):
+    specs = {"first_state": [tf.TensorSpec([], tf.int32)], "step": []}
+    traced = {key: tf.function(f).get_concrete_function(*specs.get(key, [SPEC])) for key, f in functions.items()}
+    tf.saved_model.save(tf.Module(), str(folder), traced)
+    return folder
+
+
+def test_the_one_signature_that_takes_samples_is_the_model(tmp_path):
+    others = {"first_state": lambda size: tf.zeros([size, 2]), "step": lambda: tf.constant(3)}
+    saved = with_signatures(tmp_path / "saved", policy=lambda x: {"y": x @ MATRIX}, **others)
+    assert_close(run_onnx(convert(saved, tmp_path).onnx_path, x=X)["y"], X @ MATRIX)
+    with pytest.raises(migrate.InputError, match="graph of a SavedModel, under another name"):
+        convert((saved / "saved_model.pb").rename(tmp_path / "policy.pb"), tmp_path)
+
+
+def test_rival_signatures_get_flags_that_were_tried(tmp_path):
+    saved = with_signatures(tmp_path / "saved", code=lambda x: {"y": x @ MATRIX}, score=lambda x: {"z": x * 2})
+    with pytest.raises(migrate.InputError, match="--signature score --input x=1x3 --output z"):
+        convert(saved, tmp_path)
+    assert migrate.inspect(saved).command.endswith("--signature code --input x=1x3 --output y")
+
+
+def test_a_type_of_a_missing_library_does_not_stop_the_signature(tmp_path):
+    class Normal(tf.experimental.ExtensionType):
+        __name__ = "tests.Normal"
+        mean: tf.Tensor
+
+    module = tf.Module()
+    module.distribution = tf.function(lambda x: Normal(x @ MATRIX), [SPEC])
+    action = tf.function(lambda x: {"y": module.distribution(x).mean}, [SPEC])
+    tf.saved_model.save(module, str(tmp_path / "saved"), action.get_concrete_function())
+    saved = SavedModel.FromString((file := tmp_path / "saved" / "saved_model.pb").read_bytes())
+    for function in saved.meta_graphs[0].object_graph_def.concrete_functions.values():
+        if function.output_signature.HasField("type_spec_value"):
+            spec = function.output_signature.type_spec_value
+            spec.type_spec_class, spec.type_spec_class_name = spec.REGISTERED_TYPE_SPEC, "missing.Normal"
+    file.write_bytes(saved.SerializeToString())
+    assert b"missing.Normal" in file.read_bytes()
+    assert_close(run_onnx(convert(tmp_path / "saved", tmp_path).onnx_path, x=X)["y"], X @ MATRIX)

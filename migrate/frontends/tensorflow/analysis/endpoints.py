@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 
-from migrate.frontends.alternatives import AmbiguousError
+from migrate.frontends.alternatives import AmbiguousError, Choice
 from migrate.frontends.tensorflow.analysis import copies
 from migrate.frontends.tensorflow.analysis.losses import WEIGHTED, Losses
 from migrate.frontends.tensorflow.analysis.order import frame_of, nesting, run_order
@@ -79,7 +79,9 @@ def _trained_outputs(graph: TfGraph, losses: Losses, cuts: list[Ref]) -> list[Re
         found = copies.without_twins(graph, [*unread, *others], feeds)
         is_clear = not own or len(copies.networks(graph, found, feeds)) == 1
     else:
-        predictions = predictions or [ref for ref in losses.embeddings() if ref.node in after_cuts]
+        embeddings = [ref for ref in losses.embeddings() if ref.node in after_cuts]
+        if all(set(embeddings) <= losses.before(ref) for ref in predictions):  # Labels only weigh their distances.
+            predictions = embeddings or predictions
         found = copies.without_twins(graph, predictions or losses.last(ends), feeds)
         is_clear = len(found) == 1 or bool(predictions and set.intersection(*map(feeds, found)))
     if not is_clear:
@@ -92,7 +94,7 @@ def _trained_outputs(graph: TfGraph, losses: Losses, cuts: list[Ref]) -> list[Re
             "cannot tell the outputs: no single prediction stands out in this training graph.",
             f"The candidates: {', '.join(ref.short for ref in list(dict.fromkeys([*listed, *made]))[-12:])}",
             "Name the ones that you want with --output.",
-        ).among([[ref.short for ref in choice] for choice in dict.fromkeys(choices)])
+        ).among([Choice([ref.short for ref in choice]) for choice in dict.fromkeys(choices)])
     return found
 
 

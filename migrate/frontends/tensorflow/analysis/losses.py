@@ -16,7 +16,7 @@ LOSSES = re.compile(r"\w*CrossEntropyWithLogits|InTopK(V2)?|CTCLoss\w*")
 SIZES = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 REDUCTIONS = ("Mean", "Sum", "Max", "Min", "All", "Any")
 SUMS = ("Add", "AddV2", "AddN", "ConcatV2")
-PARTS = ("StridedSlice", "Slice", "Split", "Unpack", "Reshape", "ExpandDims")
+PARTS = ("StridedSlice", "Slice", "Split", "Unpack")
 BEFORE_A_LOSS = ("Log", "Log1p", "LogSoftmax", "ArgMax", "Round", "Greater", "GreaterEqual", "Less", "Equal")
 BEFORE_A_LOG = (*"Maximum Minimum ClipByValue Add AddV2 Sub RealDiv Sum Exp Neg Abs Select SelectV2".split(),)
 
@@ -29,6 +29,14 @@ def flow(graph: TfGraph, starts: Iterable[Ref], passes: Callable[[TfNode], bool]
         return [out for n in readers for out in n.outputs[: 1 if n.op.startswith("FusedBatchNorm") else None]]
 
     return set(depth_first(starts, following))
+
+
+def _whole(graph: TfGraph, ref: Ref) -> Ref:
+    """Return the tensor that this one is a part of, since the samples that a loss compares may share one batch."""
+    earlier, is_part = ref, False
+    while (node := graph.nodes[earlier.node]).op in (*PARTS, "Reshape", "ExpandDims"):
+        earlier, is_part = node.inputs[node.op == "Split"], is_part or node.op in PARTS
+    return earlier if is_part else ref
 
 
 class Losses:
@@ -162,10 +170,13 @@ class Losses:
             is_squared = any(reader.op in ("Square", "Abs", "Pow") for reader in self._readers(node))
             if node.op == "SquaredDifference" or (node.op == "Sub" and is_squared):
                 for ref in node.inputs if self.computed.issuperset(node.inputs) else ():
-                    while graph.nodes[ref.node].op in PARTS:  # The samples may share one batch.
-                        ref = graph.nodes[ref.node].inputs[graph.nodes[ref.node].op == "Split"]
-                    found.append(ref)
+                    found.append(_whole(graph, ref))
         return list(dict.fromkeys(found))
+
+    def before(self, ref: Ref) -> set[Ref]:
+        """Return the tensors that flow into this one through no further layer."""
+        operands = self.graph.nodes[ref.node].inputs
+        return set(depth_first(operands, lambda x: () if x.node in self.layers else self.graph.nodes[x.node].inputs))
 
     def last(self, refs: Collection[Ref]) -> list[Ref]:
         earlier = self.graph.upstream(operand for ref in refs for operand in self.graph.nodes[ref.node].inputs)

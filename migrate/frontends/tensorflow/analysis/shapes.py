@@ -106,13 +106,25 @@ def narrowed(
     shapes = dict(declared)
     for name in (name for name in unsettled if shapes[name] is None):
         ranks = [rank for rank in range(6) if infer(graph, whole, ends, {**shapes, name: [-1] * rank})]
-        if len(ranks) == 1 or (ranks and len(shapes) == 1 and 5 not in ranks):  # The lower ones only broadcast.
+        if (checked := _checked_rank(graph, whole, name)) in ranks:
+            shapes[name] = [-1] * checked
+        elif len(ranks) == 1 or (ranks and len(shapes) == 1 and 5 not in ranks):  # The lower ones only broadcast.
             shapes[name] = [-1] * ranks[-1]
         elif ranks == [2, 3, 4, 5] or (2 in ranks and _is_reshaped(graph, name)):
             shapes[name] = [-1, -1]
     while found := next(_with_channels(graph, whole, shapes, unsettled), None):
         shapes = found
     return shapes
+
+
+def _checked_rank(graph: TfGraph, whole: v1.GraphDef, name: str) -> int:
+    """Return the length of the vector that an input's shape is compared with, as a recurrence's lengths are, or -1."""
+    near = graph.downstream([name], lambda node: node.op in ("Identity", "Cast"))
+    sizes = [node for other in near for node in graph.consumers.get(other, ()) if node.op == "Shape"]
+    tests = [(size, node) for size in sizes for node in graph.consumers.get(size.name, ()) if node.op == "Equal"]
+    others = [ref for size, test in tests for ref in test.inputs if ref.node != size.name]
+    found = infer(graph, whole, others, {}) if others else None
+    return next((shape[0] for shape in found or () if shape and len(shape) == 1), -1)
 
 
 def _is_reshaped(graph: TfGraph, name: str) -> bool:

@@ -73,6 +73,13 @@ def _explained(path: Path) -> Iterator[None]:
     except MigrateError:
         raise
     except Exception as error:  # Keras reports a bad file with any of a dozen types.
+        if unknown := re.search(r"(?:Could not locate \w+|Unknown \w+(?: \w+)?:) '([^']+)'", str(error)):
+            name = unknown[1].rpartition(">")[2]
+            raise InputError(
+                f"{path} uses {name!r}, whose code is not in the file.",
+                f"Give it in Python:  migrate.convert(MODEL, custom_objects={{{name!r}: {name}}})",
+                "Or export a SavedModel from your program, which needs no code.",
+            ) from error
         advice = "If it has layers of your own, give them in Python:  migrate.convert(MODEL, custom_objects={...})"
         raise InputError(f"Keras cannot load {path}: {first_line(error)}", advice) from error
 

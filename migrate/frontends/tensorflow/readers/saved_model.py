@@ -12,13 +12,14 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from migrate.errors import InputError, first_line, suggest
 from migrate.events import Log
+from migrate.frontends.alternatives import AmbiguousError, Choice
 from migrate.frontends.detect import decode
 from migrate.frontends.model import engine_name
 from migrate.frontends.tensorflow.analysis.order import run_order
 from migrate.frontends.tensorflow.graph import Ref, TfGraph
 from migrate.frontends.tensorflow.library import eager_mode, tf, v1
 from migrate.frontends.tensorflow.nodes import with_nodes
-from migrate.frontends.tensorflow.readers import checkpoint, features, function, methods, tables, tf_trt
+from migrate.frontends.tensorflow.readers import checkpoint, features, function, methods, tables, tf_trt, type_specs
 from migrate.frontends.tensorflow.safety import allowed, loading
 from migrate.frontends.tensorflow.source import Source
 from migrate.options import Options
@@ -44,6 +45,7 @@ def read(folder: Path, options: Options, log: Log) -> Source:
 
     if is_rewritten := tf_trt.is_in(meta.graph_def):
         tf_trt.restore_segments(meta.graph_def, log)
+    is_rewritten |= type_specs.replace_unknown(meta.object_graph_def)
     if not options.allow_code:
         loading.check_saved_model(folder, meta, count)
     with eager_mode(), tf.device("/CPU:0"):
@@ -117,6 +119,12 @@ def _preference(meta: v1.MetaGraphDef, signature: str | None) -> tuple[object, .
     return lacks_signature, by_tags, not signatures, training, len(tags), tags
 
 
+def _takes_samples(signature: Any) -> bool:
+    """Tell a model's signature from those that give a step count, metadata or a first state for a batch size."""
+    shapes = (info.tensor_shape for info in signature.inputs.values())
+    return bool(signature.outputs) and any(shape.dim or shape.unknown_rank for shape in shapes)
+
+
 def _choose_signature(meta: v1.MetaGraphDef, wanted: str | None, log: Log) -> str | None:
     """Return a signature's key, or else a method's name. A graph of TensorFlow 1 may have neither."""
     signatures, traced = sorted(key for key in meta.signature_def if not key.startswith("__")), methods.names_in(meta)
@@ -125,10 +133,12 @@ def _choose_signature(meta: v1.MetaGraphDef, wanted: str | None, log: Log) -> st
     if wanted is not None and wanted not in (*signatures, *traced):
         raise InputError(f"the SavedModel has no signature {wanted!r}.", suggest(wanted, keys), listed)
     key = wanted or next((key for key in DEFAULTS if key in keys), None)
+    networks = [name for name in signatures if _takes_samples(meta.signature_def[name])]
+    key = key or (networks[0] if len(networks) == 1 else None)
     if key is None and len(keys) > 1:
-        raise InputError(
+        raise AmbiguousError(
             "the SavedModel has several signatures and no default.", listed, "Choose one with --signature."
-        )
+        ).among([Choice(signature=name) for name in networks or keys])
     if not keys and meta.HasField("object_graph_def"):
         raise InputError("the SavedModel has no signature, and no method that was traced.", methods.SAVE_AGAIN)
     key = key or next(iter(keys), None)

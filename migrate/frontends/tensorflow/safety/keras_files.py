@@ -55,7 +55,7 @@ def _code_in(config: Any, formulas: Collection[str] = ()) -> Iterator[str]:
             if not (is_formula and wrapper == "Lambda"):
                 yield f"{layer} is a {wrapper}"
         if isinstance(module, str) and module.partition(".")[0] not in OWN_MODULES:
-            yield f"it would import the module {module!r}"
+            yield f"it would import the module {module!r} for {kind!r}, which custom_objects can give instead"
         if kind == "function" and module and not (KERAS_FUNCTIONS.fullmatch(str(module)) and "." not in str(inner)):
             yield f"it would call {module}.{inner}"
         if module and "." in str(kind).rpartition(">")[2]:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from keras import layers, ops
 
+import migrate
 from tests.frontends.tensorflow.old_keras.files import converted
 from tests.pipeline.graphs import assert_close, noise
 
@@ -68,3 +69,14 @@ def test_ops_and_masks_in_an_h5_file(tmp_path):
     ids = np.float32([[2, 1, 2, 0, 0]])
     (model := model_of(network, ids.shape)).save(tmp_path / "m.h5")
     assert_close(converted(tmp_path / "m.h5", ids)[1], np.asarray(model(ids)))
+
+
+def test_a_layer_of_ones_own_is_named(tmp_path):
+    class Halving(layers.Layer):
+        def call(self, x):
+            return x / 2
+
+    model_of(Halving(), IMAGE.shape).save(tmp_path / "m.keras")
+    with pytest.raises(migrate.InputError, match="uses 'Halving', whose code is not in the file"):
+        converted(tmp_path / "m.keras", allow_code=True)
+    assert_close(converted(tmp_path / "m.keras", IMAGE, custom_objects={"Halving": Halving})[1], IMAGE / 2)

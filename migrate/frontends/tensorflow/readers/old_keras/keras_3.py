@@ -45,6 +45,8 @@ def update(config: Any, version: tuple[int, ...], own: Collection[str]) -> dict[
                 call["kwargs"]["training"] = False
             if name == "GetItem" and "module" not in entry:
                 _spell_out_ellipsis(*call["args"])
+        if name in own and "module" in entry:
+            entry.update(module=None, registered_name=name)
         if name in own or not isinstance(settings, dict):
             continue
         if name == "RandomCrop" and version < (3, 6):
