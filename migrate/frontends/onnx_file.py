@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-import shlex
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,9 @@ import onnx
 import onnx_graphsurgeon as gs
 from google.protobuf.message import DecodeError, EncodeError, Message
 
-from migrate.errors import ConversionError, InputError, first_line
+from migrate.errors import ConversionError, InputError, MigrateError, first_line
 from migrate.events import Log
+from migrate.frontends.alternatives import Alternative
 from migrate.frontends.detect import SUPPORTED
 from migrate.frontends.earlier import walk_back
 from migrate.frontends.model import (
@@ -24,14 +25,19 @@ from migrate.frontends.model import (
     Input,
     Reference,
     State,
+    UnconvertedError,
     check_distinct,
     engine_name,
     no_such_tensor,
     pinned_value,
 )
+from migrate.frontends.onnx_cuts import cuts_around
+from migrate.frontends.onnx_draws import live_draws
 from migrate.frontends.onnx_reference import OnnxReference
 from migrate.options import Options
+from rewrites.ir import kinds
 from rewrites.ir.errors import UnsupportedError
+from rewrites.ir.graph import Graph
 from rewrites.ir.retrace import import_model
 from rewrites.ir.values import Value
 from rewrites.legalise.imported.translate import Importer, all_nodes
@@ -44,6 +50,7 @@ class OnnxModel:
     state: State | None = None
 
     def __init__(self, path: Path, options: Options, log: Log) -> None:
+        self._path, self._options = path, options
         model = _load(path)
         graph = gs.import_onnx(model)
         self._tensors = tensors = graph.tensors()
@@ -101,15 +108,17 @@ class OnnxModel:
             results = importer.run().results
         except _NodeError as error:
             node, outer = error.nodes[0], error.nodes[-1]
-            cuts = (f"--input {shlex.quote(f'{t.name}=SHAPE')}" for t in outer.outputs if t.outputs)
-            raise ConversionError(
-                f"cannot convert node {node.name or node.outputs[0].name!r} ({node.op}): {str(error).rstrip('.')}.",
-                f"Cut after {'it' if outer is node else f'its {outer.op}'}:  {flags}"
-                if (flags := " ".join(cuts))
-                else "Cut before it with --output.",
-            ) from error
+            reason = str(error).rstrip(".")
+            raise UnconvertedError(
+                f"cannot convert node {_name(node)!r} ({node.op}): {reason}.",
+                f"Cut around {'it' if outer is node else f'its {outer.op}'} with --input or --output.",
+            ).at([{"node": _name(outer), "op": outer.op, "reason": reason}]) from error
         except UnsupportedError as error:
             raise ConversionError(f"cannot convert the model: {error}.", "Name other tensors with --output.") from error
+        if draws := live_draws(Graph(importer.b, results)):
+            reason = "random numbers cannot be proven against the original; feed them as an input"
+            nodes = [{"node": importer.draws.get(n.y, n.op), "op": n.op, "reason": reason} for n in draws]
+            raise UnconvertedError(f"cannot convert node {nodes[0]['node']!r} ({draws[0].op}): {reason}.").at(nodes)
         tensors = source.tensors()
         suppressed: set[str] = set()
         for node in source.nodes:
@@ -121,6 +130,18 @@ class OnnxModel:
             lambda name: x if isinstance(x := importer.values.get(id(tensors.get(name))), Value) else None,
             [name for name, tensor in self.outputs.items() if tensor in suppressed],
         )
+
+    def alternatives(self, blocked: Collection[str]) -> Iterator[Alternative]:
+        graph = gs.import_onnx(self._model)
+        kept = {spec.tensor: spec.given for spec in self.inputs}
+        for cut in cuts_around(graph, [node for node in graph.nodes if _name(node) in blocked]):
+            inputs = [name for name in kept if name in cut.inputs] + [name for name in cut.inputs if name not in kept]
+            with suppress(MigrateError):
+                other = OnnxModel(self._path, replace(self._options, inputs=inputs, outputs=cut.outputs), Log())
+                other.origin = self.origin
+                for spec in other.inputs:
+                    spec.given = kept.get(spec.tensor)
+                yield Alternative(other, (cut.change,), cut.lost_layers)
 
     def reference(self) -> Reference:
         return OnnxReference(
@@ -146,6 +167,7 @@ class _FileImporter(Importer):
     def __init__(self, source: gs.Graph, inputs: Sequence[Input], ends: set[str], keep_names: bool) -> None:
         super().__init__(source)
         self._specs, self._ends, self._keep_names = {spec.tensor: spec for spec in inputs}, ends, keep_names
+        self.draws: dict[Value, str] = {}
 
     def input(self, tensor: Any) -> Any:
         return self._specs[tensor.name].declare(self.b)
@@ -161,12 +183,18 @@ class _FileImporter(Importer):
             failure = _NodeError(str(error) if is_known else f"its inputs or attributes do not fit ({error!r})")
             failure.nodes = [node]
             raise failure from error
+        if node.op in kinds.RANDOM:
+            self.draws[results[0]] = _name(node)
         if not self._keep_names or self.b.scope is not self.b.root:
             return results
         return [
             self.b.named(x, t.name) if isinstance(x, Value) and x.const is None and t.name not in self._ends else x
             for x, t in zip(results, node.outputs, strict=False)
         ]
+
+
+def _name(node: gs.Node) -> str:
+    return str(node.name or node.outputs[0].name)
 
 
 def _check_types(graph: gs.Graph) -> None:

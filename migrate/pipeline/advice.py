@@ -13,10 +13,11 @@ from typing import Any
 from migrate.errors import InputError, MigrateError
 from migrate.events import Log
 from migrate.frontends.alternatives import Alternative, AmbiguousError, HasAlternatives
-from migrate.frontends.model import Model, UnconvertedError
+from migrate.frontends.model import Model, UnconvertedError, engine_name
 from migrate.frontends.read import read
 from migrate.options import Options, ShapeRange
 from migrate.pipeline.legalising import check_range
+from migrate.samples.fitting import fit
 from migrate.samples.sampler import Sampler
 from migrate.samples.shapes import OpenSizeError, derive_shapes, example, guess_shapes, is_open, settle_shapes
 from migrate.validation.arrays import Tensors
@@ -143,6 +144,21 @@ def settle_or_advise(model: Model, data: Sequence[tuple[str, Tensors]], log: Log
         for spec in opened:
             spec.given = None
         raise InputError(str(error), *_tried_sizes(model, error), error.others) from None
+
+
+def refit_batch(model: Model, options: Options, log: Log) -> bool:
+    """Give the inputs whose batch was taken as 1 the one that the graph has built in. Return whether it has one."""
+    chosen = {engine_name(name) for name, given in options.input_ranges().items() if given}
+    specs = [spec for spec in model.inputs if spec.name not in chosen and (spec.declared or [0])[0] < 0]
+    before = [spec.range for spec in specs]
+    for spec in specs:
+        spec.given = None
+    fits = fit(model)
+    for spec, given in zip(specs, before, strict=True):
+        spec.given = ShapeRange.parse(spec.name, fits[spec.name].shapes[0]) if spec.name in fits else given
+        if spec.given != given:
+            log.note(f"The graph works with one batch size only, so {spec.name!r} is {spec.given} after all.")
+    return before != [spec.given for spec in specs]
 
 
 def _tried_sizes(model: Model, error: OpenSizeError) -> list[str]:

@@ -10,7 +10,7 @@ from migrate.errors import ConversionError, MismatchError
 from migrate.frontends.model import Exported, Model, Releasable, UnconvertedError
 from migrate.frontends.read import identify, read
 from migrate.pipeline import bindings, editing, io_layout, state, variants
-from migrate.pipeline.advice import offering_choices, settle_or_advise, with_advice
+from migrate.pipeline.advice import offering_choices, refit_batch, settle_or_advise, with_advice
 from migrate.pipeline.checking import check
 from migrate.pipeline.legalising import check_range, legalised
 from migrate.pipeline.precision.int8 import require_trained_ranges
@@ -54,7 +54,7 @@ def _stages(source: Any, job: Job, on_read: OnRead) -> Iterator[Conversion]:
         settle_or_advise(model, data, log)
     yield (done := Conversion(model.origin, model, preprocessing))
     with log.stage("export"):
-        exported = _export(model, data, keep_names=options.edit is not None)
+        exported = _export(model, data, job)
         check_range(exported, model.inputs)
         if options.precision == "int8" and not data:
             require_trained_ranges(Graph(exported.builder, exported.outputs))
@@ -91,10 +91,12 @@ def _with(done: Conversion, proven: Proven) -> Conversion:
     )
 
 
-def _export(model: Model, data: list[tuple[str, Tensors]], keep_names: bool) -> Exported:
+def _export(model: Model, data: list[tuple[str, Tensors]], job: Job) -> Exported:
     try:
-        return model.export(keep_names)
+        return model.export(keep_names=job.options.edit is not None)
     except UnconvertedError as error:
+        if error.bad_shapes and not data and refit_batch(model, job.options, job.log):
+            return _export(model, data, job)
         if error.bad_shapes:  # If the model itself rejects the shapes, the user must hear that.
             Sampler(model.inputs, model.reference(), [], data).first_samples()
         raise with_advice(model, error) from None

@@ -176,3 +176,15 @@ def test_an_onnx_file_is_fitted_too(tmp_path):
         }""")
     onnx.save(model, tmp_path / "model.onnx")
     assert list(convert(tmp_path / "model.onnx", tmp_path).inputs[0].shape) == [1, 1, 6, 6]
+
+
+def test_a_batch_size_that_a_recurrence_has_built_in_needs_no_flag(tmp_path):
+    def recurrence(tf):
+        x = fed(tf, shape=[None, 3, 2])
+
+        def advance(step, state):
+            return step + 1, tf.tanh(tf.concat([x[:, step], state], 1) @ weights(6, 4))
+
+        tf.identity(tf.while_loop(lambda step, _: step < 3, advance, (0, tf.zeros([5, 4])))[1], "y")
+
+    assert list(convert(graph_def(recurrence), tmp_path).inputs[0].shape) == [5, 3, 2]

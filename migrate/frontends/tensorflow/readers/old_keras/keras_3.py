@@ -18,7 +18,7 @@ OPS = {
     if isinstance(kind, type) and issubclass(kind, keras.Operation) and kind.__module__ == module.__name__
 }
 """The ops that a model may hold beside its layers. Some have moved, or changed their case."""
-RENAMED = {
+RENAMED: dict[str, dict[str, str | None]] = {
     "RandomRotation": {"value_range": None},
     "Reshape": {"new_shape": "newshape"},
     "Threshold": {"threshold_value": "threshold", "value": "default_value"},
@@ -28,7 +28,7 @@ FIRST_TO_KEEP_TRAINING = (3, 16)
 WHOLE_AXIS = {"class_name": "__slice__", "config": {"start": None, "stop": None, "step": None}}
 
 
-class RandomCrop(keras.layers.RandomCrop):  # type: ignore[misc]
+class RandomCrop(keras.layers.RandomCrop):
     """As in Keras 3.6 and 3.7, which crop at inference too. Earlier versions resize, and later ones do nothing."""
 
     def transform_images(self, images: Any, transformation: Any, training: bool = True) -> Any:
@@ -72,7 +72,7 @@ def _present_name(entry: dict[str, Any]) -> str | None:
     is_node = "module" not in entry and "inbound_nodes" in entry
     if "trainable" not in entry["config"] if is_node else module.startswith("keras.src.ops."):
         op = OPS.get(name.lower())
-        return op and f"{op.__module__}.{op.__name__}"
+        return f"{op.__module__}.{op.__name__}" if op else None
     if is_node and name == "Attention":  # Else its score_mode "dot" is taken for the function of that name.
         return "keras.layers.Attention"
     package, _, rest = module.replace(".src.", ".").partition(".")
