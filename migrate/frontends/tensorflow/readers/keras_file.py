@@ -22,10 +22,12 @@ from migrate.frontends.keras_parts import keras_parts, read_architecture
 from migrate.frontends.tensorflow.library import eager_mode, tf
 from migrate.frontends.tensorflow.readers.keras_model import from_model
 from migrate.frontends.tensorflow.readers.lambdas.layers import layers_in, replace_lambdas
+from migrate.frontends.tensorflow.readers.old_keras.weight_paths import write_renamed
 from migrate.frontends.tensorflow.safety import keras_files
 from migrate.frontends.tensorflow.source import Source
 from migrate.options import Options
 
+WEIGHTS = "model.weights.h5"
 STATE_BACKEND = "python -c \"import h5py; h5py.File('COPY.h5', 'a').attrs['backend'] = '{}'\""
 
 
@@ -48,6 +50,8 @@ class _Saved:
 def read(path: Path, options: Options, log: Log) -> Source:
     saved = _open(path, log)
     as_saved = json.dumps(saved.config)
+    for layer in list(layers_in(saved.config)):  # Losses, metrics and optimisers may come from any library.
+        layer.pop("compile_config", None)
     with tempfile.TemporaryDirectory() as folder, eager_mode(), tf.device("/CPU:0"), _explained(path):
         functions = replace_lambdas(saved.config, saved.numbers, options, log)
         objects, altered = {**(options.custom_objects or {}), **functions}, tuple[str, ...]()
@@ -130,19 +134,25 @@ def _as_one_file(saved: _Saved, folder: Path, is_changed: bool) -> Path:
             root.attrs.update(model_config=json.dumps(saved.config), keras_version=saved.version)
             root.copy(weights[saved.group], "model_weights")
         return file
-    file, is_archive = folder / "model.keras", zipfile.is_zipfile(saved.weights)
-    if is_archive and not is_changed:
-        file.symlink_to(saved.weights.resolve())
-        return file
-    with zipfile.ZipFile(file, "w") as archive:
-        archive.writestr("config.json", json.dumps(saved.config))
-        if not is_archive:
+    file, renamed, is_archive = folder / "model.keras", folder / WEIGHTS, zipfile.is_zipfile(saved.weights)
+    if not is_archive:
+        with zipfile.ZipFile(file, "w") as archive:
+            archive.writestr("config.json", json.dumps(saved.config))
             archive.writestr("metadata.json", json.dumps({"keras_version": saved.version}))
-            archive.write(saved.weights, "model.weights.h5")
+            archive.write(renamed if write_renamed(saved.weights, renamed) else saved.weights, WEIGHTS)
+        return file
+    with zipfile.ZipFile(saved.weights) as old:
+        if saved.numbers < (3, 1) and WEIGHTS in old.namelist():
+            with old.open(WEIGHTS) as source:
+                is_changed |= write_renamed(source, renamed)
+        if not is_changed:
+            file.symlink_to(saved.weights.resolve())
             return file
-        with zipfile.ZipFile(saved.weights) as old:
+        with zipfile.ZipFile(file, "w") as archive:
+            archive.writestr("config.json", json.dumps(saved.config))
             for name in sorted(set(old.namelist()) - {"config.json"}):
-                with old.open(name) as source, archive.open(name, "w", force_zip64=True) as target:
+                source = renamed.open("rb") if name == WEIGHTS and renamed.exists() else old.open(name)
+                with source, archive.open(name, "w", force_zip64=True) as target:
                     shutil.copyfileobj(source, target)
     return file
 

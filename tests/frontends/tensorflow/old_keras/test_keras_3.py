@@ -80,3 +80,10 @@ def test_a_layer_of_ones_own_is_named(tmp_path):
     with pytest.raises(migrate.InputError, match="uses 'Halving', whose code is not in the file"):
         converted(tmp_path / "m.keras", allow_code=True)
     assert_close(converted(tmp_path / "m.keras", IMAGE, custom_objects={"Halving": Halving})[1], IMAGE / 2)
+
+
+def test_a_loss_from_another_library_is_not_loaded(tmp_path):
+    model = model_of(layers.Dense(2), IMAGE.shape)
+    model.compile("sgd", keras.losses.Huber())
+    path = saved_by("3.5.0", model, tmp_path, ('"keras.losses"', '"tensorflow_addons.losses"'))
+    assert_close(converted(path, IMAGE)[1], model(IMAGE).numpy())
