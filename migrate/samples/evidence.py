@@ -19,6 +19,8 @@ from migrate.validation.detections import count_detections, in_order_of
 from migrate.validation.strength import weakness
 
 MOST_PROBES = 16
+CALM_SCALES = (1e-2, 1e-4)
+"""Noise of full size can drive a recurrence into chaos, where real inputs such as one-hot rows do not."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class _Review:
     """The inner tensors to compare too, each with the reason."""
     weak: dict[str, str] = field(default_factory=dict)
     """The outputs whose check says little, and that no inner tensor makes up for."""
+    coarse: dict[str, str] = field(default_factory=dict)
+    """The outputs whose check says little at the engine's precision."""
 
     @property
     def unproven(self) -> dict[str, str]:
@@ -52,15 +56,15 @@ def gather_samples(
 ) -> Gathered:
     earlier = {name: _earlier(model, exported, name) for name, value in exported.outputs.items() if value.from_data}
     inner = {tensor for tensors in earlier.values() for tensor in tensors} - set(model.outputs)
-    sampler = Sampler(model.inputs, reference, sorted(inner), data)
-    samples = sampler.first_samples()
-    review = _review(samples, earlier, exported.detections, tolerance)
-    for more in sampler.further_samples() if review.unproven else ():
-        wider = _review(samples + more, earlier, exported.detections, tolerance)
-        if len(wider.unproven) < len(review.unproven):
-            samples, review = samples + more, wider
-        if not review.unproven:
-            break
+
+    def draw(scale: float) -> tuple[list[Sample], _Review]:
+        sampler = Sampler(model.inputs, reference, sorted(inner), data, scale)
+        return _draw(sampler, earlier, exported.detections, tolerance, precision)
+
+    def noise_of(samples: list[Sample], review: _Review) -> dict[str, Noise | None]:
+        return _noise(reference, samples, list(review.probes), exported.detections, tolerance)
+
+    samples, review = draw(1.0)
     if earlier and len(review.unproven) == len(earlier):
         is_loose = tolerance.rtol > TOLERANCES["fp32"].rtol or tolerance.atol > TOLERANCES["fp32"].atol
         raise InputError(
@@ -70,16 +74,22 @@ def gather_samples(
             cut_advice(),
             "A smaller --rtol or --atol may be enough." if is_loose else "",
         )
-    if precision != "fp32":  # The engine is held to a wider tolerance than the ONNX model is.
-        wide = TOLERANCES[precision]
-        coarse = _review(samples, earlier, exported.detections, wide)
-        review.probes = {**coarse.probes, **review.probes}
-        review.weak = {**dict.fromkeys(coarse.unproven, "changes less than the engine's tolerance"), **review.weak}
-    probes = list(review.probes)[:MOST_PROBES]
-    samples = [sample._replace(probes={name: sample.probes[name] for name in probes}) for sample in samples]
+    noises = noise_of(samples, review)
+    erratic = [name for name, noise in noises.items() if noise is None]
+    for scale in CALM_SCALES if erratic and not data and any(s.dtype.kind == "f" for s in model.inputs) else ():
+        calm, its_review = draw(scale)
+        is_as_strong = its_review.weak.keys() <= review.weak.keys() and len(its_review.unproven) <= len(review.unproven)
+        if is_as_strong and None not in (its_noises := noise_of(calm, its_review)).values():
+            samples, review, noises = calm, its_review, its_noises
+            log.warn(
+                f"On random inputs of full size, rounding errors change {erratic[0]!r} altogether in {reference.name} "
+                f"itself, so the samples are {1 / scale:.0f} times smaller. Give real inputs with --data."
+            )
+            break
+    probes = list(review.probes)
     for name in probes:
         log.note(f"{review.probes[name]}, so {name!r} is compared too.")
-    for name, why in review.weak.items():
+    for name, why in (review.coarse | review.weak).items():
         if why != strength.SATURATED:  # Sparse outputs look the same, and hide nothing.
             log.warn(f"Output {name!r} {why} on these samples, so its check says little. Give others with --data.")
     for (where, _), sample in zip(data, samples, strict=False):
@@ -87,7 +97,40 @@ def gather_samples(
             log.warn(f"{reference.name} gives NaN in {with_nan[0]!r} for {where}, and those values prove little.")
     if not data:
         log.note("The samples are random. Real inputs, given with --data, make a stronger proof.")
-    return Gathered(samples, probes, _noise(reference, samples, probes, exported.detections, tolerance, log))
+    for name, noise in noises.items():
+        if noise is None:
+            log.warn(f"{reference.name} is not reproducible on {name!r}: rounding errors change it altogether.")
+        else:
+            log.warn(
+                f"A rounding error in the inputs moves {name!r} in {reference.name} itself: "
+                f"{noise.share:.2%} of its values, by up to {noise.largest:.1e} of the largest. "
+                "Its tolerance is widened to four times that noise."
+            )
+    return Gathered(samples, probes, {name: noise for name, noise in noises.items() if noise is not None})
+
+
+def _draw(
+    sampler: Sampler,
+    earlier: Mapping[str, Sequence[str]],
+    detections: Sequence[str],
+    tolerance: Tolerance,
+    precision: str,
+) -> tuple[list[Sample], _Review]:
+    """Draw until a check of each output could fail. The samples hold the inner tensors that the review names."""
+    samples = sampler.first_samples()
+    review = _review(samples, earlier, detections, tolerance)
+    for more in sampler.further_samples() if review.unproven else ():
+        wider = _review(samples + more, earlier, detections, tolerance)
+        if len(wider.unproven) < len(review.unproven):
+            samples, review = samples + more, wider
+        if not review.unproven:
+            break
+    if precision != "fp32":  # The engine is held to a wider tolerance than the ONNX model is.
+        coarse = _review(samples, earlier, detections, TOLERANCES[precision])
+        review.probes = {**coarse.probes, **review.probes}
+        review.coarse = dict.fromkeys(coarse.unproven, "changes less than the engine's tolerance")
+    review.probes = dict(itertools.islice(review.probes.items(), MOST_PROBES))
+    return [sample._replace(probes={name: sample.probes[name] for name in review.probes}) for sample in samples], review
 
 
 def _earlier(model: Model, exported: Exported, output: str) -> list[str]:
@@ -140,8 +183,9 @@ def _noise(
     probes: list[str],
     detections: list[str],
     tolerance: Tolerance,
-    log: Log,
-) -> dict[str, Noise]:
+) -> dict[str, Noise | None]:
+    """Return the noise of each tensor that has some, or None where accepting it would let any answer pass."""
+
     def perturbed(count: int, first_seed: int) -> Iterator[tuple[Tensors, Tensors]]:
         for seed, sample in enumerate(itertools.islice(itertools.cycle(samples), count), first_seed):
             try:
@@ -158,17 +202,7 @@ def _noise(
     if measured(runs, TOLERANCES["fp32"]):
         runs += perturbed(max(len(samples), 6), 100)
     noises = measured(runs, tolerance)
-    for name, noise in list(noises.items()):
-        if _hides_faults(samples, name, noise, tolerance):
-            del noises[name]
-            log.warn(f"{reference.name} is not reproducible on {name!r}: rounding errors change it altogether.")
-        else:
-            log.warn(
-                f"A rounding error in the inputs moves {name!r} in {reference.name} itself: "
-                f"{noise.share:.2%} of its values, by up to {noise.largest:.1e} of the largest. "
-                "Its tolerance is widened to four times that noise."
-            )
-    return noises
+    return {name: None if _hides_faults(samples, name, noise, tolerance) else noise for name, noise in noises.items()}
 
 
 def _hides_faults(samples: Sequence[Sample], name: str, noise: Noise, tolerance: Tolerance) -> bool:

@@ -38,8 +38,15 @@ def in_patches(noise: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 class Sampler:
     def __init__(
-        self, inputs: Sequence[Input], reference: Reference, inner: list[str], data: Sequence[tuple[str, Tensors]]
+        self,
+        inputs: Sequence[Input],
+        reference: Reference,
+        inner: list[str],
+        data: Sequence[tuple[str, Tensors]],
+        scale: float = 1.0,
     ) -> None:
+        """`scale` multiplies the random floats."""
+        self.scale = scale
         self.inputs, self.reference, self.inner, self.data = inputs, reference, inner, data
         self.rng = np.random.default_rng(20_240_229)
         self.rejection = ""
@@ -181,7 +188,7 @@ class Sampler:
         low, high = span
         if spec.dtype.kind in "iu":
             low, high = max(low, np.iinfo(spec.dtype).min), min(high, np.iinfo(spec.dtype).max + 1)
-        values = low + unit * (high - low)
+        values = (low + unit * (high - low)) * (self.scale if spec.dtype.kind == "f" else 1)
         return np.asarray(values if spec.dtype.kind == "f" and not whole else np.floor(values)).astype(spec.dtype)
 
     def _run(self, feed: Tensors) -> Sample | None:

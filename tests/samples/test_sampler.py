@@ -11,3 +11,15 @@ def test_a_model_that_full_scale_saturates_gets_quiet_samples(tmp_path):
 
     result = migrate.convert(graph_def(loudness), tmp_path / "out", build=False)
     assert not result.warnings
+
+
+def test_a_model_that_full_scale_makes_chaotic_gets_smaller_samples(tmp_path):
+    def chaotic(tf):
+        x = y = tf.placeholder(tf.float32, [1, 64], "x")
+        for _ in range(12):
+            y = tf.sin(y * (1 + 400 * x * x))
+        tf.identity(y, "y")
+
+    result = migrate.convert(graph_def(chaotic), tmp_path / "out", build=False)
+    assert [warning for warning in result.warnings if "100 times smaller" in warning] == result.warnings != []
+    assert all(comparison.passed and not comparison.excuse for comparison in result.comparisons)
