@@ -95,6 +95,8 @@ class UnconvertedError(ConversionError):
     """Each node that stopped the export, with its op and the reason."""
     bad_shapes = False
     """The cause may be the shapes that the user gave, which the reference can tell."""
+    builder: Builder | None = None
+    """It holds the nodes that did convert."""
 
     def at(self, nodes: Sequence[Mapping[str, str]]) -> UnconvertedError:
         self.nodes = nodes

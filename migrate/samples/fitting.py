@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from migrate.errors import MigrateError
-from migrate.frontends.model import Input, Model
+from migrate.frontends.model import Input, Model, UnconvertedError
 from migrate.options import ShapeRange
 from rewrites.ir import kinds
 from rewrites.ir.builder import Builder
@@ -72,28 +72,34 @@ def fit(model: Model) -> dict[str, Fit]:
         wanted = [(spec, shapes[spec.name]) for spec in unsettled if spec.name in shapes]
         firsts = (shape[0] for _, shape in wanted if shape and shape[0] not in conditions.spatial)
         batches = {size: 1 for size in firsts if isinstance(size, Sym)}
-        for start in (points | batches, points):
+        built_in = sorted({size for pair in conditions.equal for size in pair if isinstance(size, int)})
+        shared = (points | dict.fromkeys(batches, size) for size in built_in if len(batches) > 1)
+        for start in (points | batches, points, *itertools.islice(shared, MOST_CANDIDATES)):
             if (found := _search(conditions, wanted, start)) is not None:
                 return found
     return {}
 
 
 def _conditions(model: Model, declared: Mapping[str, list[int]]) -> _Conditions | None:
-    """Export the model with open sizes, and collect what its ops need of them."""
+    """Export the model with open sizes, and collect what its ops need of them, as far as they convert."""
     opened = [spec for spec in model.inputs if spec.name in declared]
     try:
         for spec in opened:
             low, high = (tuple(end if size < 0 else size for size in declared[spec.name]) for end in USUAL[:2])
             spec.given = ShapeRange(low, low, high)
         exported = model.export()
+        b, nodes = exported.builder, [n for n in Graph(exported.builder, exported.outputs).walk() if n.y.from_data]
+    except UnconvertedError as error:
+        if error.builder is None or error.bad_shapes or any(spec.declared is None for spec in opened):
+            return None
+        b, nodes = error.builder, [n for n in error.builder.nodes() if n.y.from_data or n.y.scope.depth]
     except MigrateError:
         return None
     finally:
         for spec in opened:
             spec.given = None
-    nodes = [node for node in Graph(exported.builder, exported.outputs).walk() if node.y.from_data]
     return _Conditions(
-        exported.builder,
+        b,
         {(a, b) for node in nodes if not node.y.sized_by_data for a, b in _equal_sizes(node) if a != b},
         {size for node in nodes if node.op in WINDOWED for size in node.y.shape if isinstance(size, Sym)},
         {size for node in nodes if node.op in (*WINDOWED, "Resize") for size in node.x.shape[2:]},

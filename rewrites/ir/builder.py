@@ -83,6 +83,10 @@ class Builder(BaseBuilder):
             self._constants[key] = made
         return self._constants[key]
 
+    def nodes(self) -> list[Node]:
+        """List the nodes that `ops` has made, whether or not anything reads them."""
+        return list(self._nodes.values())
+
     def unknown(self, signed: bool = False) -> Sym:
         return Sym(f"{'?' * signed}_{next(self._numbers)}")
 

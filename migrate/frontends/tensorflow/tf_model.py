@@ -82,7 +82,7 @@ class TfModel(CutGraph):
             given = ShapeRange(*(tuple(shape or ()) for shape in sizes)) if is_known else None
             inputs[ref] = Input(ref.short, str(ref), dtype, declared, given)
         pins = {ref: np.asarray(value, graph.dtype(ref).as_numpy_dtype) for ref, value in detour.pins.items()}
-        pins |= {ref: value.reshape(fed[ref].range.opt) for ref, value in pins.items() if ref in fed}
+        pins |= {ref: np.resize(value, fed[ref].range.opt) for ref, value in pins.items() if ref in fed}
         names = {ref: name for name, ref in self.results.items()}
         other = replace(
             self,

@@ -167,3 +167,27 @@ def test_a_sparse_feature_keeps_its_embedding(tmp_path):
     converts(migrate.inspect(save(tmp_path, model)).command, tmp_path)
     found = run_onnx(tmp_path / "out" / "model.onnx", ids=np.array([7], np.int64))["y"]
     assert_close(found, np.tanh(weights(12, 4)[[7]] @ weights(4, 5)))
+
+
+@pytest.mark.parametrize("is_old", [True, False])
+def test_a_decoder_with_a_built_in_batch_and_a_fed_length(tmp_path, is_old):
+    def model(tf):
+        state = head(tf, tf.placeholder(tf.float32, [None, 4], "x"), "encoded")
+        lengths = tf.placeholder(tf.int32, [None], "lengths")
+
+        def step(time, done, state, rows):
+            following = tf.where(done, state, head(tf, tf.concat([tf.ones([3, 2]), state], 1)))
+            return time + 1, done | (time + 1 >= lengths), following, rows.write(time, following)
+
+        start = [0, lengths <= 0, state, tf.TensorArray(tf.float32, 0, dynamic_size=True)]
+        if is_old:
+            tf.disable_control_flow_v2()
+        try:
+            rows = tf.while_loop(lambda time, done, *_: ~tf.reduce_all(done), step, start)[-1]
+        finally:
+            tf.enable_control_flow_v2()
+        tf.identity(rows.stack(), "steps")
+
+    found = migrate.inspect(save(tmp_path, model), outputs=["steps"])
+    assert ([spec.opt_shape for spec in found.inputs], found.pins) == ([[3, 4]], {"lengths": [32] * 3})
+    converts(found.command, tmp_path)

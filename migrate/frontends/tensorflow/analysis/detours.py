@@ -10,14 +10,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from migrate.frontends.tensorflow.analysis.losses import SIZES
-from migrate.frontends.tensorflow.analysis.order import nesting, run_order
+from migrate.frontends.tensorflow.analysis.order import frame_of, nesting, run_order
 from migrate.frontends.tensorflow.analysis.shapes import Declared
-from migrate.frontends.tensorflow.graph import IFS, SELECTS, SWITCHES, Ref, TfGraph, TfNode, callees, depth_first
+from migrate.frontends.tensorflow.graph import IFS, LOOPS, SELECTS, SWITCHES, Ref, TfGraph, TfNode, callees, depth_first
 from migrate.frontends.tensorflow.library import tf
 
 LAYERS = re.compile(r"Conv\w*|Depthwise\w*|(Batch)?MatMul\w*|Einsum|\w*PartitionedCall|\w*(LSTM|GRU)\w*")
 IDLE = ("Identity", "Cast", "Const", "Placeholder", "Reshape", "SparseToDense")
 SAMPLE_RATE = 16000
+STEPS = 32
+COUNTING = ("Max", "Less", "LessEqual", "Greater", "GreaterEqual")
 
 
 @dataclass(frozen=True)
@@ -95,12 +97,33 @@ class Detours:
         for ref in (ref for ref in scalars if graph.dtype(ref).is_bool and self._decides(ref)):
             for value in (False, True):
                 yield Detour(self.outputs, (), {ref: value}, ("take only the other branch",))
+        if lengths := dict.fromkeys(self._lengths(), STEPS):
+            yield Detour(self.outputs, (), lengths, (f"fix a loop's length at {STEPS}, which is a guess",))
         sources = graph.upstream(map(Ref, self.blocked))
         for ref in (
             ref for ref in scalars if graph.dtype(ref).is_integer and not self._shapes[ref] and ref.node in sources
         ):
             if not any(map(self._is_layer, (sources[n] for n in graph.downstream([ref.node]) & sources.keys()))):
                 yield Detour(self.outputs, (), {ref: 1}, ("fix a size at 1, which is a guess",))
+
+    def _lengths(self) -> list[Ref]:
+        """Return the integer inputs that tell a blocked loop how many steps to take."""
+        graph, blocked = self.graph, [self.needed[name] for name in sorted(self.blocked)]
+        inner = (node.name for node in blocked if self.depth[node.name] or node.op == "Exit")
+        inside = graph.downstream(inner, lambda node: bool(self.depth.get(node.name)) or node.op == "Exit")
+        frames = {frame_of(graph, graph.nodes[name]) for name in inside if graph.nodes[name].op == "Exit"}
+        switches = (n for n in self.order if n.op == "Switch" and graph.nodes[n.inputs[1].node].op == "LoopCond")
+        tests = [n.inputs[1] for n in switches if frame_of(graph, graph.nodes[n.inputs[0].node]) in frames]
+        tests += [ref for node in blocked if node.op in LOOPS for ref in node.inputs]
+
+        def operands(ref: Ref) -> list[Ref]:
+            node = graph.nodes[ref.node]
+            return [] if LAYERS.fullmatch(node.op) or node.op in ("Exit", *LOOPS, *SIZES) else node.inputs
+
+        counting = (graph.nodes[ref.node] for ref in depth_first(tests, operands))
+        compared = {graph.source_of(x, "Cast", "Enter").name for n in counting if n.op in COUNTING for x in n.inputs}
+        found = (ref for ref in self.inputs if ref.node in compared and graph.dtype(ref).is_integer)
+        return [ref for ref in found if len(self._shapes[ref] or ()) < 2]
 
     def _decides(self, flag: Ref) -> bool:
         """Tell whether an input is the condition of a choice that comes after the blocked nodes, or holds them."""

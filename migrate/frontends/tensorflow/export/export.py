@@ -18,6 +18,7 @@ from migrate.frontends.tensorflow.export.traced import DEAD, Failed, Failure, fa
 from migrate.frontends.tensorflow.export.tracer import Tracer, Walk
 from migrate.frontends.tensorflow.graph import Ref
 from migrate.frontends.tensorflow.safety.allowed import called_nodes
+from rewrites.ir.builder import Builder
 from rewrites.ir.errors import UnsupportedError
 from rewrites.ir.guarded import GuardedBuilder
 from rewrites.ir.values import Value
@@ -58,7 +59,7 @@ def export(model: CutGraph, keep_names: bool) -> Exported:
             traced[name] = failed_at(node, "an engine cannot give strings, lists or complex numbers")
     if (failed := merge_failures(traced.values())) is not None:
         _refuse_wrong_ranks(model)
-        raise _unconverted(failed.failures)
+        raise _unconverted(failed.failures, walk.b)
     squeezes.check(model.inputs, lambda inputs, squeeze: _outputs(model, _walk(model, inputs, squeeze)))
 
     found = {Ref(node, i): y for node, ys in walk.results.items() for i, y in enumerate(ys) if isinstance(y, Value)}
@@ -84,7 +85,7 @@ def _detections(model: CutGraph) -> list[str]:
     return [name for name, ref in model.results.items() if ref.node in after]
 
 
-def _unconverted(failures: Sequence[Failure]) -> UnconvertedError:
+def _unconverted(failures: Sequence[Failure], b: Builder) -> UnconvertedError:
     error = UnconvertedError(f"{len(failures)} node(s) cannot be converted.", *advice.listing(failures))
-    error.bad_shapes = any(failure.bad_shapes for failure in failures)
+    error.bad_shapes, error.builder = any(failure.bad_shapes for failure in failures), b
     return error.at([{k: v for k, v in asdict(f).items() if isinstance(v, str)} for f in failures])
