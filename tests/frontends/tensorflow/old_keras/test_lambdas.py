@@ -6,6 +6,7 @@ import json
 import marshal
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import keras
@@ -45,6 +46,14 @@ def test_each_pythons_bytecode_gives_its_functions_values(python):
     got = Formula(formula_of(many), {"pair", "scale", "k"}, {}, (2, 2))({"pair": [a, b], "scale": 2, "k": 3})
     want = -((a - 3).reshape(2, 2, 3)[:, 1:, 0] ** 2) * b[1] + b[:2] // 3 % 4 / 3
     assert_close(got.numpy(), want)
+
+
+@pytest.mark.parametrize("python", CODES)
+def test_a_function_that_unpacks_is_read_as_keras_saves_it_on_windows(python):
+    code = parse(CODES[python][1])
+    saved = replace(code, instructions=code.instructions.replace(b"\\", b"/"))
+    assert saved != code
+    assert ast.unparse(formula_of(saved)) == ast.unparse(formula_of(code))
 
 
 @pytest.mark.parametrize(("python", "version"), [("2.7", "1.2.2"), ("3.5", "2.0.6"), ("3.7", "2.2.4")])

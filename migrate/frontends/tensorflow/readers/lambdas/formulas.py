@@ -42,6 +42,8 @@ CACHED = {
     **{162: "extend", 171: "call", 172: "keywords"},
 }
 """Since Python 3.11, with caches between the instructions."""
+ON_WINDOWS = {ord("/"): ord("\\")}
+"""There Keras replaces each backslash in the bytes, also the op that unpacks. These Pythons have no op for a slash."""
 
 
 def formula_of(code: Code) -> ast.expr:
@@ -58,17 +60,21 @@ def formula_of(code: Code) -> ast.expr:
 
 def _in_bytes(code: Code) -> Iterator[tuple[str, int]]:
     table, stream = PYTHON_2 if code.python == "2.7" else BYTES, iter(code.instructions)
-    for op in stream:
+    for op in (ON_WINDOWS.get(op, op) for op in stream):
         yield table[op], int.from_bytes(itertools.islice(stream, 2), "little") if op >= FIRST_WITH_ARGUMENT else op
 
 
+def _ops(code: Code) -> list[int]:
+    return [ON_WINDOWS.get(op, op) for op in code.instructions[::2]]
+
+
 def _in_words(code: Code) -> Iterator[tuple[str, int]]:
-    for op, argument in zip(code.instructions[::2], code.instructions[1::2], strict=False):
+    for op, argument in zip(_ops(code), code.instructions[1::2], strict=False):
         yield WORDS[op], argument if op >= FIRST_WITH_ARGUMENT else op
 
 
 def _with_caches(code: Code) -> Iterator[tuple[str, int]]:
-    ops = code.instructions[::2]
+    ops = _ops(code)
     for place, (op, argument) in (
         enumerate(zip(ops, code.instructions[1::2], strict=False)) if RESUME in ops[:2] else ()
     ):
