@@ -243,6 +243,8 @@ def _outputs(
     following = {name + NEXT for name in variables.values()}
     if names := [name for name in options.output_names() if engine_name(name) not in following] or list(source.outputs):
         return {engine_name(name): _resolve(name, source, graph) for name in names}
+    if not cuts and not any(endpoints.is_feed(n) or n.op == "PlaceholderWithDefault" for n in graph.nodes.values()):
+        _refuse_initialisers(graph)
     found = endpoints.likely_outputs(graph, cuts)
     if not 0 < len(found) <= MOST_DEDUCED_OUTPUTS:
         examples = f"The last of them: {', '.join(ref.short for ref in found[-5:])}" if found else ""
@@ -251,6 +253,16 @@ def _outputs(
         )
     log.note(f"Outputs deduced: {', '.join(ref.short for ref in found)}. Choose others with --output.")
     return {ref.short: ref for ref in found}
+
+
+def _refuse_initialisers(graph: TfGraph) -> None:
+    ends = [node for node in graph.nodes.values() if node.inputs and not graph.consumers.get(node.name)]
+    if ends and all(node.op.startswith("Assign") for node in ends):
+        raise InputError(
+            "the graph holds no network: it has no input, and only gives variables their first values.",
+            "It may have been frozen with the initialiser as its output. Freeze it again with the prediction's name,",
+            "or convert the checkpoint (its .meta file).",
+        )
 
 
 def _without_dropout(

@@ -323,3 +323,11 @@ def test_a_contrastive_loss_gives_the_embedding():
         return tf.reduce_mean(same * tf.square(distance) + (1 - same) * tf.square(tf.maximum(1 - distance, 0)))
 
     assert outputs(pairs) == ["y"]
+
+
+def test_a_graph_that_was_frozen_at_its_initialiser_is_named():
+    with tf.Graph().as_default() as graph:
+        dense(fed())
+        start = tf.global_variables_initializer()
+    with pytest.raises(migrate.InputError, match="holds no network"):
+        migrate.inspect(tf.graph_util.extract_sub_graph(graph.as_graph_def(), [start.name]))
