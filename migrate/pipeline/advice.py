@@ -156,7 +156,9 @@ def refit_batch(model: Model, options: Options, log: Log) -> bool:
     fits = fit(model)
     for spec, given in zip(specs, before, strict=True):
         spec.given = ShapeRange.parse(spec.name, fits[spec.name].shapes[0]) if spec.name in fits else given
-        if spec.given != given:
+        if spec.given != given and fits[spec.name].free:
+            log.note(f"A batch of 1 does not fit the graph, so {spec.name!r} is {spec.given}, which is a guess.")
+        elif spec.given != given:
             log.note(f"The graph works with one batch size only, so {spec.name!r} is {spec.given} after all.")
     return before != [spec.given for spec in specs]
 

@@ -55,6 +55,12 @@ class _Conditions:
     strided: list[tuple[Dim, int]]
     """The lengths that a stride should divide."""
 
+    def twins(self, size: Sym) -> list[Sym]:
+        """Return the open sizes of other inputs that must equal this one."""
+        gaps = {gap for a, b in self.equal for gap in (a - b, b - a)}
+        others = (x for value in self.b.inputs if size not in value.shape for x in value.shape if isinstance(x, Sym))
+        return [other for other in others if size - other in gaps]
+
 
 def fit(model: Model) -> dict[str, Fit]:
     """Return shapes for all inputs that have none, or nothing if the model cannot be written with open sizes."""
@@ -163,7 +169,9 @@ def _fit_one(conditions: _Conditions, spec: Input, shape: Shape, points: Mapping
         return None
     sizes = np.array(SEARCHED.get(len(names), ()), np.int64)
     fixed = {str(name): np.asarray(size) for name, size in points.items()}
-    sweep = Sweep(conditions.b, {**fixed, **dict(zip(names, np.ix_(*[sizes] * len(names)), strict=True))})
+    grid = dict(zip(names, np.ix_(*[sizes] * len(names)), strict=True))
+    twins = {str(twin): grid[name] for name in names for twin in conditions.twins(name)}
+    sweep = Sweep(conditions.b, {**twins, **fixed, **{str(name): grid[name] for name in names}})
     fits, bound = _allowed(conditions, sweep, (len(sizes),) * len(names))
     if not fits.any():
         return None

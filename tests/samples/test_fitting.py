@@ -143,7 +143,15 @@ def rearranged(tf):
     tf.nn.conv2d(tf.nn.space_to_depth(fed(tf), 2), weights(3, 3, 12, 2), 1, "SAME")
 
 
+def cropped_to_a_pair(tf):
+    whole, first, second = (fed(tf, name, [1, None, None, 1]) for name in "abc")
+    pair = tf.nn.conv2d(first + second, weights(1, 1, 1, 1), 1, "SAME")
+    whole = tf.nn.conv2d(whole, weights(9, 9, 1, 1), 1, "VALID")
+    tf.concat([tf.slice(whole, (tf.shape(whole) - tf.shape(pair)) // 2, tf.shape(pair)), pair], 3)
+
+
 GUESSED = {
+    cropped_to_a_pair: [[1, 224, 224, 1], [1, 216, 216, 1], [1, 216, 216, 1]],
     upscaled: [[1, 224, 224, 1], [1, 672, 672, 1]],
     skipped: [[1, 256, 256, 1]],
     fixed_batch: [[10, 6]],
