@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from migrate.errors import ConversionError
 from migrate.pipeline.values import Check, Evidence
-from migrate.validation.compare import Criteria, mismatch, worst
+from migrate.validation.arrays import Tensors
+from migrate.validation.compare import Criteria, Sample, mismatch, worst
 from migrate.validation.cpu import CpuSession
 from rewrites.ir.graph import Graph
 from rewrites.ir.serialise import ScratchWeightFile, save, weight_bytes, with_fed_weights
@@ -34,15 +36,24 @@ def session_for(graph: Graph, scratch: Path) -> Iterator[CpuSession]:
 
 
 def check(
-    graph: Graph, evidence: Evidence, criteria: Criteria, scratch: Path, which: str = "", advice: str = ""
+    graph: Graph,
+    evidence: Evidence,
+    criteria: Criteria,
+    scratch: Path,
+    which: str = "",
+    advice: str = "",
+    known: Sequence[tuple[Sample, Tensors]] = (),
 ) -> Check:
-    """Compare every sample, and then the sequence of calls. `which` starts the error, as "in fp16, " does."""
+    """Compare every sample, and then the sequence of calls. `which` starts the error, as "in fp16, " does.
+
+    `known` holds what this very graph has already given for some samples.
+    """
     differs, calls = f"values differ from {evidence.reference}'s.", evidence.calls
     try:
         with session_for(graph, scratch) as session:
-            first = session.run(evidence.samples[0].inputs)
-            results = (session.run(s.inputs) if s is not evidence.samples[0] else first for s in evidence.samples)
-            pairs = zip(results, evidence.samples, strict=True)
+            given = {id(sample): outputs for sample, outputs in known}
+            results = (given.get(id(sample)) or session.run(sample.inputs) for sample in evidence.samples)
+            pairs = zip(chain([first := next(results)], results), evidence.samples, strict=True)
             found = worst(c for got, sample in pairs for c in criteria.compare("onnx", got, sample.expected))
             if error := mismatch(found, f"{which}the converted model's {differs}", advice or "No engine was built."):
                 return Check(found, first, error)

@@ -73,7 +73,8 @@ def _stages(source: Any, job: Job, on_read: OnRead) -> Iterator[Conversion]:
         yield _with(done, proven)
     lowered = lower(proven, model, job)
     with log.stage("target"):
-        default = for_target(lowered.variant, lowered.evidence, job)
+        known = lowered.halved.results if lowered.halved and lowered.halved.graph is lowered.variant.graph else ()
+        default = for_target(lowered.variant, lowered.evidence, job, known)
         done = _with(done, replace(proven, evidence=lowered.evidence, plain=default))
         yield done
         bindings.explain(done, proven.source, log)

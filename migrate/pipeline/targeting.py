@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from migrate.errors import ConversionError
 from migrate.pipeline.checking import check
 from migrate.pipeline.values import Check, Evidence, Job, Variant
 from migrate.targets import RTX, Target
+from migrate.validation.arrays import Tensors
+from migrate.validation.compare import Sample
 from rewrites.driver import Record
 from rewrites.ir.graph import Graph
 from rewrites.ir.retrace import retrace
@@ -17,8 +19,8 @@ from rewrites.targets import rtx
 from rewrites.targets.fitting import UnfitError, describe, fit, lower_objected, objections
 
 
-def for_target(variant: Variant, evidence: Evidence, job: Job) -> Variant:
-    """Return the variant as it is written, with its check. No rewrite may follow."""
+def for_target(variant: Variant, evidence: Evidence, job: Job, known: Sequence[tuple[Sample, Tensors]] = ()) -> Variant:
+    """Return the variant as it is written, with its check. No rewrite may follow. For `known`, see `check`."""
     target = job.target
     graph, records = rewritten(variant.graph, target, job.log.warn)
     if variant.reserve or (graph is variant.graph and variant.check is not None):  # Who takes a reserve proves it then.
@@ -26,7 +28,9 @@ def for_target(variant: Variant, evidence: Evidence, job: Job) -> Variant:
 
     def checked(tried: Graph, which: str, advice: str) -> Check:
         tried = with_roundings(tried) if "fp16" in (variant.precision, *variant.name.split("-")) else tried
-        return check(tried, evidence, evidence.criteria, job.folder, which, advice)
+        return check(
+            tried, evidence, evidence.criteria, job.folder, which, advice, known if graph is variant.graph else ()
+        )
 
     advice = "Before 10, TensorRT has no integers above 32 bits." if target.is_weakly_typed else ""
     if variant.precision in ("fp16", "int8"):

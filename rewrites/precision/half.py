@@ -23,6 +23,8 @@ FOLLOWERS |= frozenset(
     "AveragePool BatchNormalization DepthToSpace GatherElements GatherND GlobalAveragePool GlobalMaxPool "
     "InstanceNormalization LayerNormalization LogSoftmax MaxPool Pad Resize Softmax SpaceToDepth".split()
 )
+EXACT = kinds.MOVES | frozenset("Abs Clip DepthToSpace Max MaxPool Min Neg Pad Relu SpaceToDepth Where".split())
+"""Each element of their result is one of their operands', but for its sign. So they round nothing."""
 
 
 def to_half(graph: Graph, keep_fp32: Collection[str] = (), precise: Collection[str] = ()) -> Graph:
@@ -62,13 +64,21 @@ def _operands(node: Node) -> list[Value]:
 
 
 class _Rounder(Retracer):
+    def __init__(self, source: Graph) -> None:
+        super().__init__(source)
+        self.exact: dict[Value, Value] = {}
+        """The fp32 tensors that hold the same numbers as these in fp16, and so spare two casts."""
+
     def node(self, node: Any, args: list[Any]) -> Sequence[Any]:
         if node.op in ("Cast", "Loop", "Shape") or not any(x is not None and x.dtype == np.float16 for x in args):
-            return super().node(node, args)
-        wide = [x.cast(np.float32) if x is not None and x.dtype == np.float16 else x for x in args]
-        return [
-            y.cast(old.dtype) if old.name else y for y, old in zip(super().node(node, wide), node.outputs, strict=False)
+            return super().node(node, [self.exact.get(args[0], args[0])] if node.op == "Cast" else args)
+        wide = [self.exact.get(x, x).cast(np.float32) if x is not None and x.dtype == np.float16 else x for x in args]
+        pairs = [
+            (y, y.cast(old.dtype) if old.name else y)
+            for y, old in zip(super().node(node, wide), node.outputs, strict=False)
         ]
+        self.exact.update((rounded, y) for y, rounded in pairs if node.op in EXACT)
+        return [rounded for _, rounded in pairs]
 
 
 class _Halver(Retracer):
@@ -120,6 +130,6 @@ class Simulator(_Halver):
                 has_bias = node.op.startswith("Conv") and node.arg(2) is not None
                 total = exact - args[2].along(1, exact.rank) if has_bias else exact
                 results[0] = exact + (self.lower(total) - total) * sums.error_growth(node, node in self.precise)
-            results[0] = exact if node.op in kinds.MOVES else self.lower(results[0])
+            results[0] = exact if node.op in EXACT else self.lower(results[0])
             self.lowered.update((y, y) for y in results)
         return results

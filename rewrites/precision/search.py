@@ -12,7 +12,7 @@ MOST_TRIALS = 36
 BRANCHES = 4
 AIM, CLOSE = 0.92, 0.8
 """A guess aims at this share of the budget, and one that passes with at least that share is taken."""
-MOST_REFINEMENTS, STEEPEST = 2, 6.0
+MOST_REFINEMENTS, STEEPEST, STUCK = 2, 6.0, 0.9
 
 
 def largest(shares: Mapping[str, float], error: Callable[[Names], float], budget: float) -> Names:
@@ -23,12 +23,16 @@ def largest(shares: Mapping[str, float], error: Callable[[Names], float], budget
     names = sorted(shares, key=lambda name: -shares[name])
     left = [*accumulate((shares[name] for name in reversed(names)), initial=0.0)][::-1]
     failing, passing, count, refinements = -1, len(names), 0, 0
-    first, power = 0.0, 2.0
+    first, power, seen = 0.0, 2.0, list[float]()
     while passing - failing > 1:
         if (found := error(Names(names[:count]))) <= budget:
             passing = count
         else:
             failing = count
+        seen.append(found)
+        is_stuck = passing == len(names) and len(seen) > 2 and found > STUCK * seen[-3]
+        if is_stuck and error(Names(names)) > budget:  # What is left is the noise of fp32 itself.
+            break
         refinements += passing < len(names)
         if refinements > MOST_REFINEMENTS or CLOSE * budget <= found <= budget:
             break

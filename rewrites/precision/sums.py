@@ -40,6 +40,14 @@ def error_growth(node: Node, is_precise: bool = False) -> float:
     return math.sqrt((math.ceil(count / AT_ONCE) + 1) / 2)
 
 
+def gain_of_precision(node: Node) -> float:
+    """Return how much a plain sum adds to the squared error of a precise one, as a multiple of that.
+
+    Either also rounds its weights and its result.
+    """
+    return (error_growth(node) ** 2 + 2) / (error_growth(node, is_precise=True) ** 2 + 2) - 1
+
+
 def _precise_terms(node: Node) -> int:
     """Return the length of a plain sum that has the error of the precise one."""
     if (conv := Window.of(node)) is None:

@@ -45,6 +45,34 @@ def test_the_shares_are_those_of_one_trial_for_each_layer(name):
         assert sum(map(shares.get, freed)) == pytest.approx(1 - squared_error([layer]) / squared_error([]), abs=0.15)
 
 
+def summed(x, step):
+    return x.builder.loop(40, [x], lambda _, state: (None, [step(state[0])], []))[0]
+
+
+def test_a_loop_without_layers_has_its_share_and_hands_on_the_rest():
+    def network(x):
+        far = dense(dense(x, 0, 1024), 1)
+        return dense(summed(dense(x, 2) * 0.01, lambda total: total + far), 3)
+
+    graph, x = graph_of(network, SHAPE), drawn(*SHAPE)
+    shares, nodes = shares_of(graph, x), half_nodes(graph)
+    inside = [node.y.name for node in nodes if node.y.scope.depth]
+    before, after = (np.square(run(simulate_half(graph, kept), x) - run(graph, x)).sum() for kept in ((), inside))
+    assert shares.keys() == {node.y.name for node in nodes}
+    assert sum(map(shares.get, inside)) == pytest.approx(1 - after / before, abs=0.15)
+    assert max(shares, key=shares.get) in [*inside, *(node.y.name for node in nodes if node.x.shape[-1] == 1024)]
+
+
+def test_layers_in_a_loop_have_no_shares():
+    assert shares_of(graph_of(lambda x: summed(x, lambda h: dense(h, 0).apply("Tanh")), SHAPE), drawn(*SHAPE)) is None
+
+
+def test_an_error_that_no_island_mends_ends_the_search():
+    trials = set()
+    kept = largest({f"n{i}": 0.97**i for i in range(300)}, lambda kept: trials.add(kept) or 2.0, 1)
+    assert (len(kept), len(trials)) == (300, 4)
+
+
 def test_an_overflow_has_no_shares():
     assert shares_of(graph_of(lambda x: dense(dense(x * 1e6, 0), 1), SHAPE), drawn(*SHAPE)) is None
 

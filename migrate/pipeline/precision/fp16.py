@@ -11,7 +11,7 @@ import numpy as np
 
 from migrate.pipeline.precision.trials import BUDGET, LAST_CHECK, WIDE_PROBE_WEIGHT, WIDE_WEIGHT, Trials, WideSample
 from migrate.samples.sampler import Span
-from migrate.validation.arrays import Tolerance
+from migrate.validation.arrays import Tensors, Tolerance
 from migrate.validation.compare import Sample
 from rewrites.driver import Record
 from rewrites.ir.graph import Graph
@@ -21,13 +21,15 @@ from rewrites.precision.islands import islands
 from rewrites.precision.saturation import saturates
 from rewrites.precision.search import Names, largest, sensitive
 from rewrites.precision.sensitivity import error_shares
-from rewrites.precision.sums import can_be_precise
+from rewrites.precision.sums import can_be_precise, gain_of_precision
 
 COSTLY = "costs too much of the tolerance in fp16"
 PRECISE_OPS = ("Conv", "MatMul")
 FEW_LAYERS = 4
 """A model of no more layers gains little from fp16, and may keep them all in fp32 for a range that saturates it."""
 ANY_FINITE = Tolerance(1e9, 1e9, 1, 1)
+FEWEST_LEFT = 0.02
+"""Once the nodes in fp16 have less of the measured error than this, their shares are measured again."""
 CAREFUL = 0.3
 """The largest of many errors varies from one rounding to another, and the GPU's is not the simulated one."""
 
@@ -52,6 +54,8 @@ class Halved:
     held: Sequence[Span]
     saturated: Sequence[Span]
     """The wider ranges on which the graph is within the tolerance, and those on which it only does not overflow."""
+    results: Sequence[tuple[Sample, Tensors]]
+    """What the graph has given with its roundings, if the search ran it."""
 
 
 def halve(graph: Graph, trials: Trials, wider: Sequence[WideSample] = (), ops: Sequence[str] = PRECISE_OPS) -> Halved:
@@ -90,6 +94,7 @@ def halve(graph: Graph, trials: Trials, wider: Sequence[WideSample] = (), ops: S
         trials.on([*trials.samples, *with_room]),
         sorted({sample.span for sample in wider} - missed),
         sorted(missed),
+        search.results.pop((kept, precise), ()),
     )
 
 
@@ -117,6 +122,9 @@ class _Search:
         self.graph, self.precise_ops = graph, precise_ops
         self.known: dict[tuple[Names, Names, Tolerance], dict[int, float]] = {}
         self.worst: Sample | None = None
+        self.shares: dict[Span | None, dict[str, float] | None] = {}
+        """Each node's share of the error with precise sums, for the samples of a wider range and for the others."""
+        self.results: dict[tuple[Names, Names], Sequence[tuple[Sample, Tensors]]] = {}
 
     def long_sums(self, kept: Names) -> Names:
         return Names(n.y.name for n in half_nodes(self.graph, kept) if n.op in self.precise_ops and can_be_precise(n))
@@ -145,27 +153,32 @@ class _Search:
         precise = self.long_sums(kept)  # They cost less time than islands do.
         for budget in (BUDGET, BUDGET / 2, 0.0):
             kept = self.with_islands(trials, kept, precise, budget)
-            # A search stops at the first choice that passes, and may have been lucky in its rounding.
-            if max(trials.errors(with_roundings(to_half(self.graph, kept, precise)))) <= LAST_CHECK:
-                break
-        return kept, self._needed(trials, kept, self.long_sums(kept))
+            sums = self.long_sums(kept)
+            for chosen in dict.fromkeys([self._needed(trials, kept, sums), sums]):
+                # A search stops at the first choice that passes, and may have been lucky in its rounding.
+                outputs = list(trials.outputs(with_roundings(to_half(self.graph, kept, chosen))))
+                if max(trials.errors_of(outputs)) <= LAST_CHECK:
+                    self.results[kept, chosen] = list(zip(trials.samples, outputs, strict=True))
+                    return kept, chosen
+        return kept, sums
 
     def with_islands(self, trials: Trials, kept: Names, precise: Names, budget: float) -> Names:
         for _ in range(len(trials.samples)):  # Mending the worst sample usually mends the others.
             worst = self.failing(trials, kept, precise, budget)
             if worst is None or not (names := [node.y.name for node in half_nodes(self.graph, kept)]):
                 break
-            kept = kept | self._costly(names, worst, kept, precise, partial(self._error, worst, kept, precise), budget)
+            shares = self._shares(worst, kept, precise) if budget else None
+            kept = kept | _costly(dict.fromkeys(names, 1.0), shares, partial(self._error, worst, kept, precise), budget)
         return kept
 
-    def _costly(
-        self, names: list[str], one: Trials, kept: Names, precise: Names, error: Callable[[Names], float], budget: float
-    ) -> Names:
-        """Choose the names without which `error` is within the budget, on the one sample."""
-        shares = error_shares(self.graph, kept, precise, one.first_outputs) if budget else None
-        if shares is None:
-            return sensitive(names, error, budget)
-        return largest({name: shares[name] for name in names}, error, budget)
+    def _shares(self, one: Trials, kept: Names, precise: Names) -> dict[str, float] | None:
+        """Measure the shares once for each range. They only rank the nodes, and trials decide."""
+        span = sample.span if isinstance(sample := one.samples[0], WideSample) else None
+        names = {node.y.name for node in half_nodes(self.graph, kept)}
+        earlier = self.shares.get(span) or {}
+        if not names <= earlier.keys() or sum(earlier[name] for name in names) < FEWEST_LEFT:
+            self.shares[span] = error_shares(self.graph, kept, precise, one.first_outputs)
+        return self.shares[span]
 
     def for_saturation(self, trials: Trials, main: Trials, kept: Names, precise: Names) -> Names:
         """Return the islands for samples that saturate the model. Those of `main` must still pass.
@@ -205,13 +218,22 @@ class _Search:
         def excess(precise: Names) -> float:
             return math.sqrt(max(self.errors(worst, kept, precise)[0] ** 2 - floor**2, 0))
 
-        names, worst = [node.y.name for node in self.graph.walk() if node.y.name in sums], trials.on_worst(found)
-        room = math.sqrt(BUDGET**2 - floor**2)
-        chosen = Names() if excess(Names()) <= room else self._costly(names, worst, kept, Names(), excess, room)
+        gains = {node.y.name: gain_of_precision(node) for node in self.graph.walk() if node.y.name in sums}
+        worst, room = trials.on_worst(found), math.sqrt(BUDGET**2 - floor**2)
+        chosen = Names() if excess(Names()) <= room else _costly(gains, self._shares(worst, kept, sums), excess, room)
         return sums if self.failing(trials, kept, chosen, BUDGET) else chosen
 
     def _error(self, trials: Trials, kept: Names, precise: Names, more: Names) -> float:
         return self.errors(trials, kept | more, precise)[0]
+
+
+def _costly(
+    gains: dict[str, float], shares: dict[str, float] | None, error: Callable[[Names], float], budget: float
+) -> Names:
+    """Choose the nodes that bring `error` within the budget. Each takes away its share of it, times its gain."""
+    if shares is None:
+        return sensitive(list(gains), error, budget)
+    return largest({name: gain * shares[name] for name, gain in gains.items()}, error, budget)
 
 
 def _peaks(graph: Graph, trials: Trials) -> list[dict[str, float]]:

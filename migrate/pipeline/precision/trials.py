@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -60,7 +60,10 @@ class Trials:
 
     def errors(self, graph: Graph) -> list[float]:
         """Return each sample's error, as a share of the tolerance."""
-        return [self._error(got, sample) for got, sample in zip(self.outputs(graph), self.samples, strict=True)]
+        return self.errors_of(self.outputs(graph))
+
+    def errors_of(self, outputs: Iterable[Tensors]) -> list[float]:
+        return [self._error(got, sample) for got, sample in zip(outputs, self.samples, strict=True)]
 
     def on(self, samples: Sequence[Sample]) -> Trials:
         return replace(self, samples=samples)
