@@ -64,10 +64,8 @@ def _candidates(proven: Proven, lowered: Lowered, job: Job) -> Iterator[Variant]
 
 
 def _tuning_steps(job: Job) -> list[driver.Rewrite]:
-    """Return the rewrites for speed. Each list was measured with its own kind of TensorRT."""
-    if not job.target.is_rtx:
-        return tuning.CLASSIC
-    return tuning.CHANNELS_FIRST if job.options.io_layout == "nchw" else tuning.TUNING
+    steps = tuning.CHANNELS_FIRST if job.options.io_layout == "nchw" else tuning.TUNING
+    return [step for step in steps if job.target.is_rtx or step not in tuning.RTX_ONLY]
 
 
 def _all_tuned(plain: Variant, steps: list[driver.Rewrite], job: Job) -> Iterator[Variant]:

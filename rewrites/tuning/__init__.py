@@ -1,4 +1,4 @@
-"""Equivalents of some layers, for which TensorRT-RTX has faster kernels. docs/performance.md has the figures.
+"""Equivalents of some layers, for which TensorRT can have faster kernels. docs/performance.md has the figures.
 
 They run after the precision is settled, because the best rewrite depends on it.
 """
@@ -43,7 +43,14 @@ CHANNELS_FIRST: list[Rewrite] = [
     statistics.pool_before_mean,
 ]
 """The part that adds no transpose."""
-CLASSIC: list[Rewrite] = [recurrent.drop_nan_marks]
+RTX_ONLY = (
+    choices.multiply_instead_of_convolving,
+    choices.convolve_rows_apart,
+    choices.widen_window,
+    statistics.pool_before_mean,
+    statistics.sum_small_products,
+)
+"""These avoid kernels that only TensorRT-RTX is known to choose. Classic TensorRT finds its own by timing."""
 AS_PRODUCTS: list[Rewrite] = [choices.multiply_pixels, *_TIDY]
 """For a TensorRT whose matrix products can do what its convolutions cannot."""
 TIDYING = frozenset(step.name for step in _TIDY)

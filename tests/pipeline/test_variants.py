@@ -29,6 +29,17 @@ def test_zero_weights_need_the_promise_of_finite_inputs(tmp_path, finite):
     assert not any(r["name"] == "convolve_in_blocks" for r in variants.get("fp32-tuned", {}).get("rewrites", ()))
 
 
+@pytest.mark.parametrize("target", ["8.2", "8.5", "10"])
+def test_classic_tensorrt_gets_the_tunings_that_are_not_for_rtx_alone(tmp_path, target):
+    def network(x):
+        return conv(conv(x, 32, 1).apply("ConvTranspose", x.like(drawn(32, 8, 2, 2)), strides=[2, 2]), 40, 1)
+
+    _, variants = converted(tmp_path, network, (1, 64, 128, 128), target=target)
+    assert [record["name"] for record in variants["fp32-tuned"]["rewrites"]][:1] == ["convolve_into_subpixels"]
+    assert {"ConvTranspose", "MatMul"}.isdisjoint(variants["fp32-tuned"]["ops"])
+    assert variants["fp32"]["chosen"]
+
+
 def deep(x):
     for _ in range(3):
         x = conv(x, 8, 1).apply("Relu")

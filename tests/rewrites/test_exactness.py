@@ -15,6 +15,7 @@ from rewrites.fuse.matching import Window
 from rewrites.ir.serialise import to_model
 from rewrites.precision.half import to_half
 from rewrites.targets.rtx.chains import break_gather_chains
+from rewrites.tuning.recurrent import drop_nan_marks
 from rewrites.verify import run_model, same_outputs
 from tests.pipeline.graphs import assert_same, spoiled
 from tests.rewrites.layers import NETWORKS, conv, dense, drawn, finite, graph_of, lstm, narrow, norm, relu6
@@ -259,7 +260,7 @@ def test_zero_weights_are_not_added_where_they_would_spread_nan(name):
 
 def test_every_rewrite_has_a_network():
     covered = {case[2] for case in (*APPLIES.values(), *TUNED.values())} | {"drop_nan_marks"}
-    assert {step.name for step in (*order.DEFAULT, *tuning.TUNING, *tuning.CLASSIC, *tuning.AS_PRODUCTS)} <= covered
+    assert {step.name for step in (*order.DEFAULT, *tuning.TUNING, *tuning.AS_PRODUCTS)} <= covered
 
 
 @pytest.mark.parametrize("half", [False, True])
@@ -267,7 +268,7 @@ def test_an_lstm_loses_only_the_marks_that_onnx_runtime_needs(half):
     """ONNX Runtime cannot show that NaN survives this. test_on_gpu.py does."""
     marked = driver.run(graph_of(lambda x: unrolled(x).apply("Tanh"), (7, 2, 3)), order.DEFAULT).graph
     assert "Where" in marked.op_counts()
-    counts = driver.run(to_half(marked) if half else marked, tuning.CLASSIC).graph.op_counts()
+    counts = driver.run(to_half(marked) if half else marked, [drop_nan_marks]).graph.op_counts()
     assert ("LSTM" in counts, {"Where", "IsNaN", "CumSum"} & set(counts)) == (True, set())
 
 
@@ -276,7 +277,7 @@ def test_a_models_own_nan_after_an_lstm_stays():
         late = (x @ drawn(3, 4)).apply("IsNaN").cast(np.int32).cumsum(0) > 0
         return late.where(np.nan, lstm(x, 4)[0].squeeze(1))
 
-    assert "Where" in driver.run(graph_of(network, (7, 2, 3)), tuning.CLASSIC).graph.op_counts()
+    assert "Where" in driver.run(graph_of(network, (7, 2, 3)), [drop_nan_marks]).graph.op_counts()
 
 
 @pytest.mark.parametrize(("high", "folds"), [(6, True), (-1, False)])
