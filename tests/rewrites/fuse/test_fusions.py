@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from migrate.bundle import delta
+from migrate.pipeline import writing
 from tests.helpers import weights
 from tests.rewrites.reports import report_of
 
@@ -108,10 +108,10 @@ def test_a_long_chain_of_lookups_gives_a_small_engine(tmp_path):
 
 
 def test_the_graph_before_the_rewrites_is_built_if_the_one_after_is_not(tmp_path, monkeypatch):
-    def write_badly(path, pieces, write=delta.write_whole):
+    def write_badly(path, pieces, write=writing.write_whole):
         return write(path, [b"\xff" * len(next(pieces)), *pieces])  # The nodes are lost, and the weights are not.
 
-    monkeypatch.setattr(delta, "write_whole", write_badly)
+    monkeypatch.setattr(writing, "write_whole", write_badly)
     report, _ = report_of(tmp_path, lambda tf, x: tf.maximum(x, 0.2 * x), SHAPE, build=True)
     assert [variant["name"] for variant in report["candidates"] if variant["chosen"]] == ["fp32-unrewritten"]
     assert "does not accept the model" in report["candidates"][0]["problem"]

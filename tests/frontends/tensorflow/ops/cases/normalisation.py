@@ -16,7 +16,10 @@ def batch_norm(c, op):
 def batch_norm_slope(c, op):
     shape, scale = [c.size(2, 4), c.size(2, 4), c.size(), 3], c.weights(3)
     x, attrs = c.tensor(shape), {"epsilon": c.pick(1e-3, 0.1), "is_training": c.flag()}
-    kept = raw(op.replace("Grad", ""), x, scale, c.weights(3), c.weights(3), c.weights(3) + 1.1, **attrs)[3:]
+    offset, population = c.weights(3), [c.weights(3), c.weights(3) + 1.1]
+    kept = list(raw(op.replace("Grad", ""), x, scale, offset, *population, **attrs)[3:])
+    if not attrs["is_training"]:  # As TensorFlow's gradient does: the plain kernel leaves these outputs unwritten.
+        kept[:2] = population
     return raw(op, c.tensor(shape), x, scale, *kept, **attrs)[:3]
 
 
