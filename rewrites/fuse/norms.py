@@ -47,6 +47,8 @@ def fuse_norm(node: Node) -> Outcome:
 def _normalised(found: Statistics) -> Value | Skipped:
     x, axes = found.x, found.axes
     kept = [axis for axis in range(x.rank) if axis not in axes]
+    if all(x.shape[axis] == 1 for axis in axes):
+        return Skipped("it normalises single values, for which TensorRT-RTX cannot build its layer")
     if len(kept) == 2 and isinstance(x.shape[kept[1]], int) and x.rank <= 5 and len(axes) > 1:
         ones, order = np.ones(x.fixed(kept[1])), [*kept, *axes]
         y = x.transpose(order).apply("InstanceNormalization", x.like(ones), x.like(0 * ones), epsilon=found.epsilon)

@@ -96,6 +96,16 @@ def test_a_near_miss_is_left_alone(tmp_path, build, kept):
     assert kept in report_of(tmp_path, build, SHAPE)[0]["ops"]["final"]
 
 
+def test_a_norm_of_single_values_builds(tmp_path):
+    def network(tf, x):
+        mean, variance = tf.nn.moments(x, [2, 3], keepdims=True)
+        return x + (x - mean) / tf.sqrt(variance + 1e-3)
+
+    report, _ = report_of(tmp_path, network, (1, 24, 1, 1), build=True)
+    assert not report["warnings"]
+    assert "InstanceNormalization" not in report["ops"]["final"]
+
+
 def test_a_long_chain_of_lookups_gives_a_small_engine(tmp_path):
     def backtrace(tf, x):
         index = tf.zeros([1], tf.int32)
