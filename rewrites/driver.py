@@ -76,6 +76,15 @@ def whole_graph(function: Callable[[Graph], Graph | Skipped | None]) -> Rewrite:
     return Rewrite(function.__name__, run)
 
 
+def run_unchecked(graph: Graph, rewrites: Sequence[Rewrite]) -> tuple[Graph, list[Record]]:
+    """Apply the rewrites with no retrace and no rollback, and list those that applied. The given graph is used up."""
+    records = []
+    for step in rewrites:
+        graph = step.run(graph, record := Record(step.name))
+        records += [record] if record.applied else []
+    return graph, records
+
+
 def _sweep(graph: Graph, nodes: list[Node], function: Callable[[Node], Outcome], record: Record) -> bool:
     before, reasons, b = record.applied, Counter[str](), graph.builder
     made = b.made

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rewrites.driver import Outcome, Record, rewrite
+from rewrites.driver import Outcome, Record, rewrite, run_unchecked
 from rewrites.ir.graph import Graph
 from rewrites.ir.retrace import Retracer
 from rewrites.ir.values import Node, Value
@@ -33,15 +33,13 @@ def fit(source: Graph, target: Target) -> tuple[Graph, list[Record]]:
     graph.opset = graph.builder.opset = min(graph.opset, target.opset)
     if found := rules.overflows(graph, target):
         raise _refusal(found, target)
-    counted = Record(count_without_loop.name)
-    graph, records = lower_objected(
-        count_without_loop.run(graph, counted) if target.version < (11, 0) else graph, target
-    )
-    records += [counted] if counted.applied else []
+    graph, counted = run_unchecked(graph, [count_without_loop] if target.version < (11, 0) else [])
+    graph, records = lower_objected(graph, target)
+    records += counted
     if found := objections(graph, target):
         raise _refusal(found, target)
     if target.version < (10, 0):
-        graph, more = tensorrt8.workarounds(graph)
+        graph, more = run_unchecked(graph, tensorrt8.WORKAROUNDS)
         records += more
     return graph, records
 

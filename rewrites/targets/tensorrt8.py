@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from rewrites.driver import Outcome, Record, rewrite, whole_graph
+from rewrites.driver import Outcome, rewrite, whole_graph
 from rewrites.ir import kinds
 from rewrites.ir.graph import Graph
 from rewrites.ir.values import Node, Value
@@ -14,14 +14,6 @@ from rewrites.targets.device import recompute_on_device
 
 LONGEST_CHAIN = 16
 """Of elementwise nodes between a Concat and the reader of one column."""
-
-
-def workarounds(graph: Graph) -> tuple[Graph, list[Record]]:
-    records = []
-    for step in (take_column_before_concat, compare_with_infinity, recompute_on_device, broadcast_fp32_constants):
-        graph = step.run(graph, record := Record(step.name))
-        records += [record] if record.applied else []
-    return graph, records
 
 
 @rewrite("Gather", "Slice", sweeps=1)
@@ -78,9 +70,10 @@ def _joins_reductions(x: Value, axis: int) -> Node | None:
 
 def _sources(x: Value, depth: int, through: frozenset[str] = kinds.ELEMENTWISE) -> set[Value]:
     """Return x and the floats that it is computed from, by at most `depth` of these ops."""
-    found = {x}
+    found, latest = {x}, {x}
     for _ in range(depth):
-        found |= {arg for y in found if (step := y.made_by(*through)) for arg in step.operands if arg.is_float}
+        latest = {arg for y in latest if (step := y.made_by(*through)) for arg in step.operands if arg.is_float} - found
+        found |= latest
     return found
 
 
@@ -116,3 +109,6 @@ def broadcast_fp32_constants(graph: Graph) -> Graph | None:
         return None
     graph.tidy()
     return graph
+
+
+WORKAROUNDS = [take_column_before_concat, compare_with_infinity, recompute_on_device, broadcast_fp32_constants]

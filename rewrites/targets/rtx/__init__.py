@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rewrites.driver import Record
+from rewrites.driver import Record, run_unchecked
 from rewrites.ir.graph import Graph
 from rewrites.ir.retrace import retrace
 from rewrites.simplify.pieces import join_pieces
@@ -27,8 +27,5 @@ def workarounds(source: Graph) -> tuple[Graph, list[Record]]:
 
     Run this last: any other rewrite, and even a retrace, may fold a guard away or make a new affected pattern.
     """
-    graph, records = retrace(source), []
-    for step in WORKAROUNDS:
-        graph = step.run(graph, record := Record(step.name))
-        records += [record] if record.applied else []
+    graph, records = run_unchecked(retrace(source), WORKAROUNDS)
     return graph if records else source, records
