@@ -22,11 +22,15 @@ from tests.rewrites.targets.limits import LIMITS
 pytestmark = pytest.mark.gpu
 
 
-def on_gpu(graph, x, folder):
-    (path := folder / "model.onnx").write_bytes(to_model(workarounds(graph)[0]).SerializeToString())
-    plan = backend().build(BuildRequest(path, [TensorSpec("x", "float32", list(x.shape))]))
+def built_and_run(graph, x, folder, quick=False, poison=None):
+    (path := folder / "model.onnx").write_bytes(to_model(graph).SerializeToString())
+    plan = backend().build(BuildRequest(path, [TensorSpec("x", "float32", list(x.shape))], quick=quick))
     with loaded(backend(), plan) as runner:
-        return runner.run({"x": x})["y"]
+        return runner.run({"x": x}, poison)["y"]
+
+
+def on_gpu(graph, x, folder):
+    return built_and_run(workarounds(graph)[0], x, folder)
 
 
 @pytest.mark.parametrize("name", NETWORKS)
@@ -96,10 +100,7 @@ def test_an_lstm_keeps_nan(tmp_path):
 def fitted_on_gpu(graph, x, folder):
     if not backend().target.is_weakly_typed:
         pytest.skip("the fault is one of TensorRT 8")
-    (path := folder / "model.onnx").write_bytes(to_model(fit(graph, backend().target)[0]).SerializeToString())
-    request = BuildRequest(path, [TensorSpec("x", "float32", list(x.shape))], quick=True)
-    with loaded(backend(), backend().build(request)) as runner:
-        return runner.run({"x": x}, 0xFF)["y"]
+    return built_and_run(fit(graph, backend().target)[0], x, folder, quick=True, poison=0xFF)
 
 
 @pytest.mark.parametrize("name", ["column", "sliced column", "infinities"])
