@@ -54,7 +54,8 @@ def legalised(graph: Graph, exported: Exported, note: Callable[[str], None]) -> 
 
 def cut_advice(exported: Exported, node: str | None = None) -> str:
     """Return a line with the flags of `cut_before`, or nothing if there is no such cut that can be legalised."""
-    cut = cut_before(exported, node)
+    if not (cut := cut_before(exported, node)):
+        return ""
     ends = {name: exported.outputs[name] if name in exported.outputs else exported.find(name) for name in cut}
     try:
         legalise(Graph(exported.builder, {name: value for name, value in ends.items() if value is not None}))
@@ -62,7 +63,7 @@ def cut_advice(exported: Exported, node: str | None = None) -> str:
         return ""
     flags = " ".join(f"--output {shlex.quote(name)}" for name in cut)
     what = "To get the raw boxes and scores" if exported.detections else "To stop before that"
-    return f"{what}, and do the rest yourself:  {flags}" if cut else ""
+    return f"{what}, and do the rest yourself:  {flags}"
 
 
 def cut_before(exported: Exported, node: str | None = None) -> list[str]:

@@ -81,6 +81,7 @@ def _measuring(graph: Graph, simulator: Simulator) -> Graph:
     exact.trace(graph)
     ends, measured = set(graph.results.values()), {}
     for node in graph.nodes:
+        unrounded: Sequence[Value] = ()
         for y in (y for y in node.outputs if y.dtype == np.float32 and y.from_data and id(y) in exact.values):
             if (rounded := simulator.get(y)) is (true := exact.get(y)):
                 continue
@@ -88,7 +89,8 @@ def _measuring(graph: Graph, simulator: Simulator) -> Graph:
             if y in ends or any(reader.op in PRODUCTS and _has_two_operands(reader) for reader in y.outputs):
                 parts["size"] = true
             if (y is node.y or node.op == "Loop") and not simulator.chosen.isdisjoint(_parts(graph, node)):
-                parts["own"] = rounded - _exact_once(graph, simulator, node)[node.outputs.index(y)]
+                unrounded = unrounded or _exact_once(graph, simulator, node)
+                parts["own"] = rounded - unrounded[node.outputs.index(y)]
             measured.update({f"{kind}:{y.name}": x.reduce("SumSquare") for kind, x in parts.items()})
     return Graph(exact.b, measured or {"none": exact.b.constant(0.0, np.float32)})
 
