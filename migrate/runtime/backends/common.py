@@ -132,7 +132,7 @@ class TensorRT(Backend):
     def compile(
         self, builder: "Builder", network: "INetworkDefinition", config: "IBuilderConfig", files: Sequence[Path]
     ) -> Any:
-        """Build with the timings that this machine and the bundle hold, and store the new ones in both."""
+        """Build with the timings of this machine and of the bundle. Both get the new ones, even after a failure."""
         key, timings = f"{self.library} {self.require_gpu().name} timings", config.create_timing_cache(b"")
 
         def add(stored: bytes) -> None:
@@ -144,11 +144,12 @@ class TensorRT(Backend):
         config.set_timing_cache(timings, ignore_mismatch=False)
         self.errors.clear()  # 8.5 complains of every stored cache that it will not be used, and then uses it.
         plan = builder.build_serialized_network(network, config)
-        if plan is not None:
-            for path in files[:1]:
-                caches.write(path, key, bytes(timings.serialize()))
-            add(caches.load(key))  # Other builds may have ended meanwhile.
-            caches.save(key, bytes(timings.serialize()))
+        errors = list(self.errors)
+        for path in files[:1]:
+            caches.write(path, key, bytes(timings.serialize()))
+        add(caches.load(key))  # Other builds may have ended meanwhile.
+        caches.save(key, bytes(timings.serialize()))
+        self.errors[:] = errors
         return plan
 
     def _parser_error(self, error: Any) -> str:

@@ -1,7 +1,8 @@
 """TensorRT 8.2 to 8.6: weakly typed networks and numbered bindings."""
 
 import ctypes
-from typing import Any, Dict, List, Mapping, Optional, Sequence, Set, Tuple
+from pathlib import Path
+from typing import Any, Dict, List, Mapping, Optional, Sequence, Set
 
 from migrate.errors import ConversionError
 from migrate.runtime.backends import uff
@@ -45,15 +46,33 @@ class TensorRT8(TensorRT):
                     layer.set_output_type(index, trt.float32)
 
     def _compile_quickly(self, builder: Any, network: Any, config: Any) -> Any:
-        """Before 8.6 there is no optimisation level, so the builder is left one kernel for each choice of types."""
-        if self.target.version >= (8, 6):
-            return super()._compile_quickly(builder, network, config)
-        methods = {"select_algorithms": _one_for_each_type, "report_algorithms": lambda *_: None}
-        config.algorithm_selector = selector = type("Selector", (self.trt.IAlgorithmSelector,), methods)()
-        plan = builder.build_serialized_network(network, config)
-        config.algorithm_selector = None
-        del selector
-        return plan
+        """Before 8.6 there is no optimisation level, and an algorithm selector is asked after the timing."""
+        return super()._compile_quickly(builder, network, config) if self.target.version >= (8, 6) else None
+
+    def compile(self, builder: Any, network: Any, config: Any, files: Sequence[Path]) -> Any:
+        """The builder compiles loops and their surroundings into one node, whose floats all have one type.
+
+        With an fp16 tensor in it that is fp16, which its pinned layers refuse. So the second try declares none.
+        """
+        plan = super().compile(builder, network, config, files)
+        if plan is not None or not any("ForeignNode" in error for error in self.errors):
+            return plan
+        halves = [layer for layer in layers(network) if any(x.dtype == self.trt.float16 for x in _outputs(layer))]
+        for layer in halves:
+            self._declare_fp32(layer)
+        return super().compile(builder, network, config, files) if halves else None
+
+    def _declare_fp32(self, layer: Any) -> None:
+        """Retype a cast or a constant, whose new weights live as long as `layer`. The flag still allows fp16."""
+        trt = self.trt
+        if layer.type.name == "IDENTITY":
+            layer.set_output_type(0, trt.float32)
+        elif layer.type.name == "CAST":
+            layer.__class__ = trt.ICastLayer
+            layer.to_type = trt.float32
+        elif layer.type.name == "CONSTANT":
+            layer.__class__ = trt.IConstantLayer
+            layer.weights = trt.Weights(layer.weights.astype("float32"))
 
     def _limit_workspace(self, config: Any, size: Optional[int]) -> None:
         if self.target.version < (8, 4):
@@ -109,18 +128,11 @@ def _quantised(network: Any) -> Set[str]:
 
 
 def _tensors(layer: Any) -> Any:
-    sides = (*map(layer.get_input, range(layer.num_inputs)), *map(layer.get_output, range(layer.num_outputs)))
-    return [tensor for tensor in sides if tensor is not None]
+    return [tensor for tensor in map(layer.get_input, range(layer.num_inputs)) if tensor is not None] + _outputs(layer)
 
 
-def _one_for_each_type(_: object, layer: Any, choices: Sequence[Any]) -> List[int]:
-    """Prefer linear formats, so that few copies between formats are left to time."""
-    best: Dict[object, Tuple[int, int]] = {}
-    for index, choice in enumerate(choices):
-        ends = list(map(choice.get_algorithm_io_info, range(layer.num_inputs + layer.num_outputs)))
-        types, rank = tuple(int(end.dtype) for end in ends), (sum(int(end.tensor_format) != 0 for end in ends), index)
-        best[types] = min(best.get(types, rank), rank)
-    return sorted(index for _, index in best.values())
+def _outputs(layer: Any) -> List[Any]:
+    return [tensor for tensor in map(layer.get_output, range(layer.num_outputs)) if tensor is not None]
 
 
 def _capsule(address: int) -> Any:
