@@ -19,7 +19,7 @@ from migrate.validation.compare import fault, mismatch
 MARGIN = 1.02
 """A later variant must be this much faster, so that the noise of a timing does not decide."""
 CLEAR_LEAD = 1.25
-QUICK = "The engine was built with --quick, so it may be several times slower than it could be. Build again without it."
+QUICK = "The engine was built with --quick, so it may be slower than it could be. Build again without it."
 
 
 class EngineResult(NamedTuple):
@@ -191,7 +191,7 @@ def _explain_choice(best: EngineResult, results: List[EngineResult], report: Rep
     if best.error is None and machine.gpu and len(results) > 1:
         figures = (f"{r.variant.name} " + ("failed" if r.error else f"{r.median:.3g} ms") for r in results)
         return [f"{start}. Measured: {', '.join(figures)}."]
-    if best.error is None and others > 1:
+    if best.error is None and not machine.gpu and others > 1:
         later = f"On the target, `trt-migrate build` measures the {others} variants, and keeps the fastest that passes."
         return [f"{start}, since nothing can be timed without a GPU. {later}"]
     return []

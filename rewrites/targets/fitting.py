@@ -15,6 +15,7 @@ from rewrites.ir.values import Node, Value
 from rewrites.legalise.limits import split_large_top_k
 from rewrites.simplify.shapes import flatten_shape_tensors, shape_tensors
 from rewrites.targets import lowerings, rules, tensorrt8
+from rewrites.targets.chains import break_gather_chains
 from rewrites.targets.loops import carry_counters
 from rewrites.targets.rules import Target
 from rewrites.targets.running_sums import count_without_loop
@@ -33,7 +34,7 @@ def fit(source: Graph, target: Target) -> tuple[Graph, list[Record]]:
     graph.opset = graph.builder.opset = min(graph.opset, target.opset)
     if found := rules.overflows(graph, target):
         raise _refusal(found, target)
-    graph, counted = run_unchecked(graph, [count_without_loop] if target.version < (11, 0) else [])
+    graph, counted = run_unchecked(graph, [count_without_loop] * (target.version < (11, 0)) + [break_gather_chains])
     graph, records = lower_objected(graph, target)
     records += counted
     if found := objections(graph, target):

@@ -6,14 +6,18 @@ from functools import cache
 
 import numpy as np
 
-from rewrites.driver import Outcome, rewrite, whole_graph
+from rewrites.driver import Outcome, rewrite, run_unchecked, whole_graph
 from rewrites.ir import kinds
 from rewrites.ir.graph import Graph
+from rewrites.ir.sizes import is_static
 from rewrites.ir.values import Node, Value
+from rewrites.targets import lowerings
 from rewrites.targets.device import recompute_on_device
+from rewrites.targets.guards import recomputed
 
 LONGEST_CHAIN = 16
 """Of elementwise nodes between a Concat and the reader of one column."""
+MANY_PARTS = 4
 
 
 @rewrite("Gather", "Slice", sweeps=1)
@@ -84,31 +88,47 @@ def compare_with_infinity(node: Node) -> Outcome:
         if x.is_float and limit.const is not None and np.isinf(limit.const).any():
             largest, ends = np.finfo(x.dtype).max, limit.array()
             beyond = ((x > largest) & np.isposinf(ends)) | ((x < -largest) & np.isneginf(ends))
-            same = x.builder.add_node("Equal", [x, limit], {}, [(node.y.dtype, node.y.shape)], node.y.scope)
-            return same.y | beyond
+            return recomputed(node) | beyond
     return None
 
 
 @whole_graph
-def broadcast_fp32_constants(graph: Graph) -> Graph | None:
-    """Give the fp32 constants of a graph with fp16 layers the rank of their readers.
+def compile_fp32_nodes_together(graph: Graph) -> Graph | None:
+    """Keep few tensors on the borders of what the builder compiles into one node, such as a detector's post-processing.
 
-    The parser would add a reshape, and the builder forgets a constant's precision when it folds one into it.
+    In a model with fp16 layers, 8.5 offers a node with more than about 13 inputs and outputs only in fp16. A Clip is
+    not compiled, so all that passes it is on a border: it becomes Max and Min. And a Concat of many fp16 results, as of
+    a detector's heads, is cut off by a pooling of single elements.
     """
-    nodes, changed = list(graph.walk()), False
-    if not any(node.y.dtype == np.float16 for node in nodes):
+    nodes = list(graph.walk())
+    if not any(node.y.dtype == np.float16 for node in nodes) or not any(map(_must_be_compiled, nodes)):
         return None
-    for node in (node for node in nodes if node.op in kinds.BROADCASTING - {"Clip"} or node.op == "MatMul"):
-        rank, least = max(x.rank for x in node.inputs), 2 if node.op == "MatMul" else 0
-        for index, x in enumerate(node.inputs):
-            if x.const is not None and x.dtype == np.float32 and least <= x.rank < rank:
-                graph.builder.label = x.label
-                node.inputs[index] = graph.builder.constant(x.const.reshape((1,) * (rank - x.rank) + x.const.shape))
-                changed = True
-    if not changed:
-        return None
-    graph.tidy()
-    return graph
+    graph, records = run_unchecked(graph, [_split_clip, _cut_after_concat])
+    return graph if records else None
 
 
-WORKAROUNDS = [take_column_before_concat, compare_with_infinity, recompute_on_device, broadcast_fp32_constants]
+def _must_be_compiled(node: Node) -> bool:
+    return node.op == "Loop" or (node.y.dtype == bool and node.y.from_data)
+
+
+@rewrite("Clip", sweeps=1)
+def _split_clip(node: Node) -> Outcome:
+    is_fused = node.x.made_by(*kinds.IMAGE_OPS) is not None
+    return lowerings.LOWERINGS["Clip"](node) if node.y.dtype == np.float32 and not is_fused else None
+
+
+@rewrite("Concat", sweeps=1)
+def _cut_after_concat(node: Node) -> Outcome:
+    def is_widened(x: Value) -> bool:
+        return any(y.dtype == np.float16 for y in _sources(x, 4, kinds.RESHAPES | {"Cast", "Transpose"}))
+
+    y = node.y
+    if y.dtype != np.float32 or y.scope.depth or not is_static(y.shape[1:]):
+        return None
+    if sum(map(is_widened, node.inputs)) < MANY_PARTS:
+        return None
+    rows = recomputed(node).reshape([1, 1, -1, y.sizes[-1] if y.rank > 1 else 1])
+    return rows.apply("AveragePool", kernel_shape=[1, 1]).reshape([-1, *y.sizes[1:]])
+
+
+WORKAROUNDS = [take_column_before_concat, compare_with_infinity, recompute_on_device, compile_fp32_nodes_together]

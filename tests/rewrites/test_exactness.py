@@ -14,7 +14,7 @@ from rewrites import driver, order, tuning
 from rewrites.fuse.matching import Window
 from rewrites.ir.serialise import to_model
 from rewrites.precision.half import to_half
-from rewrites.targets.rtx.chains import break_gather_chains
+from rewrites.targets.chains import break_gather_chains
 from rewrites.tuning.recurrent import drop_nan_marks
 from rewrites.verify import run_model, same_outputs
 from tests.pipeline.graphs import assert_same, spoiled

@@ -103,7 +103,7 @@ def fitted_on_gpu(graph, x, folder):
     return built_and_run(fit(graph, backend().target)[0], x, folder, quick=True, poison=0xFF)
 
 
-@pytest.mark.parametrize("name", ["column", "sliced column", "infinities"])
+@pytest.mark.parametrize("name", ["column", "sliced column", "infinities", "backtrace"])
 def test_a_graph_with_a_workaround_for_tensorrt_8_is_right(tmp_path, name):
     x = LIMITS[name].samples()[0]["x"]
     got = fitted_on_gpu(LIMITS[name].graph(), x, tmp_path)

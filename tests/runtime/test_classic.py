@@ -7,9 +7,11 @@ import pytest
 
 import migrate
 from migrate.bundle.folder import Bundle
+from migrate.bundle.report import TensorSpec
 from migrate.bundle.writing import write_report, write_samples
 from migrate.runtime import caches
 from migrate.runtime.backends.installed import backend, machine
+from migrate.runtime.backends.interface import BuildRequest
 from migrate.validation.arrays import TOLERANCES
 from migrate.validation.compare import Criteria, Sample
 from tests.runtime.handmade import MATRIX, classifier, noise, onnx_model, write_bundle
@@ -50,6 +52,24 @@ def test_an_fp32_island_stays_in_fp32(tmp_path):
     feeds = [{"x": noise(1, 32, 32, 32, seed=seed)} for seed in range(3)]
     folder = write_bundle(tmp_path / "b", model, lambda x: {"y": x}, feeds, criteria=Criteria(TOLERANCES["fp16"]))
     assert migrate.build(folder, runs=3).status == "validated"
+
+
+@pytest.mark.gpu
+def test_every_fp16_convolution_runs_in_fp16(tmp_path):
+    """The layers are large enough for fp16 to be the faster, so a builder that is left the choice takes it."""
+    text = """g (float[8, 64, 64, 64] x) => (float[8, 64, 64, 64] y) {
+        a = Cast<to = 10>(x)  b = Conv<pads = [1, 1, 1, 1]>(a, w)  c = Conv<pads = [1, 1, 1, 1]>(b, w)
+        d = Conv<pads = [1, 1, 1, 1]>(c, w)  y = Cast<to = 1>(d)
+    }"""
+    model = onnx_model(text, {"w": noise(64, 64, 3, 3).astype(np.float16)})
+    (path := tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    if not backend().target.is_weakly_typed:
+        pytest.skip("the model's types are the engine's")
+    trt, plan = backend().trt, backend().build(BuildRequest(path, [TensorSpec("x", "float32", [8, 64, 64, 64])]))
+    engine = (_runtime := trt.Runtime(backend().logger)).deserialize_cuda_engine(plan)
+    found = json.loads(engine.create_engine_inspector().get_engine_information(trt.LayerInformationFormat.JSON))
+    formats = [layer["Inputs"][0]["Format/Datatype"] for layer in found["Layers"] if "Conv" in layer["LayerType"]]
+    assert ["FP16" in text for text in formats] == [True] * 3
 
 
 @pytest.mark.gpu

@@ -1,11 +1,10 @@
 """TensorRT 8.2 to 8.6: weakly typed networks and numbered bindings."""
 
 import ctypes
-from pathlib import Path
-from typing import Any, Dict, List, Mapping, Optional, Sequence, Set
+from typing import Any, Dict, Mapping, Optional, Set
 
 from migrate.errors import ConversionError
-from migrate.runtime.backends import uff
+from migrate.runtime.backends import uff, weak_typing
 from migrate.runtime.backends.common import TensorRT, TensorRTContext, layers, numpy_type, readable
 from migrate.runtime.backends.interface import BuildRequest, Context, Shape, UffRequest, plain_shape
 from migrate.runtime.cuda import Gpu
@@ -25,54 +24,12 @@ class TensorRT8(TensorRT):
         return self.trt.NetworkDefinitionCreationFlag.EXPLICIT_BATCH
 
     def _configure(self, config: Any, network: Any, request: BuildRequest) -> None:
-        """Set the flags that the graph needs. They let any layer run in fp16, so the fp32 layers are pinned."""
         super()._configure(config, network, request)
-        trt = self.trt
-        if any(layer.type == trt.LayerType.DEQUANTIZE for layer in layers(network)):
-            config.set_flag(trt.BuilderFlag.INT8)
-        if not any(tensor.dtype == trt.float16 for layer in layers(network) for tensor in _tensors(layer)):
-            return
-        config.set_flag(trt.BuilderFlag.FP16)
-        config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)  # It departs only where no kernel obeys.
-        quantised = _quantised(network)
-        for layer in (layer for layer in layers(network) if layer.name not in quantised):
-            types = {tensor.dtype for tensor in _tensors(layer)}
-            if trt.float32 in types and trt.float16 not in types and layer.type.name not in UNPINNED:
-                outputs = [layer.get_output(index) for index in range(layer.num_outputs)]
-                if any(tensor.is_shape_tensor for tensor in outputs):
-                    continue
-                layer.precision = trt.float32
-                for index in (index for index, tensor in enumerate(outputs) if tensor.dtype == trt.float32):
-                    layer.set_output_type(index, trt.float32)
+        weak_typing.configure(self.trt, config, list(layers(network)))
 
     def _compile_quickly(self, builder: Any, network: Any, config: Any) -> Any:
         """Before 8.6 there is no optimisation level, and an algorithm selector is asked after the timing."""
         return super()._compile_quickly(builder, network, config) if self.target.version >= (8, 6) else None
-
-    def compile(self, builder: Any, network: Any, config: Any, files: Sequence[Path]) -> Any:
-        """The builder compiles loops and their surroundings into one node, whose floats all have one type.
-
-        With an fp16 tensor in it that is fp16, which its pinned layers refuse. So the second try declares none.
-        """
-        plan = super().compile(builder, network, config, files)
-        if plan is not None or not any("ForeignNode" in error for error in self.errors):
-            return plan
-        halves = [layer for layer in layers(network) if any(x.dtype == self.trt.float16 for x in _outputs(layer))]
-        for layer in halves:
-            self._declare_fp32(layer)
-        return super().compile(builder, network, config, files) if halves else None
-
-    def _declare_fp32(self, layer: Any) -> None:
-        """Retype a cast or a constant, whose new weights live as long as `layer`. The flag still allows fp16."""
-        trt = self.trt
-        if layer.type.name == "IDENTITY":
-            layer.set_output_type(0, trt.float32)
-        elif layer.type.name == "CAST":
-            layer.__class__ = trt.ICastLayer
-            layer.to_type = trt.float32
-        elif layer.type.name == "CONSTANT":
-            layer.__class__ = trt.IConstantLayer
-            layer.weights = trt.Weights(layer.weights.astype("float32"))
 
     def _limit_workspace(self, config: Any, size: Optional[int]) -> None:
         if self.target.version < (8, 4):
@@ -102,37 +59,6 @@ class TensorRT8(TensorRT):
         context = engine.create_execution_context_without_device_memory()
         kind = uff.ImplicitBatchContext if engine.has_implicit_batch_dimension else _Context
         return kind(self.trt, engine, context) if context else None
-
-
-UNPINNED = ("SHAPE", "QUANTIZE", "DEQUANTIZE", "TRIP_LIMIT", "CONDITION", "ASSERTION")
-"""Layers that have no precision of their own."""
-FUSED = ("ACTIVATION", "CONSTANT", "ELEMENTWISE", "SHUFFLE")
-
-
-def _quantised(network: Any) -> Set[str]:
-    """Name the layers that TensorRT fuses into INT8 kernels: the readers of a pair, and what leads up to the next."""
-    outputs = ((layer.get_output(index), layer) for layer in layers(network) for index in range(layer.num_outputs))
-    makers = {tensor.name: layer for tensor, layer in outputs if tensor is not None}
-
-    def before(layer: Any) -> List[Any]:
-        tensors = filter(None, map(layer.get_input, range(layer.num_inputs)))
-        return [makers[tensor.name] for tensor in tensors if tensor.name in makers]
-
-    found = {layer.name for layer in layers(network) if any(m.type.name == "DEQUANTIZE" for m in before(layer))}
-    pending = [layer for layer in layers(network) if layer.type.name == "QUANTIZE"]
-    while pending:
-        fused = [maker for maker in before(pending.pop()) if maker.type.name in FUSED and maker.name not in found]
-        found.update(maker.name for maker in fused)
-        pending += fused
-    return found
-
-
-def _tensors(layer: Any) -> Any:
-    return [tensor for tensor in map(layer.get_input, range(layer.num_inputs)) if tensor is not None] + _outputs(layer)
-
-
-def _outputs(layer: Any) -> List[Any]:
-    return [tensor for tensor in map(layer.get_output, range(layer.num_outputs)) if tensor is not None]
 
 
 def _capsule(address: int) -> Any:

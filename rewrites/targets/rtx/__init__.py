@@ -6,7 +6,8 @@ from rewrites.driver import Record, run_unchecked
 from rewrites.ir.graph import Graph
 from rewrites.ir.retrace import retrace
 from rewrites.simplify.pieces import join_pieces
-from rewrites.targets.rtx import biases, chains, clips, deconvolutions, products, signs
+from rewrites.targets import chains
+from rewrites.targets.rtx import biases, clips, deconvolutions, products, signs
 
 WORKAROUNDS = [
     join_pieces,

@@ -15,7 +15,7 @@ import numpy as np
 from rewrites.driver import Outcome
 from rewrites.ir import kinds
 from rewrites.ir.values import Node, Value
-from rewrites.targets.rtx.guards import guard, recomputed
+from rewrites.targets.guards import guard, recomputed
 
 PASSING = kinds.RESHAPES | {"Cast", "Identity", "Transpose"}
 MULTIPLYING = frozenset("Div HardSigmoid HardSwish LpNormalization Mul Pow PRelu ReduceL2 ReduceSumSquare".split())

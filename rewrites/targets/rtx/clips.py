@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from rewrites.driver import Outcome
 from rewrites.ir import kinds
 from rewrites.ir.values import Node, Value
-from rewrites.targets.rtx.guards import guard
+from rewrites.targets.guards import guard
 
 FUSIBLE = kinds.ELEMENTWISE | kinds.MOVES | {"BatchNormalization"}
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from rewrites.driver import Outcome
 from rewrites.ir import kinds
 from rewrites.ir.values import Node, Value
-from rewrites.targets.rtx.guards import guard
+from rewrites.targets.guards import guard
 
 SHORTEST = 8
 """A sum of this many terms gets a kernel of its own."""

@@ -14,7 +14,7 @@ import numpy as np
 from rewrites.driver import Outcome
 from rewrites.ir import kinds
 from rewrites.ir.values import Node, Value
-from rewrites.targets.rtx.guards import guard, recomputed, unfused
+from rewrites.targets.guards import guard, recomputed, unfused
 
 LINEAR = kinds.MOVES | frozenset("Add DepthToSpace Div Mean Mul Neg Pad SpaceToDepth Sub Sum".split())
 

@@ -115,6 +115,21 @@ def infinities(x):
     return y.eq(np.inf).cast(np.float32) + 2 * y.eq(np.array([-np.inf, 0, np.inf], np.float32)).cast(np.float32)
 
 
+def heads(x, dtype=np.float16):
+    """As a detector joins the results of its fp16 layers, and filters them in fp32."""
+    parts = [(x.cast(dtype) * scale).cast(np.float32).transpose([0, 2, 3, 1]) for scale in (1, 2, 4, 8)]
+    boxes = x.builder.concat([part.reshape([-1, 9, 4]) for part in parts], 1)
+    return (boxes > 0.25).where(boxes.apply("Clip", x.like(0), x.like(1)), -1)
+
+
+def backtrace(x):
+    """As a Viterbi decoder follows its pointers."""
+    pointers, path = x.apply("ArgMax", axis=2, keepdims=0), [x.builder.constant([0], np.int64)]
+    for step in range(x.fixed(0)):
+        path.append(pointers.gather(step).gather(path[-1]))
+    return x.builder.concat(path).cast(np.float32)
+
+
 OLD, ALL = "8.2 8.4 8.5", "8.2 8.4 8.5 8.6 10 rtx"
 LIMITS = {
     "recurrent": Limit(recurrent, [(2, 3, 8), (2, 7, 8)], OLD, "lower_Loop"),
@@ -126,6 +141,8 @@ LIMITS = {
         lambda x: sorted_rows(x, lambda rows: rows.slice(1, -2, -1)), [(9, 7)], OLD, "take_column_before_concat"
     ),
     "infinities": Limit(infinities, [(20, 3)], f"{OLD} 8.6", "compare_with_infinity"),
+    "heads": Limit(heads, [(1, 4, 3, 3), (2, 4, 3, 3)], f"{OLD} 8.6", "compile_fp32_nodes_together"),
+    "backtrace": Limit(backtrace, [(24, 5, 5)], ALL, "break_gather_chains"),
     "crowded": Limit(crowded, [(2, 4)], ALL, "lower_ScatterElements"),
     "nested": Limit(nested, [(3, 4, 5)], OLD, "lower_Loop"),
     **{f"{mode} in a loop": padded_in_a_loop(mode) for mode in ("constant", "reflect", "edge")},

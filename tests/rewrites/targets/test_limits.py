@@ -12,7 +12,7 @@ from rewrites.ir.serialise import to_model
 from rewrites.precision.half import to_half
 from rewrites.simplify.shapes import shape_tensors
 from tests.rewrites.layers import drawn, graph_of, run
-from tests.rewrites.targets.limits import LIMITS, Limit, ranked
+from tests.rewrites.targets.limits import LIMITS, Limit, heads, ranked
 
 
 def fitted(graph, target):
@@ -67,14 +67,16 @@ def test_infinity_is_found_where_its_constant_is_read_as_1e38():
     assert found.tolist() == [True, True, False, False]
 
 
-def test_the_parser_reshapes_no_fp32_constant_of_an_fp16_graph():
-    def network(x):
-        y = (x @ drawn(8, 8)).cast(np.float16).apply("Relu").cast(np.float32) + drawn(8)
-        return (y > 0.25).where(y.maximum(1e-12), -1e9)
+def test_a_detector_is_compiled_in_one_piece_after_its_fp16_heads():
+    graph = fitted(LIMITS["heads"].graph(), "8.5")
+    assert [node.x.node.x.node.op for node in nodes(graph, "AveragePool")] == ["Concat"]
+    assert not nodes(graph, "Clip")
 
-    graph, x = fitted(graph_of(network, (2, 3, 8)), "8.5"), drawn(2, 3, 8)
-    assert [x.rank for node in graph.walk() for x in node.inputs if x.const is not None] == [3] * 5
-    np.testing.assert_array_equal(run(graph, x), run(graph_of(network, (2, 3, 8)), x))
+
+def test_a_graph_without_fp16_keeps_its_clip():
+    graph = fitted(graph_of(lambda x: heads(x, np.float32), (2, 4, 3, 3)), "8.5")
+    assert nodes(graph, "Clip")
+    assert not nodes(graph, "AveragePool")
 
 
 def test_padding_is_not_ranked_above_minus_infinity():

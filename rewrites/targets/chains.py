@@ -6,7 +6,7 @@ from rewrites.driver import whole_graph
 from rewrites.ir import kinds
 from rewrites.ir.graph import Graph
 from rewrites.ir.values import Value
-from rewrites.targets.rtx.guards import unfused
+from rewrites.targets.guards import unfused
 
 GATHERS = ("Gather", "GatherElements", "GatherND")
 LONGEST = 6
