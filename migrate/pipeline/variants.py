@@ -65,7 +65,7 @@ def _candidates(proven: Proven, lowered: Lowered, job: Job) -> Iterator[Variant]
 
 def _tuning_steps(job: Job) -> list[driver.Rewrite]:
     steps = tuning.CHANNELS_FIRST if job.options.io_layout == "nchw" else tuning.TUNING
-    return [step for step in steps if job.target.is_rtx or step not in tuning.RTX_ONLY]
+    return steps if job.target.is_rtx else [s for s in steps if s not in tuning.RTX_ONLY] + tuning.CLASSIC_ONLY
 
 
 def _all_tuned(plain: Variant, steps: list[driver.Rewrite], job: Job) -> Iterator[Variant]:

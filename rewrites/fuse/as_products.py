@@ -35,6 +35,21 @@ def gather_first(conv: Window, multiply: Callable[[Value, np.ndarray], Value] = 
     return (multiply(rows.pad_axis(-1, 0, spare), w) + conv.bias).move_axis(-1, 1)
 
 
+def gather_columns(conv: Window) -> Value:
+    """Convolve an image of fixed size by gathering each window as a column (im2col), with the channels left first."""
+    x = conv.x.pad([(0, 0), (0, 0), *zip(conv.pads[:2], conv.pads[2:], strict=True)])
+    channels, rows, columns = (x.fixed(axis) for axis in (1, 2, 3))
+    down, across = (
+        np.add.outer(np.arange(size) * rate, np.arange(0, length - (size - 1) * rate, stride))
+        for length, size, rate, stride in zip((rows, columns), conv.kernel, conv.rates, conv.strides, strict=True)
+    )
+    pixels, sizes = x.reshape([-1, channels, rows * columns]), (down.shape[1], across.shape[1])
+    if not conv.is_pixelwise:
+        pixels = pixels.gather((down[:, None, :, None] * columns + across[None, :, None, :]).ravel(), 2)
+    sums = x.like(conv.w.reshape(1, len(conv.w), -1)) @ pixels.reshape([-1, conv.w[0].size, sizes[0] * sizes[1]])
+    return sums.reshape([-1, len(conv.w), *sizes]) + conv.bias.reshape(1, -1, 1, 1)
+
+
 def multiply_first(conv: Window) -> Value:
     """Convolve by multiplying each pixel with the whole kernel at once, then shifting and adding the results."""
     outputs, inputs = conv.w.shape[:2]

@@ -51,6 +51,8 @@ RTX_ONLY = (
     statistics.sum_small_products,
 )
 """These avoid kernels that only TensorRT-RTX is known to choose. Classic TensorRT finds its own by timing."""
+CLASSIC_ONLY: list[Rewrite] = [choices.multiply_few_pixels, *_MERGE]
+"""They follow the others."""
 AS_PRODUCTS: list[Rewrite] = [choices.multiply_pixels, *_TIDY]
 """For a TensorRT whose matrix products can do what its convolutions cannot."""
 TIDYING = frozenset(step.name for step in _TIDY)

@@ -192,6 +192,10 @@ TUNED = {
     "subpixels": (lambda x: enlarged(x, 4), LARGE, "convolve_into_subpixels", False),
     "product": (lambda x: conv(x, 128), (1, 128, 7, 9), "multiply_instead_of_convolving", False),
     "activation": (lambda x: relu(conv(x, 4).move_axis(1, -1)), IMAGES, "activate_before_transposing", False),
+    "few pixels": (lambda x: conv(x, 6, stride=2), ("n", 64, 5, 8), "multiply_few_pixels", False),
+    "few dilated pixels": (lambda x: conv(x, 6, rate=2), (1, 64, 5, 4), "multiply_few_pixels", False),
+    "few single pixels": (lambda x: conv(x, 6, 1), (2, 512, 2, 3), "multiply_few_pixels", False),
+    "few strided pixels": (lambda x: conv(x, 6, 1, 2), (2, 512, 3, 4), "multiply_few_pixels", False),
     "pixels": (lambda x: conv(x, 5, 1), IMAGES, "multiply_pixels", False),
 }
 """The same as APPLIES, and whether the network is in fp16."""
@@ -202,6 +206,7 @@ NOT_TUNED = {
     "stack": (lambda x: lstm(lstm(x, 8)[0].squeeze(1), 8)[0], (6, 2, 5), False),
 }
 STEPS = {"multiply_pixels": tuning.AS_PRODUCTS, "activate_before_transposing": tuning.AS_PRODUCTS[3:]}
+STEPS["multiply_few_pixels"] = tuning.CLASSIC_ONLY
 
 
 @functools.cache
@@ -260,7 +265,9 @@ def test_zero_weights_are_not_added_where_they_would_spread_nan(name):
 
 def test_every_rewrite_has_a_network():
     covered = {case[2] for case in (*APPLIES.values(), *TUNED.values())} | {"drop_nan_marks"}
-    assert {step.name for step in (*order.DEFAULT, *tuning.TUNING, *tuning.AS_PRODUCTS)} <= covered
+    assert {
+        step.name for step in (*order.DEFAULT, *tuning.TUNING, *tuning.AS_PRODUCTS, *tuning.CLASSIC_ONLY)
+    } <= covered
 
 
 @pytest.mark.parametrize("half", [False, True])

@@ -46,3 +46,8 @@ def test_a_convolution_is_tuned(tmp_path, build, shape, rewrite):
 def test_nothing_is_tuned_for_a_tensorrt_that_times_its_own_kernels(tmp_path):
     report, _ = report_of(tmp_path, layer(1, 256, 64), (2, 7, 7, 256), target="10")
     assert [variant["name"] for variant in report["candidates"]] == ["fp32", "fp32-unrewritten"]
+
+
+def test_long_sums_for_few_pixels_are_a_product_on_classic_tensorrt(tmp_path):
+    report, _ = report_of(tmp_path, layer(3, 128, 16, 2), (1, 5, 5, 128), target="8.5")
+    assert [record["name"] for record in report["candidates"][1]["rewrites"]] == ["multiply_few_pixels"]
