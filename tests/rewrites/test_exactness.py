@@ -192,7 +192,7 @@ TUNED = {
     "subpixels": (lambda x: enlarged(x, 4), LARGE, "convolve_into_subpixels", False),
     "product": (lambda x: conv(x, 128), (1, 128, 7, 9), "multiply_instead_of_convolving", False),
     "activation": (lambda x: relu(conv(x, 4).move_axis(1, -1)), IMAGES, "activate_before_transposing", False),
-    "few pixels": (lambda x: conv(x, 6, stride=2), ("n", 64, 5, 8), "multiply_few_pixels", False),
+    "few padded pixels": (lambda x: conv(x, 6, stride=2), ("n", 64, 5, 8), "multiply_few_pixels", False),
     "few dilated pixels": (lambda x: conv(x, 6, rate=2), (1, 64, 5, 4), "multiply_few_pixels", False),
     "few single pixels": (lambda x: conv(x, 6, 1), (2, 512, 2, 3), "multiply_few_pixels", False),
     "few strided pixels": (lambda x: conv(x, 6, 1, 2), (2, 512, 3, 4), "multiply_few_pixels", False),
