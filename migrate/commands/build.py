@@ -35,7 +35,7 @@ def build(
 ) -> Result:
     """Build a bundle's engine with the TensorRT that is installed here, then validate it if there is a GPU.
 
-    `quick` builds only model.onnx, and from TensorRT 8.6 on with little search for fast kernels.
+    `quick` keeps the first variant that passes, and from TensorRT 8.6 on searches little for fast kernels.
     """
     opened, log = Bundle.open(bundle).usable(), Log(progress)
     size = opened.report.workspace if workspace is None else parse_bytes(workspace)

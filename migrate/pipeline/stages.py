@@ -16,7 +16,7 @@ from migrate.pipeline.legalising import check_range, legalised
 from migrate.pipeline.precision.int8 import require_trained_ranges
 from migrate.pipeline.precision.stage import lower
 from migrate.pipeline.reference import gather
-from migrate.pipeline.targeting import for_target, unsafe_targets
+from migrate.pipeline.targeting import for_target, unsafe_targets, warn_of_fp16_loop
 from migrate.pipeline.values import Check, Conversion, Evidence, Job, Proven, Variant
 from migrate.samples.data import read_data, store_preprocessing
 from migrate.samples.sampler import Sampler
@@ -78,6 +78,7 @@ def _stages(source: Any, job: Job, on_read: OnRead) -> Iterator[Conversion]:
         done = _with(done, replace(proven, evidence=lowered.evidence, plain=default))
         yield done
         bindings.explain(done, proven.source, log)
+        warn_of_fp16_loop(default, job)
         unsafe_on = unsafe_targets(default, job.target)
     fp32 = proven.plain.graph if default.precision in ("fp16", "int8") else None
     yield replace(done, fp32=fp32, others=variants.others(proven, lowered, job), unsafe_on=unsafe_on)

@@ -57,6 +57,16 @@ def rewritten(graph: Graph, target: Target, warn: Callable[[str], None]) -> tupl
     return graph, [*records, *guards]
 
 
+def warn_of_fp16_loop(variant: Variant, job: Job) -> None:
+    """TensorRT 8.5 cannot time a loop that has no trip count, and then takes it in fp16 against its pinned layers."""
+    loops = [node.y.label for node in variant.graph.walk() if node.op == "Loop" and node.arg(0) is None]
+    if loops and job.target.is_weakly_typed and variant.precision == "fp16":
+        job.log.warn(
+            f"{job.target} may fail to build the loop at {loops[0]!r} in an fp16 model. `build` then tries the other "
+            "variants, such as one with the suppression in a plugin. With --precision auto it can also take fp32."
+        )
+
+
 def unsafe_targets(variant: Variant, target: Target) -> list[str]:
     """List the other targets whose workarounds the variant would need."""
     return [RTX.name] if not target.is_rtx and rtx.workarounds(variant.graph)[1] else []

@@ -47,13 +47,13 @@ def select(bundle: Bundle, machine: Machine, settings: Settings, engine: Path, l
     if machine.gpu is None:  # A variant that only serves speed is never used unproven.
         order = [default, *(v for v in order if v.reserve and not v.rewrites and v.precision == default.precision)]
     elif settings.quick:
-        order = [default, *(v for v in order if v.reserve and v.precision == default.precision)]
+        order = [default, *(v for v in order if v.precision == default.precision)]
     results: Dict[str, EngineResult] = {}
     best = None
     with log.stage("choose" if machine.gpu and len(order) > 1 else "build"):
         for variant in order:
             passed = {name: result.median for name, result in results.items() if result.error is None}
-            if variant.name in results or not is_worth_trying(variant, order, passed):
+            if variant.name in results or (settings.quick and passed) or not is_worth_trying(variant, order, passed):
                 continue
             result = results[variant.name] = _try(bundle, variant, machine, settings, trial, is_first=best is None)
             if best is None or _beats(result, best):

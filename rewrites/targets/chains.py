@@ -14,8 +14,9 @@ LONGEST = 6
 
 @whole_graph
 def break_gather_chains(graph: Graph) -> Graph | None:
-    """Break the chain, which TensorRT fuses into one kernel whose size doubles with each link: 229 MB for 19 links.
+    """Break the chain, which TensorRT fuses into one kernel whose size doubles with each link.
 
+    For 19 links, TensorRT-RTX writes 229 MB, and TensorRT 8.5 has not ended after six minutes.
     Before: 19 x Gather.  After: a CumSum over an axis of size 1, which nothing is fused across, after every sixth.
     """
     b, links, changed = graph.builder, dict[Value, int](), False

@@ -62,6 +62,11 @@ def test_a_quick_build_is_validated_and_says_that_it_is_slow(on_cpu, tmp_path):
         migrate.build(with_variants(tmp_path / "wrong", plain=model(fault=1)), runs=1, quick=True)
 
 
+def test_a_quick_build_goes_on_until_a_variant_passes(on_cpu, tmp_path):
+    bundle = with_variants(tmp_path / "bundle", plain=model(fault=1), slow=model(milliseconds=4), fast=model())
+    assert outcome(migrate.build(bundle, runs=1, quick=True)) == ("slow", {"plain": False, "slow": True, "fast": None})
+
+
 def test_a_wrong_variant_is_never_chosen(runtime, tmp_path):
     result = migrate.build(with_variants(tmp_path / "bundle", plain=model(fault=1), reserve=model()), runs=2)
     assert (result.status, outcome(result)) == ("validated", ("reserve", {"plain": False, "reserve": True}))

@@ -12,6 +12,7 @@ import migrate
 from migrate.targets import Target
 from tests.helpers import save, weights
 from tests.pipeline.graphs import assert_close, run_onnx, run_tensorflow
+from tests.rewrites.reports import report_of
 
 
 def modern(tf):
@@ -75,3 +76,13 @@ def test_the_checker_refuses_an_engine_that_is_absent(tmp_path):
     assert run.returncode == 2
     assert "absent" in run.stderr
     assert "Traceback" not in run.stderr
+
+
+@pytest.mark.parametrize(("target", "precision", "warned"), [("8.5", "fp16", 1), ("8.5", "auto", 0), ("10", "fp16", 0)])
+def test_a_loop_without_a_count_is_a_risk_in_fp16_on_tensorrt_8(tmp_path, target, precision, warned):
+    def network(tf, x):
+        y = tf.while_loop(lambda y: tf.reduce_max(y) < 50, lambda y: y * 2, [tf.abs(x @ weights(8, 8)) + 1])
+        return tf.minimum(y, 1e3) * 1e-6 + x @ weights(8, 8)
+
+    report, _ = report_of(tmp_path, network, (2, 8), target=target, precision=precision)
+    assert sum("may fail to build the loop" in warning for warning in report["warnings"]) == warned
