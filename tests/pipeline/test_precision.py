@@ -170,6 +170,6 @@ def test_a_weakly_typed_target_gets_each_variant_with_constant_weights(tmp_path)
     assert [variants[name]["reserve"] for name in ("fp32", "fp16", "fp16-careful")] == [False, False, True]
     for variant in variants.values():
         graph = onnx.load(result.path / variant["file"]).graph
-        kernels = [node.input[1] for node in graph.node if node.op_type in ("Conv", "MatMul")]
-        assert len(kernels) == 2  # No sum is split.
-        assert set(kernels) <= {tensor.name for tensor in graph.initializer}
+        stored = {tensor.name for tensor in graph.initializer}
+        factors = [node.input[:2] for node in graph.node if node.op_type in ("Conv", "MatMul")]
+        assert [len(stored.intersection(pair)) for pair in factors] == [1, 1]  # Two layers, so no sum is split.
