@@ -34,9 +34,10 @@ def fit(source: Graph, target: Target) -> tuple[Graph, list[Record]]:
     graph.opset = graph.builder.opset = min(graph.opset, target.opset)
     if found := rules.overflows(graph, target):
         raise _refusal(found, target)
-    graph, counted = run_unchecked(graph, [count_without_loop] * (target.version < (11, 0)) + [break_gather_chains])
+    steps = [count_without_loop, break_gather_chains] if target.version < (11, 0) else [break_gather_chains]
+    graph, early = run_unchecked(graph, steps)
     graph, records = lower_objected(graph, target)
-    records += counted
+    records += early
     if found := objections(graph, target):
         raise _refusal(found, target)
     if target.version < (10, 0):

@@ -205,8 +205,11 @@ NOT_TUNED = {
     "run": (narrow, (1, 3, 480, 640), True),
     "stack": (lambda x: lstm(lstm(x, 8)[0].squeeze(1), 8)[0], (6, 2, 5), False),
 }
-STEPS = {"multiply_pixels": tuning.AS_PRODUCTS, "activate_before_transposing": tuning.AS_PRODUCTS[3:]}
-STEPS["multiply_few_pixels"] = tuning.CLASSIC_ONLY
+STEPS = {
+    "multiply_pixels": tuning.AS_PRODUCTS,
+    "activate_before_transposing": tuning.AS_PRODUCTS[3:],
+    "multiply_few_pixels": tuning.CLASSIC_ONLY,
+}
 
 
 @functools.cache

@@ -43,7 +43,7 @@ def test_a_convolution_is_tuned(tmp_path, build, shape, rewrite):
         assert_close(run_onnx(model, x=x)["y"], run_onnx(bundle.onnx_path, x=x)["y"])
 
 
-def test_nothing_is_tuned_for_a_tensorrt_that_times_its_own_kernels(tmp_path):
+def test_a_short_sum_stays_a_convolution_on_classic_tensorrt(tmp_path):
     report, _ = report_of(tmp_path, layer(1, 256, 64), (2, 7, 7, 256), target="10")
     assert [variant["name"] for variant in report["candidates"]] == ["fp32", "fp32-unrewritten"]
 
