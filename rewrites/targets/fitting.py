@@ -35,6 +35,7 @@ def fit(source: Graph, target: Target) -> tuple[Graph, list[Record]]:
     if found := rules.overflows(graph, target):
         raise _refusal(found, target)
     steps = [count_without_loop, break_gather_chains] if target.version < (11, 0) else [break_gather_chains]
+    steps = [tensorrt8.drop_fp16_nan_marks, *steps] if target.version < (10, 0) else steps
     graph, early = run_unchecked(graph, steps)
     graph, records = lower_objected(graph, target)
     records += early

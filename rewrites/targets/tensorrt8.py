@@ -14,6 +14,7 @@ from rewrites.ir.values import Node, Value
 from rewrites.targets import lowerings
 from rewrites.targets.device import recompute_on_device
 from rewrites.targets.guards import recomputed
+from rewrites.tuning.recurrent import unmarked
 
 LONGEST_CHAIN = 16
 """Of elementwise nodes between a Concat and the reader of one column."""
@@ -90,6 +91,12 @@ def compare_with_infinity(node: Node) -> Outcome:
             beyond = ((x > largest) & np.isposinf(ends)) | ((x < -largest) & np.isneginf(ends))
             return recomputed(node) | beyond
     return None
+
+
+@rewrite("Where")
+def drop_fp16_nan_marks(node: Node) -> Outcome:
+    """Leave out the NaN marks that ONNX Runtime's LSTM needs. Beside fp16 LSTMs, they crash 8.5's builder."""
+    return unmarked(node) if node.y.dtype == np.float16 else None
 
 
 @whole_graph

@@ -18,6 +18,10 @@ def drop_nan_marks(node: Node) -> Outcome:
 
     `fuse_lstm` adds that since ONNX Runtime's LSTM loses NaN. TensorRT computes the steps as they are defined.
     """
+    return unmarked(node)
+
+
+def unmarked(node: Node) -> Value | None:
     mask, mark, result = node.inputs
     squeeze = result.made_by("Squeeze")
     lstm = squeeze and squeeze.x.made_by("LSTM")

@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 
 from migrate.pipeline.sigmoids import spell_out_small_sigmoids
+from migrate.targets import Target
 from migrate.validation.compare import Sample
 from rewrites import driver, order, tuning
 from rewrites.fuse.matching import Window
 from rewrites.ir.serialise import to_model
 from rewrites.precision.half import to_half
 from rewrites.targets.chains import break_gather_chains
+from rewrites.targets.fitting import fit
 from rewrites.tuning.recurrent import drop_nan_marks
 from rewrites.verify import run_model, same_outputs
 from tests.pipeline.graphs import assert_same, spoiled
@@ -280,6 +282,13 @@ def test_an_lstm_loses_only_the_marks_that_onnx_runtime_needs(half):
     assert "Where" in marked.op_counts()
     counts = driver.run(to_half(marked) if half else marked, [drop_nan_marks]).graph.op_counts()
     assert ("LSTM" in counts, {"Where", "IsNaN", "CumSum"} & set(counts)) == (True, set())
+
+
+@pytest.mark.parametrize(("target", "half", "stay"), [("8.5", True, False), ("8.5", False, True), ("10.3", True, True)])
+def test_tensorrt_8_gets_no_marks_beside_an_fp16_lstm(target, half, stay):
+    marked = driver.run(graph_of(lambda x: unrolled(x).apply("Tanh"), (7, 2, 3)), order.DEFAULT).graph
+    counts = fit(to_half(marked) if half else marked, Target.parse(target))[0].op_counts()
+    assert ("LSTM" in counts, "Where" in counts) == (True, stay)
 
 
 def test_a_models_own_nan_after_an_lstm_stays():
