@@ -131,6 +131,13 @@ def _group_norm(node: Node) -> Value:
     return (y * scale.along(1, 3) + bias.along(1, 3)).reshape(x.sizes)
 
 
+def _instance_norm(node: Node) -> Value:
+    """An fp16 one is computed in fp32, whose kernel is faster than its parts are."""
+    if node.x.dtype != np.float16 or any(operand.const is None for operand in node.inputs[1:]):
+        return _group_norm(node)
+    return node.apply_to([operand.cast(np.float32) for operand in node.inputs])[0].cast(np.float16)
+
+
 def _batch_norm(node: Node) -> Outcome:
     x = node.x
     gamma, beta, mean, variance = (part.cast(np.float32).along(1, x.rank) for part in node.inputs[1:])
@@ -377,7 +384,7 @@ LOWERINGS: dict[str, Callable[[Node], Outcome]] = {
     "GroupNormalization": _group_norm,
     "HardSwish": lambda node: node.x * node.x.apply("HardSigmoid", alpha=1 / 6, beta=0.5),
     "Hardmax": _hardmax,
-    "InstanceNormalization": _group_norm,
+    "InstanceNormalization": _instance_norm,
     "IsInf": _is_infinite,
     "LayerNormalization": _layer_norm,
     "MaxPool": _pool,

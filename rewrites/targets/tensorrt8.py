@@ -7,8 +7,9 @@ from functools import cache
 import numpy as np
 
 from rewrites.driver import Outcome, rewrite, run_unchecked, whole_graph
+from rewrites.fuse.matching import readers
 from rewrites.ir import kinds
-from rewrites.ir.graph import Graph
+from rewrites.ir.graph import Graph, reachable
 from rewrites.ir.sizes import is_static
 from rewrites.ir.values import Node, Value
 from rewrites.targets import lowerings
@@ -19,6 +20,7 @@ from rewrites.tuning.recurrent import unmarked
 LONGEST_CHAIN = 16
 """Of elementwise nodes between a Concat and the reader of one column."""
 MANY_PARTS = 4
+MOST_POOLED = 128 * 128
 
 
 @rewrite("Gather", "Slice", sweeps=1)
@@ -95,7 +97,7 @@ def compare_with_infinity(node: Node) -> Outcome:
 
 @rewrite("Where")
 def drop_fp16_nan_marks(node: Node) -> Outcome:
-    """Leave out the NaN marks that ONNX Runtime's LSTM needs. Beside fp16 LSTMs, they crash 8.5's builder."""
+    """Leave out the NaN marks that ONNX Runtime's LSTM needs. They are fp32 nodes: see `cut_after_fp16_loop`."""
     return unmarked(node) if node.y.dtype == np.float16 else None
 
 
@@ -134,8 +136,54 @@ def _cut_after_concat(node: Node) -> Outcome:
         return None
     if sum(map(is_widened, node.inputs)) < MANY_PARTS:
         return None
-    rows = recomputed(node).reshape([1, 1, -1, y.sizes[-1] if y.rank > 1 else 1])
-    return rows.apply("AveragePool", kernel_shape=[1, 1]).reshape([-1, *y.sizes[1:]])
+    return _pooled(recomputed(node))
 
 
-WORKAROUNDS = [take_column_before_concat, compare_with_infinity, recompute_on_device, compile_fp32_nodes_together]
+def _pooled(x: Value) -> Value:
+    """Return the same values, from a layer that the builder does not compile together with its neighbours."""
+    rows = x.reshape([1, 1, -1, x.sizes[-1] if x.rank > 1 else 1])
+    return rows.apply("AveragePool", kernel_shape=[1, 1]).reshape([-1, *x.sizes[1:]] if x.rank else [])
+
+
+@rewrite("Cast", sweeps=1)
+def cut_after_fp16_loop(node: Node) -> Outcome:
+    """Put a pooling of single elements between an fp16 LSTM or Loop and the fp32 nodes that follow it.
+
+    If 8.5 compiles them into one node, its builder crashes, or runs the loop in fp32.
+    """
+    if node.x.dtype != np.float16 or node.y.dtype != np.float32 or node.y.scope.depth:
+        return None
+    if all(reader.op == "Identity" for reader in readers(node.y)):  # It is an output.
+        return None
+    halves = reachable([node.x], _fp16_operands)
+    return _pooled(recomputed(node)) if any(x.made_by("LSTM", "Loop") for x in halves) else None
+
+
+def _fp16_operands(x: Value) -> list[Value]:
+    return [y for y in x.node.inputs if y.dtype == np.float16] if x.node and x.node.op not in kinds.IMAGE_OPS else []
+
+
+@rewrite("ReduceMean", sweeps=1)
+def keep_axes_of_image_mean(node: Node) -> Outcome:
+    """Let the mean of a small image keep its axes. Only then is it a pooling, which takes the channels last.
+
+    Otherwise the layers around it are slower, or their tensors are reformatted. A large image is faster as it is.
+    """
+    x = node.x
+    if x.rank != 4 or node.y.rank != 2 or node.axes != [2, 3] or not is_static(x.shape[1:]):
+        return None
+    if x.fixed(2) * x.fixed(3) > MOST_POOLED:
+        return None
+    mean = x.reduce("Mean", [2, 3], keep=True)
+    restored = [reader.y for reader in readers(node.y) if reader.op in kinds.RESHAPES and reader.y.shape == mean.shape]
+    return {**dict.fromkeys(restored, mean), node.y: mean.squeeze(2, 3)}
+
+
+WORKAROUNDS = [
+    take_column_before_concat,
+    compare_with_infinity,
+    recompute_on_device,
+    compile_fp32_nodes_together,
+    cut_after_fp16_loop,
+    keep_axes_of_image_mean,
+]

@@ -11,7 +11,7 @@ from migrate.validation.cpu import CpuSession
 from rewrites.ir.serialise import to_model
 from rewrites.precision.half import to_half
 from rewrites.simplify.shapes import shape_tensors
-from tests.rewrites.layers import drawn, graph_of, run
+from tests.rewrites.layers import assert_near, conv, dense, drawn, graph_of, lstm, norm, run
 from tests.rewrites.targets.limits import LIMITS, Limit, heads, ranked
 
 
@@ -131,3 +131,39 @@ def test_statistics_and_carried_integers_stay_fp32_in_an_fp16_graph(target):
     assert [node.y.dtype for node in nodes(graph, "MatMul")] == [np.float16]
     for op in ("ReduceMean", "Sqrt", "CumSum", "ArgMax"):
         assert {node.x.dtype.name for node in nodes(graph, op)} == {"float32"}
+
+
+def fitted_alike(graph, shape, target="8.5"):
+    want, result = run(graph, drawn(*shape)), fitted(graph, target)
+    assert_near(run(result, drawn(*shape)), want, 2e-3)
+    return result
+
+
+@pytest.mark.parametrize(("target", "ranks"), [("8.5", [4]), ("10.3", [2])])
+def test_the_mean_of_a_small_image_keeps_its_axes(target, ranks):
+    graph = fitted_alike(graph_of(lambda x: dense(x.reduce("Mean", [2, 3])), ("n", 8, 5, 6)), (3, 8, 5, 6), target)
+    assert [node.y.rank for node in nodes(graph, "ReduceMean")] == ranks
+
+
+def test_a_gate_reads_the_mean_without_a_reshape():
+    graph = graph_of(lambda x: x * conv(x.reduce("Mean", [2, 3]).reshape([2, 8, 1, 1]), 8, 1), (2, 8, 5, 6))
+    assert fitted_alike(graph, (2, 8, 5, 6)).op_counts() == {"ReduceMean": 1, "Conv": 1, "Mul": 1}
+
+
+def test_the_mean_of_a_large_image_drops_its_axes():
+    graph = fitted(graph_of(lambda x: x.reduce("Mean", [2, 3]), (1, 8, 200, 200)), "8.5")
+    assert graph.op_counts() == {"ReduceMean": 1}
+
+
+def test_an_fp16_instance_norm_stays_one_node_in_fp32():
+    graph = fitted_alike(to_half(graph_of(lambda x: conv(norm(conv(x, 8)), 8), (2, 4, 6, 6))), (2, 4, 6, 6))
+    (node,) = nodes(graph, "InstanceNormalization")
+    assert {x.dtype.name for x in node.inputs} == {"float32"}
+
+
+@pytest.mark.parametrize(("ending", "cuts"), [(lambda y: y.apply("Softmax"), 1), (lambda y: y, 0)])
+def test_fp32_nodes_are_cut_off_from_an_fp16_lstm(ending, cuts):
+    def network(x):
+        return ending((lstm(x.cast(np.float16), 8)[0].squeeze(1) @ drawn(8, 4)).cast(np.float32))
+
+    assert len(nodes(fitted_alike(graph_of(network, ("steps", 3, 5)), (6, 3, 5)), "AveragePool")) == cuts
