@@ -38,7 +38,8 @@ def others(proven: Proven, lowered: Lowered, job: Job) -> Iterator[Variant]:
 
 
 def _candidates(proven: Proven, lowered: Lowered, job: Job) -> Iterator[Variant]:
-    asked, plain, halved, steps = job.options.precision, proven.plain, lowered.halved, _tuning_steps(job)
+    asked, plain, halved, target = job.options.precision, proven.plain, lowered.halved, job.target
+    steps = tuning.steps_for(target.is_rtx, target.is_weakly_typed, job.options.io_layout != "nchw")
     if asked in ("fp32", "auto"):
         yield from _all_tuned(plain, steps, job)
     if asked in ("fp32", "tf32", "auto"):
@@ -49,9 +50,9 @@ def _candidates(proven: Proven, lowered: Lowered, job: Job) -> Iterator[Variant]
     if halved is not None and halved.lowered_layers:
         halves = [half := Variant("fp16", "fp16", halved.graph), *_all_tuned(half, steps, job)]
         yield from halves
-        if not job.target.is_rtx and fp16.has_only_costly_islands(plain.graph, halved):
+        if not target.is_rtx and fp16.has_only_costly_islands(plain.graph, halved):
             yield from (replace(each, name=f"{each.name}-tf32", tf32_islands=True) for each in halves[1:] or halves)
-        if asked == "auto":
+        if asked == "auto" and not target.is_weakly_typed:  # TensorRT 8 merges siblings itself.
             yield _tuned("fp16-merged", half, [merge_siblings, *steps])[0]
         if (graph := fp16.careful(plain.graph, halved)) is not None:
             careful = Variant("fp16-careful", "fp16", graph, reserve=True)
@@ -61,11 +62,6 @@ def _candidates(proven: Proven, lowered: Lowered, job: Job) -> Iterator[Variant]
     if asked == "auto" and halved is not None and halved.lowered_layers < max(halved.layers, 1):
         yield Variant("tf32", "tf32", plain.graph, check=plain.check)
     yield from lowered.int8
-
-
-def _tuning_steps(job: Job) -> list[driver.Rewrite]:
-    steps = tuning.CHANNELS_FIRST if job.options.io_layout == "nchw" else tuning.TUNING
-    return steps if job.target.is_rtx else [s for s in steps if s not in tuning.RTX_ONLY] + tuning.CLASSIC_ONLY
 
 
 def _all_tuned(plain: Variant, steps: list[driver.Rewrite], job: Job) -> Iterator[Variant]:

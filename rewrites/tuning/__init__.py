@@ -8,7 +8,7 @@ from __future__ import annotations
 from rewrites.driver import Rewrite
 from rewrites.layout import choose_layout
 from rewrites.simplify import reshapes
-from rewrites.tuning import choices, layers, recurrent, runs, stacks, statistics
+from rewrites.tuning import choices, layers, recurrent, runs, stacks, statistics, tensorrt8
 
 _MERGE = [reshapes.merge_transposes, reshapes.merge_reshapes, reshapes.merge_transposes]
 _TIDY = [
@@ -50,9 +50,23 @@ RTX_ONLY = (
     statistics.pool_before_mean,
     statistics.sum_small_products,
 )
-"""These avoid kernels that only TensorRT-RTX is known to choose. Classic TensorRT finds its own by timing."""
-CLASSIC_ONLY: list[Rewrite] = [choices.multiply_few_pixels, *_MERGE]
-"""They follow the others."""
+"""These avoid kernels that only TensorRT-RTX is known to choose. TensorRT 10 finds its own by timing."""
+TENSORRT_8: list[Rewrite] = [
+    recurrent.drop_nan_marks,
+    stacks.run_layers_in_one_loop,
+    tensorrt8.gather_window_rows,
+    tensorrt8.multiply_few_pixels,
+    tensorrt8.add_window_rows,
+    tensorrt8.add_bias_before_cast,
+    *_MERGE,
+]
+"""In the place of TUNING, whose other steps gained nothing on 8.5, or lost."""
 AS_PRODUCTS: list[Rewrite] = [choices.multiply_pixels, *_TIDY]
 """For a TensorRT whose matrix products can do what its convolutions cannot."""
 TIDYING = frozenset(step.name for step in _TIDY)
+
+
+def steps_for(is_rtx: bool, is_tensorrt_8: bool, may_transpose: bool) -> list[Rewrite]:
+    if is_tensorrt_8:
+        return [step for step in TENSORRT_8 if may_transpose or step is not tensorrt8.gather_window_rows]
+    return [step for step in (TUNING if may_transpose else CHANNELS_FIRST) if is_rtx or step not in RTX_ONLY]

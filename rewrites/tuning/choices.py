@@ -11,7 +11,6 @@ import numpy as np
 from rewrites.driver import Outcome, rewrite
 from rewrites.fuse import as_products as products
 from rewrites.fuse.matching import Window, readers
-from rewrites.ir.sizes import is_static
 from rewrites.ir.values import Node, Value
 from rewrites.tuning import blocks, costs, layers
 from rewrites.tuning.blocks import Block, Blocked
@@ -21,7 +20,6 @@ FEW_CHANNELS, NARROW = 4, 32
 """TensorRT has a fast kernel for an image's few channels only up to NARROW outputs."""
 MOST_TAPS, LEAST_GAIN = 25, 10.0
 FEW_RESULTS, LONG_SUM, WIDE = 1 << 19, 2048, 72
-FEW_PIXELS, LEAST_TERMS = 128, 512
 BLOCKS: tuple[tuple[Block, Block], ...] = (
     *(((1, 1), given) for given in ((1, 2), (2, 2), (4, 4))),
     ((1, 2), (1, 2)),
@@ -120,20 +118,6 @@ def multiply_instead_of_convolving(node: Node) -> Outcome:
     if not is_faster or _is_joined(node.y):
         return None
     return products.multiply_first(conv) if _multiplies_first(conv) else products.gather_first(conv)
-
-
-@rewrite("Conv", sweeps=1)
-def multiply_few_pixels(node: Node) -> Outcome:
-    """Replace an fp32 Conv with long sums and few pixels with Gather -> MatMul.
-
-    TensorRT 8.5's convolution takes 25 nanoseconds for each term of the sum, however few the results are.
-    """
-    conv, pixels = plain(node), count_pixels(node.y)
-    if conv is None or pixels is None or conv.w.dtype != np.float32 or len(conv.kernel) != 2:
-        return None
-    is_dense = node.x.shape[2:] == (1, 1)  # TensorRT multiplies that anyway.
-    is_idle = pixels <= FEW_PIXELS and conv.w[0].size >= max(LEAST_TERMS, 8 * pixels)
-    return products.gather_columns(conv) if is_idle and not is_dense and is_static(node.x.shape[1:]) else None
 
 
 @rewrite("Conv", sweeps=1)

@@ -5,23 +5,30 @@ A step of a small LSTM costs two kernel launches and little else, so T steps of 
 
 from __future__ import annotations
 
+import functools
+import operator
+
 import numpy as np
 
 from rewrites.driver import Outcome, rewrite
 from rewrites.fuse.finite import may_hold
-from rewrites.ir.values import Node
+from rewrites.ir.values import Node, Value
 from rewrites.tuning.layers import OPEN_BATCH, SPREADS_NAN, only_reader
 
 MOST_WORK = {np.dtype(np.float16): 64 * 1024**2, np.dtype(np.float32): 32 * 512**2}
 """The batch times the square of all layers' units. Beyond it, the zeros in the joint weights cost too much."""
 SMALL_BATCH = 32
 """A smaller one takes no less time."""
+MOST_STEPS = 512
+"""Each has its own row of biases."""
+PARTS = {np.dtype(np.float16): 1, np.dtype(np.float32): 2}
+"""Of each sum. In fp32, a product with few rows takes as long as its sums are."""
 
 
 @rewrite("LSTM", sweeps=1)
 def run_layers_together(node: Node) -> Outcome:
     """Replace x -> LSTM -> LSTM with x -> Pad -> LSTM[all units] -> Slice."""
-    stack = _stack_from(node)
+    stack = _stack_from(node, MOST_WORK.get(node.y.dtype, 0))
     if len(stack) < 2:
         return None
     if may_hold(node.x):  # A step's NaN would reach the upper layers' earlier steps.
@@ -39,6 +46,73 @@ def run_layers_together(node: Node) -> Outcome:
     return {old: new.slice(-1, units - _units(top)) for old, new in zip(top.outputs, results, strict=False) if old.name}
 
 
+@rewrite("LSTM", sweeps=1)
+def run_layers_in_one_loop(node: Node) -> Outcome:
+    """Replace x -> LSTM -> LSTM, of equal units, with a Loop that has one batched MatMul for all layers."""
+    if not _is_plain(node) or not node.x.static:
+        return None
+    stack, units, x, b = _stack_from(node, 2 * MOST_WORK[np.dtype(np.float16)]), _units(node), node.x, node.x.builder
+    (steps, batch, features), late, parts = map(x.fixed, range(3)), len(stack) - 1, PARTS[x.dtype]
+    if (
+        not late
+        or steps > MOST_STEPS
+        or features > units
+        or units % parts
+        or any(_units(layer) != units for layer in stack)
+    ):
+        return None
+    layers, top, padded = len(stack), stack[-1], x.pad([(0, late), (0, 0), (0, units - features)]).unsqueeze(1)
+    w, biases = map(x.like, _batched_weights(stack, steps + late, parts))
+    last = _last_step(top)
+
+    def step(index: Value, state: list[Value]) -> tuple[None, list[Value], list[Value]]:
+        h, c = state
+        rows = b.concat([padded.gather(index), h.slice(0, 0, late), h])
+        if parts > 1:
+            rows = (
+                rows.reshape([2, layers, batch, parts, -1])
+                .transpose([0, 3, 1, 2, 4])
+                .reshape([-1, batch, units // parts])
+            )
+        products = rows @ w
+        sums = functools.reduce(
+            operator.add, (products.slice(0, k * layers, (k + 1) * layers) for k in range(2 * parts))
+        )
+        gates = sums + biases.gather(index)
+        entry, out, forget, new = (gates.slice(2, k * units, (k + 1) * units) for k in range(4))
+        c = forget.apply("Sigmoid") * c + entry.apply("Sigmoid") * new.apply("Tanh")
+        h = out.apply("Sigmoid") * c.apply("Tanh")
+        return None, [h, c], [h.slice(0, late)] if last is None and top.y.outputs else []
+
+    h, c, *stacked = b.loop(steps + late, [x.like(np.zeros((layers, batch, units)))] * 2, step)
+    results = {old: new.slice(0, late) for old, new in zip(top.outputs[1:], (h, c), strict=False) if old.name}
+    results.update((top.y, every.slice(0, late)) for every in stacked)
+    return results if last is None else {**results, last: h.gather(late)}
+
+
+def _last_step(lstm: Node) -> Value | None:
+    """Return the last step of the LSTM's sequence, if nothing else of it is read."""
+    squeeze = only_reader(lstm.y)
+    gather = only_reader(squeeze.y) if squeeze and squeeze.op == "Squeeze" and squeeze.axes == [1] else None
+    if gather is None or gather.op != "Gather" or gather.axis or gather.inputs[1].const is None:
+        return None
+    return gather.y if gather.inputs[1].array().tolist() in (-1, lstm.x.fixed(0) - 1) else None
+
+
+def _batched_weights(stack: list[Node], steps: int, parts: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the matrices for the layers' inputs and then their states, and each step's biases.
+
+    Until its turn, a layer has no bias, and so its state stays zero.
+    """
+    units, dtype = _units(stack[0]), stack[0].y.dtype
+    w, biases = np.zeros((2, len(stack), units, 4 * units), dtype), np.zeros((steps, len(stack), 1, 4 * units), dtype)
+    for k, layer in enumerate(stack):
+        w[0, k, : layer.x.fixed(2)], w[1, k] = (c.array()[0].T for c in layer.inputs[1:3])
+        if (bias := layer.arg(3)) is not None:
+            biases[k:, k, 0] = bias.array().reshape(2, -1).sum(0)
+    return w.reshape(2, len(stack), parts, -1, 4 * units).swapaxes(1, 2).reshape(-1, units // parts, 4 * units), biases
+
+
 def _units(node: Node) -> int:
     return node.inputs[2].fixed(2)
 
@@ -51,7 +125,7 @@ def _is_plain(node: Node) -> bool:
     return all(c is None or c.const is not None for c in node.args[1:4]) and all(c is None for c in node.args[4:])
 
 
-def _stack_from(node: Node) -> list[Node]:
+def _stack_from(node: Node, most_work: float) -> list[Node]:
     if not _is_plain(node) or not isinstance(node.x.shape[2], int):
         return []
     stack, batch = [node], node.x.shape[1]
@@ -61,7 +135,7 @@ def _stack_from(node: Node) -> list[Node]:
         above = only_reader(squeeze.y) if squeeze and squeeze.op == "Squeeze" and squeeze.axes == [1] else None
         if above is None or not _is_plain(above):
             break
-        if rows * sum(map(_units, [*stack, above])) ** 2 > MOST_WORK[node.y.dtype]:
+        if rows * sum(map(_units, [*stack, above])) ** 2 > most_work:
             break
         stack.append(node := above)
     return stack

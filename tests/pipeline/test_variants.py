@@ -29,12 +29,19 @@ def test_zero_weights_need_the_promise_of_finite_inputs(tmp_path, finite):
     assert not any(r["name"] == "convolve_in_blocks" for r in variants.get("fp32-tuned", {}).get("rewrites", ()))
 
 
-@pytest.mark.parametrize("target", ["8.2", "8.5", "10"])
-def test_classic_tensorrt_gets_the_tunings_that_are_not_for_rtx_alone(tmp_path, target):
+@pytest.mark.parametrize("target", ["8.2", "8.5"])
+def test_tensorrt_8_gets_its_own_tunings_and_no_zero_weights(tmp_path, target):
+    _, variants = converted(tmp_path, lambda x: conv(conv(x, 40, 5), 3), (1, 1, 128, 128), target=target, finite=True)
+    assert list(variants) == ["fp32", "fp32-tuned"]
+    names = [record["name"] for record in variants["fp32-tuned"]["rewrites"]]
+    assert (names, variants["fp32"]["chosen"]) == (["gather_window_rows", "add_window_rows"], True)
+
+
+def test_tensorrt_10_gets_the_tunings_that_are_not_for_rtx_alone(tmp_path):
     def network(x):
         return conv(conv(x, 32, 1).apply("ConvTranspose", x.like(drawn(32, 8, 2, 2)), strides=[2, 2]), 40, 1)
 
-    _, variants = converted(tmp_path, network, (1, 64, 128, 128), target=target)
+    _, variants = converted(tmp_path, network, (1, 64, 128, 128), target="10")
     assert [record["name"] for record in variants["fp32-tuned"]["rewrites"]][:1] == ["convolve_into_subpixels"]
     assert {"ConvTranspose", "MatMul"}.isdisjoint(variants["fp32-tuned"]["ops"])
     assert variants["fp32"]["chosen"]

@@ -21,6 +21,7 @@ from rewrites.tuning.recurrent import drop_nan_marks
 from rewrites.verify import run_model, same_outputs
 from tests.pipeline.graphs import assert_same, spoiled
 from tests.rewrites.layers import NETWORKS, conv, dense, drawn, finite, graph_of, lstm, narrow, norm, relu6
+from tests.rewrites.tuning.networks import FOR_TENSORRT_8
 
 ROWS, IMAGES = ("n", 8), ("n", 4, 8, 6)
 SLOPES = np.float32([0.2, 0, -0.5, 3, 0.1, 1, 0.7, -2])
@@ -194,10 +195,12 @@ TUNED = {
     "subpixels": (lambda x: enlarged(x, 4), LARGE, "convolve_into_subpixels", False),
     "product": (lambda x: conv(x, 128), (1, 128, 7, 9), "multiply_instead_of_convolving", False),
     "activation": (lambda x: relu(conv(x, 4).move_axis(1, -1)), IMAGES, "activate_before_transposing", False),
-    "few padded pixels": (lambda x: conv(x, 6, stride=2), ("n", 64, 5, 8), "multiply_few_pixels", False),
-    "few dilated pixels": (lambda x: conv(x, 6, rate=2), (1, 64, 5, 4), "multiply_few_pixels", False),
-    "few single pixels": (lambda x: conv(x, 6, 1), (2, 512, 2, 3), "multiply_few_pixels", False),
-    "few strided pixels": (lambda x: conv(x, 6, 1, 2), (2, 512, 3, 4), "multiply_few_pixels", False),
+    **FOR_TENSORRT_8,
+    **{  # ONNX Runtime's LSTM loses NaN. test_tensorrt8.py has another reference for that.
+        name: (lambda x, network=network: network(finite(x)), shape, step, half)
+        for name, (network, shape, step, half) in FOR_TENSORRT_8.items()
+        if step == "run_layers_in_one_loop"
+    },
     "pixels": (lambda x: conv(x, 5, 1), IMAGES, "multiply_pixels", False),
 }
 """The same as APPLIES, and whether the network is in fp16."""
@@ -210,7 +213,7 @@ NOT_TUNED = {
 STEPS = {
     "multiply_pixels": tuning.AS_PRODUCTS,
     "activate_before_transposing": tuning.AS_PRODUCTS[3:],
-    "multiply_few_pixels": tuning.CLASSIC_ONLY,
+    **{case[2]: tuning.TENSORRT_8 for case in FOR_TENSORRT_8.values()},
 }
 
 
@@ -228,7 +231,7 @@ def rewritten(network, shape, steps, half=False):
     result = driver.run(graph, steps)
     assert not [record for record in result.records if record.rolled_back]
     for (got,), (want,) in zip(*(run_model(to_model(g), feeds(shape)) for g in (result.graph, graph)), strict=True):
-        assert_same(got, want, 5e-3 if half else 2e-5)
+        assert_same(got, want, 5e-3 if any(node.y.dtype == np.float16 for node in graph.walk()) else 2e-5)
     return result.records
 
 
@@ -270,9 +273,7 @@ def test_zero_weights_are_not_added_where_they_would_spread_nan(name):
 
 def test_every_rewrite_has_a_network():
     covered = {case[2] for case in (*APPLIES.values(), *TUNED.values())} | {"drop_nan_marks"}
-    assert {
-        step.name for step in (*order.DEFAULT, *tuning.TUNING, *tuning.AS_PRODUCTS, *tuning.CLASSIC_ONLY)
-    } <= covered
+    assert {step.name for step in (*order.DEFAULT, *tuning.TUNING, *tuning.AS_PRODUCTS, *tuning.TENSORRT_8)} <= covered
 
 
 @pytest.mark.parametrize("half", [False, True])

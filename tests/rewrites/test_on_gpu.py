@@ -10,14 +10,17 @@ from migrate.bundle.report import TensorSpec
 from migrate.runtime.backends.installed import backend
 from migrate.runtime.backends.interface import BuildRequest
 from migrate.runtime.runner import loaded
+from rewrites import driver, tuning
 from rewrites.ir.serialise import to_model
 from rewrites.precision.half import half_nodes, simulate_half, to_half
+from rewrites.precision.islands import islands
 from rewrites.targets.fitting import fit
 from rewrites.targets.rtx import workarounds
 from tests.frontends.tensorflow.ops.trials import Trial
-from tests.rewrites.layers import BIASED, CLIPPED, NETWORKS, conv, drawn, graph_of, lstm, run, tuned
+from tests.rewrites.layers import BIASED, CLIPPED, NETWORKS, assert_near, conv, dense, drawn, graph_of, lstm, run, tuned
 from tests.rewrites.targets.faults import FAULTS
 from tests.rewrites.targets.limits import LIMITS
+from tests.rewrites.tuning.networks import FOR_TENSORRT_8
 
 pytestmark = pytest.mark.gpu
 
@@ -121,3 +124,36 @@ def test_fp32_constants_and_a_loop_follow_an_fp16_layer(tmp_path):
 
     got = fitted_on_gpu(to_half(graph_of(network, (1, 8, 8, 8))), drawn(1, 8, 8, 8), tmp_path)
     assert got.tolist() == [61] * 8
+
+
+@pytest.mark.parametrize("name", [name for name, case in FOR_TENSORRT_8.items() if "n" not in case[1]])
+def test_a_graph_tuned_for_tensorrt_8_keeps_its_values_and_its_nan(tmp_path, name):
+    network, shape, _, is_half = FOR_TENSORRT_8[name]
+    graph, x = graph_of(network, shape), drawn(*shape)
+    x[(*(size // 2 for size in shape),)] = np.nan
+    result = driver.run(to_half(graph) if is_half else graph, tuning.TENSORRT_8).graph
+    want = run(result, x)  # ONNX Runtime's own LSTM loses NaN.
+    assert np.isnan(want).any()
+    np.testing.assert_allclose(fitted_on_gpu(result, x, tmp_path), want, atol=1e-2 * np.nanmax(np.abs(want)))
+
+
+def simple_rnn(x):
+    def step(index, state):
+        return None, [(x.gather(index) @ drawn(32, 48, fan_in=32) + dense(state[0])).apply("Tanh")], []
+
+    return x.builder.loop(x.shape[0], [x.like(np.zeros((x.shape[1], 48)))], step)[0]
+
+
+RECURRENT = {
+    "lstm": lambda x: lstm(x, 48)[0].squeeze(1).gather(-1),
+    "scaled": lambda x: lstm(x * drawn(32) + drawn(32), 48)[0].squeeze(1).gather(-1),
+    "embedded": lambda x: lstm(x.like(drawn(32, 16)).gather(x.apply("ArgMax", axis=2, keepdims=0)), 48)[1].squeeze(0),
+    "loop": simple_rnn,
+}
+
+
+@pytest.mark.parametrize("name", RECURRENT)
+def test_fp32_nodes_surround_an_fp16_recurrence(tmp_path, name):
+    graph, x = graph_of(lambda x: dense(RECURRENT[name](x), 8).apply("Softmax"), (12, 4, 32)), drawn(12, 4, 32)
+    kept = [name for names in islands(graph, {}, {}).values() for name in names]
+    assert_near(fitted_on_gpu(to_half(graph, kept), x, tmp_path), run(graph, x), 1e-2)
