@@ -130,18 +130,19 @@ def test_fp32_constants_and_a_loop_follow_an_fp16_layer(tmp_path):
 def test_a_graph_tuned_for_tensorrt_8_keeps_its_values_and_its_nan(tmp_path, name):
     network, shape, _, is_half = FOR_TENSORRT_8[name]
     graph, x = graph_of(network, shape), drawn(*shape)
-    x[(*(size // 2 for size in shape),)] = np.nan
+    x[(*(size // 4 * 2 for size in shape),)] = np.nan
     result = driver.run(to_half(graph) if is_half else graph, tuning.TENSORRT_8).graph
     want = run(result, x)  # ONNX Runtime's own LSTM loses NaN.
     assert np.isnan(want).any()
     np.testing.assert_allclose(fitted_on_gpu(result, x, tmp_path), want, atol=1e-2 * np.nanmax(np.abs(want)))
 
 
-def simple_rnn(x):
+def simple_rnn(x, is_stacked=False):
     def step(index, state):
-        return None, [(x.gather(index) @ drawn(32, 48, fan_in=32) + dense(state[0])).apply("Tanh")], []
+        h = (x.gather(index) @ drawn(32, 48, fan_in=32) + dense(state[0])).apply("Tanh")
+        return None, [h], [h] * is_stacked
 
-    return x.builder.loop(x.shape[0], [x.like(np.zeros((x.shape[1], 48)))], step)[0]
+    return x.builder.loop(x.shape[0], [x.like(np.zeros((x.shape[1], 48)))], step)[-1]
 
 
 RECURRENT = {
@@ -149,6 +150,7 @@ RECURRENT = {
     "scaled": lambda x: lstm(x * drawn(32) + drawn(32), 48)[0].squeeze(1).gather(-1),
     "embedded": lambda x: lstm(x.like(drawn(32, 16)).gather(x.apply("ArgMax", axis=2, keepdims=0)), 48)[1].squeeze(0),
     "loop": simple_rnn,
+    "sequence": lambda x: simple_rnn(x, is_stacked=True).reduce("Mean", 0),
 }
 
 

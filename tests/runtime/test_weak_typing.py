@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from migrate.runtime.backends.weak_typing import fp16_tensors
+from migrate.runtime.backends.weak_typing import carrying_fp16, fp16_tensors
 
 
 def network(text, **declared):
@@ -14,6 +14,7 @@ def network(text, **declared):
     def layer(line):
         outputs, (kind, *inputs) = (side.split() for side in line.split("="))
         return SimpleNamespace(
+            name=outputs[0],
             type=SimpleNamespace(name=kind.replace("CAST", "IDENTITY")),
             output_type_is_set=lambda _: kind == "CAST",
             num_inputs=len(inputs),
@@ -60,3 +61,20 @@ def test_booleans_and_indices_pass_no_precision_on():
         y = GATHER chosen index
     """
     assert fp16_tensors(network(text, a="HALF", mask="BOOL", index="INT32")) == {"a", "best"}
+
+
+def test_only_the_state_that_fp16_layers_compute_is_left_unpinned():
+    text = """
+        state = RECURRENCE zeros following
+        best = RECURRENCE first better
+        a = CAST state
+        b = MATRIX_MULTIPLY a weights
+        c = CAST b
+        following = IDENTITY c
+        better = ELEMENTWISE best c
+        last = LOOP_OUTPUT state
+        every = LOOP_OUTPUT following steps
+        largest = LOOP_OUTPUT best
+    """
+    layers = network(text, a="HALF", weights="HALF")
+    assert carrying_fp16(layers, fp16_tensors(layers)) == {"state", "last", "every"}

@@ -20,8 +20,8 @@ def configure(trt: Any, config: Any, layers: Sequence[Any]) -> None:
         return
     config.set_flag(trt.BuilderFlag.FP16)
     config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)  # It departs only where no kernel obeys.
-    quantised = _quantised(layers)
-    for layer in (layer for layer in layers if layer.name not in quantised and layer.type.name not in UNPINNED):
+    free = _quantised(layers) | carrying_fp16(layers, halves)
+    for layer in (layer for layer in layers if layer.name not in free and layer.type.name not in UNPINNED):
         floats, outputs = _floats(layer), list(map(layer.get_output, range(layer.num_outputs)))
         if floats and halves.isdisjoint(floats) and not any(tensor.is_shape_tensor for tensor in outputs):
             layer.precision = trt.float32
@@ -31,12 +31,12 @@ def configure(trt: Any, config: Any, layers: Sequence[Any]) -> None:
 
 def fp16_tensors(layers: Sequence[Any]) -> Set[str]:
     """In ONNX, all floats of an op but a cast have one type. So fp16 reaches from where it is declared to the casts."""
+    found = {tensor.name for layer in layers for tensor in _tensors(layer) if tensor.dtype.name == "HALF"}
     together: Dict[str, List[str]] = defaultdict(list)
-    for layer in (layer for layer in layers if not _is_cast(layer)):
+    for layer in (layer for layer in layers if found and not _is_cast(layer)):
         floats = _floats(layer)
         for name in floats:
             together[name] += floats
-    found = {tensor.name for layer in layers for tensor in _tensors(layer) if tensor.dtype.name == "HALF"}
     latest = found
     while latest:
         latest = {other for name in latest for other in together[name]} - found
@@ -46,6 +46,17 @@ def fp16_tensors(layers: Sequence[Any]) -> Set[str]:
 
 def _is_cast(layer: Any) -> bool:
     return bool(layer.type.name == "CAST" or (layer.type.name == "IDENTITY" and layer.output_type_is_set(0)))
+
+
+def carrying_fp16(layers: Sequence[Any], halves: Set[str]) -> Set[str]:
+    """Name the layers that carry fp16 results from step to step and out of a loop. Pinned, 8.5 gives wrong values."""
+    carried, found = set(halves), set()
+    for kinds in (("CAST", "IDENTITY"), ("IDENTITY",), ("RECURRENCE",), ("LOOP_OUTPUT",)):
+        for layer in (layer for layer in layers if layer.type.name in kinds):
+            if any(tensor.name in carried for tensor in _inputs(layer)):
+                carried.update(tensor.name for tensor in _outputs(layer))
+                found.update([layer.name] * ("IDENTITY" not in kinds))
+    return found
 
 
 def _quantised(layers: Sequence[Any]) -> Set[str]:
