@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import os
+import sys
 from typing import Any, List, NamedTuple, Optional, Sequence
 
 from migrate.errors import ConversionError, InputError, first_line
@@ -56,13 +57,14 @@ def _load(choice: str) -> Backend:
         return own
     gpu, problems = find_gpu(), []
     for name in [choice.replace("-", "_")] if choice else sorted(["tensorrt", "tensorrt_rtx"], reverse=gpu is None):
+        was_imported = name in sys.modules
         try:
             module = importlib.import_module(name)
         except (ImportError, OSError) as error:
             problems.append(f"{name}: {first_line(error)}")
             continue
         if name == "tensorrt_rtx":
-            return TensorRTRtx(module, gpu)
+            return TensorRTRtx(module, gpu, was_imported)
         if hasattr(module, "Builder"):  # tensorrt-stubs alone imports as an empty package.
             is_old = Target.of_version(module.__version__).is_weakly_typed
             return TensorRT8(module, gpu) if is_old else TensorRT10(module, gpu)

@@ -10,6 +10,7 @@ from migrate.errors import ConversionError
 from migrate.runtime import caches
 from migrate.runtime.backends.interface import Backend, BuildRequest, Context
 from migrate.runtime.backends.tensorrt10 import NamedContext, TensorRT10
+from migrate.runtime.cuda import Gpu
 from migrate.targets import RTX, Target
 
 TF32_VARIABLE = "NVIDIA_TF32_OVERRIDE"
@@ -36,6 +37,14 @@ def _tf32(allowed: bool) -> Iterator[None]:
 class TensorRTRtx(TensorRT10):
     builds_without_gpu = True
     remarks = (f"Your own code must set {TF32_VARIABLE}=0 to load this engine. migrate.Engine does it for you.",)
+
+    def __init__(self, module: Any, gpu: Optional[Gpu], was_imported: bool = False) -> None:
+        """`was_imported` tells that other code has had the module, and so may have made a builder.
+
+        After a builder that was made without the variable, a strict engine gets TF32 kernels. They must not be stored.
+        """
+        super().__init__(module, gpu)
+        self.stores_kernels = not was_imported or os.environ.get(TF32_VARIABLE) == "0"
 
     def _target(self) -> Target:
         return RTX
@@ -85,7 +94,8 @@ class TensorRTRtx(TensorRT10):
             kernels.deserialize(stored)
         config.set_runtime_cache(kernels)
         context = engine.create_execution_context(config)
-        return _Context(self.trt, engine, context, (config, kernels, key, len(stored))) if context else None
+        cache = config, kernels, key, len(stored), self.stores_kernels
+        return _Context(self.trt, engine, context, cache) if context else None
 
     def _load_error(self, *advice: str) -> ConversionError:
         return super()._load_error(
@@ -99,7 +109,7 @@ class TensorRTRtx(TensorRT10):
 class _Context(NamedContext):
     def __init__(self, trt: Any, engine: Any, context: Any, cache: Any) -> None:
         super().__init__(trt, engine, context)
-        self._config, self._kernels, self._key, self._stored_size = cache
+        self._config, self._kernels, self._key, self._stored_size, self._stores = cache
 
     def _select(self, profile: int, stream: int) -> None:
         with _tf32(not self._key):  # Each profile's kernels load on their first use.
@@ -111,6 +121,6 @@ class _Context(NamedContext):
 
     def close(self) -> None:
         compiled = bytes(self._kernels.serialize() or b"")
-        if self._key and len(compiled) > self._stored_size:
+        if self._key and self._stores and len(compiled) > self._stored_size:
             caches.save(self._key, compiled)
         super().close()
