@@ -49,13 +49,17 @@ def variants(bundle: Bundle) -> list[VariantRecord]:
     return selection.in_order(bundle.report.candidates or [selection.default_variant(bundle.report)])
 
 
-def build_all(folder: Path, precision: str, runs: int) -> None:
-    """Build what competes in one precision. `auto` has the others' variants too, and is built after them."""
+def build_all(folder: Path, precision: str, runs: int, tf32: bool) -> None:
+    """Build what competes in one precision. `auto` has the others' variants too, and is built after them.
+
+    Only the engines with or without TF32 are built: in TensorRT-RTX, a process's first builder decides that for all.
+    """
     (folder / "engines").mkdir(exist_ok=True)
-    found = backend()
-    _builder = isinstance(found, TensorRT) and found.trt.Builder(found.logger)  # It keeps the kernels loaded.
+    found: Any = backend()
+    is_classic = isinstance(found, TensorRT) and not found.target.is_rtx
+    _builder = is_classic and found.trt.Builder(found.logger)  # It keeps the kernels loaded.
     for name, is_tf32, build, check in _entries(folder, Bundle.open(folder / precision), runs):
-        if (path := engine_path(folder, name)).with_suffix(".json").exists():
+        if (path := engine_path(folder, name)).with_suffix(".json").exists() or is_tf32 != tf32:
             continue
         start, problem = time.monotonic(), None
         path.with_suffix(".json").write_text(json.dumps({"problem": "its build did not end"}))

@@ -8,6 +8,7 @@ python -m benchmarks.latency FOLDER --step run                                  
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -62,11 +63,11 @@ def _with_peers(name: str, folder: Path, models: Path | None, is_weak: bool) -> 
 
 def build(folder: Path, runs: int) -> None:
     """Each precision starts from the timings of the one before it. After a crash, the next engine is built."""
-    for precision in engines.PRECISIONS:
+    for precision, tf32 in itertools.product(engines.PRECISIONS, (False, True)):
         known = -1
         while known < (known := len(engines.results(folder))):
             try:
-                isolated("building", engines.build_all, folder, precision, runs)
+                isolated("building", engines.build_all, folder, precision, runs, tf32)
                 break
             except ConversionError as error:
                 print(folder.name, error, flush=True)

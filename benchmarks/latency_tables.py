@@ -16,6 +16,7 @@ FINITE = "finite"
 """In the name of a variant that only --finite adds."""
 BY_HAND = {"fp32": ("peer-fp32",), "fp16": ("peer-fp16", "peer-tf32", "peer-fp32"), "auto": ("peer-tf32", "peer-fp32")}
 """The peer's engine, and those that it falls back on if that one is wrong. TF32 is what TensorRT builds by default."""
+MEAN, ANY_PEER = "Geometric mean", "The same, with peers that fail validation"
 
 
 def _is_valid(row: Row, name: str) -> bool:
@@ -36,23 +37,23 @@ def _markdown(lines: Sequence[Sequence[str]]) -> str:
 
 def _by_hand(root: Path, rows: dict[str, Row], precision: str) -> str:
     lines = [[precision, "By hand", "trt-migrate", "Gain", "Variant", "With --finite", "Gain"]]
-    gains = defaultdict(list)
+    gains, first = defaultdict(list), BY_HAND[precision][0]
     for model, row in rows.items():
         peer = next((name for name in BY_HAND[precision] if name not in row or _is_valid(row, name)), "")
         cell = f"{row[peer]['ms']:.3f}" if peer in row else ""
-        cell += f" ({peer.removeprefix('peer-')})" * (peer in row and peer != BY_HAND[precision][0])
-        lines.append([model, cell])
+        lines.append([model, cell + f" ({peer.removeprefix('peer-')})" * (peer in row and peer != first)])
         for is_finite in (False, True):
-            ours = chosen(root / model, row, precision, is_finite)
+            ours, gain = chosen(root / model, row, precision, is_finite), ""
             if ours and peer in row:
-                gains[is_finite].append(row[peer]["ms"] / row[ours]["ms"])
-            lines[-1] += [f"{row[ours]['ms']:.3f}" if ours else "none"]
-            lines[-1] += [
-                f"{gains[is_finite][-1]:.2f}" if ours and peer in row else "",
-                *[ours or ""] * (not is_finite),
-            ]
-    means = [f"**{statistics.geometric_mean(g):.2f}** of {len(g)}" if g else "" for g in (gains[False], gains[True])]
-    return _markdown([*lines, ["Geometric mean", "", "", means[0], "", "", means[1]]])
+                gains[MEAN, is_finite].append(row[peer]["ms"] / row[ours]["ms"])
+                gains[ANY_PEER, is_finite].append(row[first].get("ms", row[peer]["ms"]) / row[ours]["ms"])
+                gain = f"{gains[MEAN, is_finite][-1]:.2f}"
+            lines[-1] += [f"{row[ours]['ms']:.3f}" if ours else "none", gain, *[ours or ""] * (not is_finite)]
+    for label in (MEAN, ANY_PEER):
+        found = (gains[label, is_finite] for is_finite in (False, True))
+        plain, finite = (f"**{statistics.geometric_mean(g):.3f}** of {len(g)}" if g else "" for g in found)
+        lines.append([label, "", "", plain, "", "", finite])
+    return _markdown(lines)
 
 
 def _old_engines(root: Path, rows: dict[str, Row]) -> str:
