@@ -21,7 +21,7 @@ SMALL_BATCH = 32
 """A smaller one takes no less time."""
 MOST_STEPS = 512
 """Each has its own row of biases."""
-PARTS = {np.dtype(np.float16): 1, np.dtype(np.float32): 2}
+PARTS = {np.dtype(np.float16): 1, np.dtype(np.float32): 4}
 """Of each sum. In fp32, a product with few rows takes as long as its sums are."""
 
 
