@@ -61,7 +61,7 @@ def warn_of_fp16_loop(variant: Variant, job: Job) -> None:
     """TensorRT 8.5 cannot time a loop that has no trip count, and then takes it in fp16 against its pinned layers."""
     if not job.target.is_weakly_typed or variant.precision != "fp16":
         return
-    if loops := [node.y.label for node in variant.graph.walk() if node.op == "Loop" and node.arg(0) is None]:
+    if loops := [node.y.label for node in variant.graph.uncounted_loops()]:
         job.log.warn(
             f"{job.target} may fail to build the loop at {loops[0]!r} in an fp16 model. `build` then tries the other "
             "variants, such as one with the suppression in a plugin. With --precision auto it can also take fp32."

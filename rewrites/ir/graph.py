@@ -52,6 +52,10 @@ class Graph(gs.Graph):
                 yield from self.walk(node.attrs["body"])
             yield node
 
+    def uncounted_loops(self) -> list[Node]:
+        """Return the loops that have no trip count."""
+        return [node for node in self.walk() if node.op == "Loop" and node.arg(0) is None]
+
     def op_counts(self) -> dict[str, int]:
         return dict(Counter(node.op for node in self.walk() if node.op != "Identity").most_common())
 

@@ -90,7 +90,7 @@ def _is_worth_unrolling(graph: Graph) -> bool:
     return (
         sum(node.attrs["limit"] for node in nodes) <= MOST_UNROLLED_PICKS
         and all(at_least(product(node.inputs[1].shape)) <= MOST_UNROLLED_BOXES for node in nodes)
-        and not any(node.op == "Loop" and node.arg(0) is None for node in graph.walk())
+        and not graph.uncounted_loops()
     )
 
 

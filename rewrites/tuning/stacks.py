@@ -17,6 +17,8 @@ from rewrites.tuning.layers import OPEN_BATCH, SPREADS_NAN, only_reader
 
 MOST_WORK = {np.dtype(np.float16): 64 * 1024**2, np.dtype(np.float32): 32 * 512**2}
 """The batch times the square of all layers' units. Beyond it, the zeros in the joint weights cost too much."""
+MOST_LOOP_WORK = 128 * 1024**2
+"""The same for a loop, whose weights have no such zeros."""
 SMALL_BATCH = 32
 """A smaller one takes no less time."""
 MOST_STEPS = 512
@@ -49,19 +51,15 @@ def run_layers_together(node: Node) -> Outcome:
 @rewrite("LSTM", sweeps=1)
 def run_layers_in_one_loop(node: Node) -> Outcome:
     """Replace x -> LSTM -> LSTM, of equal units, with a Loop that has one batched MatMul for all layers."""
-    if not _is_plain(node) or not node.x.static:
+    stack = _stack_from(node, MOST_LOOP_WORK)
+    if len(stack) < 2 or not node.x.static:
         return None
-    stack, units, x, b = _stack_from(node, 2 * MOST_WORK[np.dtype(np.float16)]), _units(node), node.x, node.x.builder
-    (steps, batch, features), late, parts = map(x.fixed, range(3)), len(stack) - 1, PARTS[x.dtype]
-    if (
-        not late
-        or steps > MOST_STEPS
-        or features > units
-        or units % parts
-        or any(_units(layer) != units for layer in stack)
-    ):
+    x, b, units, parts = node.x, node.x.builder, _units(node), PARTS[node.x.dtype]
+    steps, batch, features = map(x.fixed, range(3))
+    if steps > MOST_STEPS or features > units or units % parts or any(_units(layer) != units for layer in stack):
         return None
-    layers, top, padded = len(stack), stack[-1], x.pad([(0, late), (0, 0), (0, units - features)]).unsqueeze(1)
+    layers, late, top = len(stack), len(stack) - 1, stack[-1]
+    padded = x.pad([(0, late), (0, 0), (0, units - features)]).unsqueeze(1)
     w, biases = map(x.like, _batched_weights(stack, steps + late, parts))
     last = _last_step(top)
 
@@ -92,8 +90,7 @@ def run_layers_in_one_loop(node: Node) -> Outcome:
 
 def _last_step(lstm: Node) -> Value | None:
     """Return the last step of the LSTM's sequence, if nothing else of it is read."""
-    squeeze = only_reader(lstm.y)
-    gather = only_reader(squeeze.y) if squeeze and squeeze.op == "Squeeze" and squeeze.axes == [1] else None
+    gather = _sequence_reader(lstm)
     if gather is None or gather.op != "Gather" or gather.axis or gather.inputs[1].const is None:
         return None
     return gather.y if gather.inputs[1].array().tolist() in (-1, lstm.x.fixed(0) - 1) else None
@@ -108,13 +105,24 @@ def _batched_weights(stack: list[Node], steps: int, parts: int) -> tuple[np.ndar
     w, biases = np.zeros((2, len(stack), units, 4 * units), dtype), np.zeros((steps, len(stack), 1, 4 * units), dtype)
     for k, layer in enumerate(stack):
         w[0, k, : layer.x.fixed(2)], w[1, k] = (c.array()[0].T for c in layer.inputs[1:3])
-        if (bias := layer.arg(3)) is not None:
-            biases[k:, k, 0] = bias.array().reshape(2, -1).sum(0)
+        biases[k:, k, 0] = _bias(layer)
     return w.reshape(2, len(stack), parts, -1, 4 * units).swapaxes(1, 2).reshape(-1, units // parts, 4 * units), biases
 
 
 def _units(node: Node) -> int:
     return node.inputs[2].fixed(2)
+
+
+def _bias(node: Node) -> np.ndarray:
+    """Return the sum of the LSTM's two biases, for all gates."""
+    given = node.arg(3)
+    return np.zeros(4 * _units(node)) if given is None else given.array().reshape(2, -1).sum(0)
+
+
+def _sequence_reader(node: Node) -> Node | None:
+    """Return the only reader of the LSTM's steps, once their axis of directions is squeezed."""
+    squeeze = only_reader(node.y)
+    return only_reader(squeeze.y) if squeeze and squeeze.op == "Squeeze" and squeeze.axes == [1] else None
 
 
 def _is_plain(node: Node) -> bool:
@@ -131,8 +139,7 @@ def _stack_from(node: Node, most_work: float) -> list[Node]:
     stack, batch = [node], node.x.shape[1]
     rows = max(batch if isinstance(batch, int) else OPEN_BATCH, SMALL_BATCH)
     while not any(state.outputs for state in node.outputs[1:]):
-        squeeze = only_reader(node.y)
-        above = only_reader(squeeze.y) if squeeze and squeeze.op == "Squeeze" and squeeze.axes == [1] else None
+        above = _sequence_reader(node)
         if above is None or not _is_plain(above):
             break
         if rows * sum(map(_units, [*stack, above])) ** 2 > most_work:
@@ -146,8 +153,7 @@ def _joint_weights(stack: list[Node], inputs: int) -> tuple[np.ndarray, np.ndarr
     edges, features = np.cumsum([0, *map(_units, stack)]), stack[0].x.fixed(2)
     w, r, bias = (np.zeros((4, edges[-1], size), stack[0].y.dtype) for size in (inputs, edges[-1], 1))
     for k, layer in enumerate(stack):
-        own, units, given = slice(edges[k], edges[k + 1]), _units(layer), layer.arg(3)
-        total = 0 if given is None else given.array().reshape(2, 4, units).sum(0)
+        own, units, total = slice(edges[k], edges[k + 1]), _units(layer), _bias(layer).reshape(4, -1)
         from_below, r[:, own, own] = (c.array().reshape(4, units, -1) for c in layer.inputs[1:3])
         if k == 0:
             w[:, own, :features], bias[:, own, 0] = from_below, total

@@ -32,8 +32,10 @@ def configure(trt: Any, config: Any, layers: Sequence[Any]) -> None:
 def fp16_tensors(layers: Sequence[Any]) -> Set[str]:
     """In ONNX, all floats of an op but a cast have one type. So fp16 reaches from where it is declared to the casts."""
     found = {tensor.name for layer in layers for tensor in _tensors(layer) if tensor.dtype.name == "HALF"}
+    if not found:
+        return found
     together: Dict[str, List[str]] = defaultdict(list)
-    for layer in (layer for layer in layers if found and not _is_cast(layer)):
+    for layer in (layer for layer in layers if not _is_cast(layer)):
         floats = _floats(layer)
         for name in floats:
             together[name] += floats
@@ -50,13 +52,20 @@ def _is_cast(layer: Any) -> bool:
 
 def carrying_fp16(layers: Sequence[Any], halves: Set[str]) -> Set[str]:
     """Name the layers that carry fp16 results from step to step and out of a loop. Pinned, 8.5 gives wrong values."""
-    carried, found = set(halves), set()
-    for kinds in (("CAST", "IDENTITY"), ("IDENTITY",), ("RECURRENCE",), ("LOOP_OUTPUT",)):
-        for layer in (layer for layer in layers if layer.type.name in kinds):
-            if any(tensor.name in carried for tensor in _inputs(layer)):
+    carried = set(halves)
+
+    def follow(*kinds: str) -> Set[str]:
+        """Name the layers of these kinds that read a carried tensor, and carry their results too."""
+        names = set()
+        for layer in layers:
+            if layer.type.name in kinds and any(tensor.name in carried for tensor in _inputs(layer)):
+                names.add(layer.name)
                 carried.update(tensor.name for tensor in _outputs(layer))
-                found.update([layer.name] * ("IDENTITY" not in kinds))
-    return found
+        return names
+
+    follow("CAST", "IDENTITY")
+    follow("IDENTITY")
+    return follow("RECURRENCE") | follow("LOOP_OUTPUT")
 
 
 def _quantised(layers: Sequence[Any]) -> Set[str]:

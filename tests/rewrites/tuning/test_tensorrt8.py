@@ -8,12 +8,7 @@ from rewrites import driver, tuning
 from rewrites.ir.serialise import to_model
 from tests.rewrites.layers import conv, drawn, graph_of, lstm, run
 from tests.rewrites.tuning.networks import STEPS, stacked
-
-
-def lower_one_read(x):
-    below = lstm(x, 8)[0].squeeze(1)
-    return lstm(below, 8)[0].squeeze(1) + below
-
+from tests.rewrites.tuning.test_tuning import reversed_top, skipping
 
 LEFT = {
     "small window": (lambda x: conv(x, 16), (1, 3, 128, 128)),
@@ -24,8 +19,8 @@ LEFT = {
     "unequal units": (lambda x: lstm(lstm(x, 8)[0].squeeze(1), 16)[0], STEPS),
     "more features than units": (lambda x: stacked(x)[0], (6, 3, 9)),
     "open length": (lambda x: stacked(x)[0], ("steps", 3, 5)),
-    "reversed": (lambda x: lstm(lstm(x, 8)[0].squeeze(1), 8, direction="reverse")[0], STEPS),
-    "lower layer is read": (lower_one_read, STEPS),
+    "reversed": (reversed_top, STEPS),
+    "lower layer is read": (skipping, STEPS),
     "huge bias": (lambda x: (x.cast(np.float16) @ drawn(8, 4)).cast(np.float32) + drawn(4) * 1e6, (2, 8)),
 }
 
