@@ -231,7 +231,7 @@ def rewritten(network, shape, steps, half=False):
     result = driver.run(graph, steps)
     assert not [record for record in result.records if record.rolled_back]
     for (got,), (want,) in zip(*(run_model(to_model(g), feeds(shape)) for g in (result.graph, graph)), strict=True):
-        assert_same(got, want, 5e-3 if any(node.y.dtype == np.float16 for node in graph.walk()) else 2e-5)
+        assert_same(got, want, 5e-3 if half else 2e-5)
     return result.records
 
 

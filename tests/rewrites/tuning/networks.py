@@ -53,6 +53,6 @@ FOR_TENSORRT_8 = {
     "few dilated pixels": (lambda x: conv(x, 6, rate=2), (1, 64, 5, 4), "multiply_few_pixels", False),
     "few single pixels": (lambda x: conv(x, 6, 1), (2, 512, 2, 3), "multiply_few_pixels", False),
     "few strided pixels": (lambda x: conv(x, 6, 1, 2), (2, 512, 3, 4), "multiply_few_pixels", False),
-    "last bias": (classifier, ("n", 8), "add_bias_before_cast", False),
+    "last bias": (classifier, ("n", 8), "add_bias_before_cast", True),
 }
 """A network, its input's shape, the step, and whether the network is lowered to fp16 first."""
