@@ -60,7 +60,7 @@ TENSORRT_8: list[Rewrite] = [
     tensorrt8.add_bias_before_cast,
     *_MERGE,
 ]
-"""In the place of TUNING, whose other steps gained nothing on 8.5, or lost."""
+"""In the place of TUNING. Those of its other steps that were timed on 8.5 gained next to nothing, or lost."""
 AS_PRODUCTS: list[Rewrite] = [choices.multiply_pixels, *_TIDY]
 """For a TensorRT whose matrix products can do what its convolutions cannot."""
 TIDYING = frozenset(step.name for step in _TIDY)
